@@ -1,0 +1,170 @@
+"""Each way of loading, as a map-style dataset over the same images with the same transform.
+
+A library is imported only by its own contender, so none pays in memory for another.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow.parquet as pq
+from PIL import Image
+from torch.utils.data import Dataset
+from torchvision import datasets, transforms
+
+# uint8 for everyone, so that our crop gains nothing from skipping the conversion to floats.
+TRANSFORM = transforms.Compose(
+    [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+)
+
+
+@dataclass
+class Job:
+    """The endpoint and the credentials travel in the usual AWS variables."""
+
+    source: str
+    index: str
+    local: str
+    scratch: str
+    workers: int
+    batch_size: int
+    hedge_delay: float
+
+    def urls_and_labels(self) -> list[tuple[str, int]]:
+        table = pq.read_table(self.index, columns=["key", "label"], use_threads=False).to_pydict()
+        return [(self.source + key, label) for key, label in zip(table["key"], table["label"], strict=True)]
+
+
+def decode(data: bytes):
+    return TRANSFORM(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def local(job: Job) -> Dataset:
+    return datasets.ImageFolder(job.local, TRANSFORM)
+
+
+class _Listed(Dataset):
+    def __init__(self, job: Job) -> None:
+        self.samples = job.urls_and_labels()
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+
+class Boto3(_Listed):
+    """One client a worker, and a GET in `__getitem__`."""
+
+    def __init__(self, job: Job) -> None:
+        import boto3
+
+        super().__init__(job)
+        self._connect = boto3.client
+
+    @cached_property
+    def client(self):
+        return self._connect("s3")
+
+    def __getitem__(self, row: int):
+        url, label = self.samples[row]
+        bucket, key = url.removeprefix("s3://").split("/", 1)
+        return decode(self.client.get_object(Bucket=bucket, Key=key)["Body"].read()), label
+
+
+class S3fs(_Listed):
+    """Its concurrent bulk read, with a connection for each item of the batch."""
+
+    def __init__(self, job: Job) -> None:
+        import s3fs
+
+        super().__init__(job)
+        self._connect, self._connections = s3fs.S3FileSystem, job.batch_size
+
+    @cached_property
+    def filesystem(self):
+        return self._connect(config_kwargs={"max_pool_connections": self._connections}, max_concurrency=1)
+
+    def __getitems__(self, rows: list[int]):
+        urls, labels = zip(*(self.samples[row] for row in rows), strict=True)
+        bodies = self.filesystem.cat_ranges(list(urls), None, None, on_error="raise")
+        return [(decode(body), label) for body, label in zip(bodies, labels, strict=True)]
+
+
+def _read_and_decode(reader):
+    return decode(reader.read()), 0
+
+
+def aws_connector(job: Job) -> Dataset:
+    from s3torchconnector import S3ClientConfig, S3MapDataset
+
+    endpoint = os.environ.get("AWS_ENDPOINT_URL")
+    return S3MapDataset.from_objects(
+        [url for url, _ in job.urls_and_labels()],
+        region=os.environ.get("AWS_DEFAULT_REGION", "us-east-1"),
+        endpoint=endpoint,
+        transform=_read_and_decode,
+        s3client_config=S3ClientConfig(force_path_style=bool(endpoint)),
+    )
+
+
+def _decode_unlabelled(data: bytes):
+    return decode(data), 0
+
+
+def litdata_raw(job: Job) -> Dataset:
+    from litdata import StreamingRawDataset
+    from litdata.raw.indexer import FileIndexer, FileMetadata
+
+    class Indexed(FileIndexer):
+        """The same keys as everyone else. Its own indexer would also upload an index to the bucket."""
+
+        def build_or_load_index(self, *_, **__):
+            sizes = pq.read_table(job.index, columns=["size"], use_threads=False)["size"].to_pylist()
+            return [
+                FileMetadata(url, size) for (url, _), size in zip(job.urls_and_labels(), sizes, strict=True)
+            ]
+
+    return StreamingRawDataset(
+        job.source,
+        cache_dir=job.scratch,
+        indexer=Indexed(),
+        transform=_decode_unlabelled,
+        hedge_delay=job.hedge_delay,
+        max_concurrent_downloads=job.batch_size,
+        max_prefetch=0,  # It looks ahead in index order, which a shuffle never follows.
+    )
+
+
+def drop_in(job: Job) -> Dataset:
+    from s3stream import S3ImageDataset
+
+    return S3ImageDataset(job.index, TRANSFORM)
+
+
+def fused(job: Job) -> Dataset:
+    from s3stream import S3ImageDataset
+    from s3stream.transforms import RandomResizedCrop
+
+    return S3ImageDataset(job.index, RandomResizedCrop(224, flip=True))
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    make: Callable[[Job], Dataset]
+    is_slow: bool = False
+    """It waits for each image in turn, and reads a tenth of the keys."""
+
+
+CONTENDERS = {
+    "local": Contender("ImageFolder, local files", local),
+    "boto3": Contender("boto3 in `__getitem__`", Boto3, is_slow=True),
+    "connector": Contender("AWS s3torchconnector", aws_connector, is_slow=True),
+    "s3fs": Contender("s3fs, a batch at once", S3fs),
+    "litdata": Contender("litData StreamingRawDataset, hedged", litdata_raw),
+    "s3stream": Contender("s3stream, same transform", drop_in),
+    "s3stream-crop": Contender("s3stream, its own crop", fused),
+}

@@ -1,0 +1,42 @@
+"""One contender's epoch, in a process of its own. Prints its figures as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+
+import torch
+from torch.utils.data import DataLoader
+
+from benchmarks.contenders import CONTENDERS, Job
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])  # Workers count once they have ended.
+
+
+def main(name: str, job: Job, seed: int) -> None:
+    contender = CONTENDERS[name]
+    dataset = contender.make(job)
+    torch.manual_seed(seed)
+    rows = torch.randperm(len(dataset)).tolist()
+    if contender.is_slow:
+        rounds = max(1, job.workers) * job.batch_size  # Whole rounds, so that no worker idles at the end.
+        rows = rows[: max(1, round(len(rows) / 10 / rounds)) * rounds]
+    loader = DataLoader(dataset, batch_size=job.batch_size, sampler=rows, num_workers=job.workers)
+    cpu, started = _cpu_seconds(), time.perf_counter()
+    images, first_batch = 0, 0.0
+    for batch, _ in loader:
+        first_batch = first_batch or time.perf_counter() - started
+        assert batch.shape[1:] == (3, 224, 224) and batch.dtype == torch.uint8
+        images += len(batch)
+    seconds = time.perf_counter() - started
+    assert images == len(rows)
+    figures = {"images": images, "seconds": seconds, "first_batch": first_batch, "cpu": _cpu_seconds() - cpu}
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Job(**json.loads(sys.argv[2])), int(sys.argv[3]))

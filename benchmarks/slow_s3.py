@@ -1,0 +1,287 @@
+"""A read-only S3 stand-in on loopback, with S3's latency and faults, cheap enough to measure against.
+
+    python -m benchmarks.slow_s3 FOLDER --latency-ms 30 --fault cut=0.01
+
+serves FOLDER's files as the bucket `data` and prints its URL. `GET /_counts` gives its request counts.
+Signatures are not checked. The latency is a model (a log-normal first byte and rare long stalls), not a
+measurement of AWS. The tests run it in a thread, and script it through `Server.intercept`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import bisect
+import contextlib
+import hashlib
+import json
+import math
+import random
+import socket
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from pathlib import Path
+from urllib.parse import parse_qsl, quote_plus, unquote
+from xml.sax.saxutils import escape
+
+BUCKET = "data"
+FAULTS = {
+    "slowdown": "503 SlowDown",
+    "error": "500 InternalError",
+    "reset": "the connection closes before any reply",
+    "cut": "the connection closes halfway through the body",
+    "hang": "half the body, then silence",
+    "flip": "one byte of an object changes",
+}
+
+
+@dataclass
+class Stored:
+    body: bytes
+    etag: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
+    storage_class: str = "STANDARD"
+
+    def __post_init__(self) -> None:
+        self.etag = self.etag or hashlib.md5(self.body).hexdigest()
+
+
+@dataclass
+class Request:
+    method: str
+    target: str
+    bucket: str
+    key: str
+    query: dict[str, str]
+    headers: dict[str, str]
+    local_address: str
+
+
+@dataclass
+class Response:
+    status: int
+    body: bytes = b""
+    headers: dict[str, str] = field(default_factory=dict)
+    delay: float = 0.0
+    fault: str = ""
+    close: bool = False
+
+
+def error(status: int, code: str, headers: dict[str, str] | None = None, **fields: str) -> Response:
+    said = {"Code": code, "Message": code, **fields}
+    body = "".join(f"<{name}>{escape(text)}</{name}>" for name, text in said.items())
+    return Response(status, f"<Error>{body}</Error>".encode(), headers or {})
+
+
+@dataclass
+class Latency:
+    median_ms: float = 0.0
+    sigma: float = 0.5
+    stall_rate: float = 0.001
+    stall_seconds: float = 1.0
+    bytes_per_second: float = 90e6
+    """Of one connection."""
+
+    def draw(self, chance: random.Random, size: int) -> float:
+        if not self.median_ms:
+            return 0.0
+        if chance.random() < self.stall_rate:
+            return self.stall_seconds
+        return (
+            chance.lognormvariate(math.log(self.median_ms / 1000), self.sigma) + size / self.bytes_per_second
+        )
+
+
+class Server:
+    def __init__(self, seed: int | None = None) -> None:
+        self.objects: dict[str, Stored] = {}
+        self.latency = Latency()
+        self.faults: dict[str, float] = {}
+        self.page_size = 1000
+        self.intercept: Callable[[Request], Response | None] = lambda request: None
+        self.counts: Counter[str] = Counter()
+        self.connections: set[Connection] = set()
+        self.unanswered: set[Connection] = set()
+        self._chance = random.Random(seed)
+
+    def respond(self, request: Request) -> Response:
+        if request.bucket == "_counts":
+            return Response(200, json.dumps(self.counts).encode())
+        self.counts[request.method.lower() if request.key else "list"] += 1
+        if scripted := self.intercept(request):
+            return scripted
+        response = self.answer(request)
+        fault = next((name for name, rate in self.faults.items() if self._chance.random() < rate), "")
+        if fault and (request.key or fault != "flip"):
+            self.counts[fault] += 1
+            refusals = {"slowdown": error(503, "SlowDown"), "error": error(500, "InternalError")}
+            response = refusals.get(fault, response)
+            response.fault = fault
+        response.delay = self.latency.draw(self._chance, len(response.body) * (request.method == "GET"))
+        return response
+
+    def answer(self, request: Request) -> Response:
+        """What a faultless S3 would say."""
+        if request.method not in ("GET", "HEAD"):
+            return error(403, "AccessDenied")
+        if request.bucket != BUCKET:
+            return error(404, "NoSuchBucket")
+        if not request.key:
+            return Response(200, self._page(request.query), {"x-amz-bucket-region": "us-east-1"})
+        stored = self.objects.get(request.key)
+        if stored is None:
+            return error(404, "NoSuchKey")
+        headers = {
+            "ETag": f'"{stored.etag}"',
+            "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT",
+            **stored.headers,
+        }
+        if span := request.headers.get("range"):
+            size = len(stored.body)
+            first, _, last = span.removeprefix("bytes=").partition("-")
+            start = int(first) if first else max(0, size - int(last))
+            stop = min(int(last) + 1, size) if first and last else size
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+            return Response(206, stored.body[start:stop], headers)
+        return Response(200, stored.body, headers)
+
+    def _page(self, query: dict[str, str]) -> bytes:
+        prefix, delimiter = query.get("prefix", ""), query.get("delimiter", "")
+        after = bytes.fromhex(query.get("continuation-token", "")).decode() or query.get("start-after", "")
+        encoded = query.get("encoding-type") == "url"
+        show = (lambda key: quote_plus(key, safe="/")) if encoded else escape
+
+        def entry_of(key: str) -> str:
+            cut = key.find(delimiter, len(prefix)) if delimiter else -1
+            return key if cut < 0 else key[: cut + len(delimiter)]
+
+        entries = sorted({entry_of(key) for key in self.objects if key.startswith(prefix)})
+        entries = entries[bisect.bisect_right(entries, after) :]
+        page = entries[: min(int(query.get("max-keys", 1000)), self.page_size)]
+        parts = [f"<Name>{BUCKET}</Name><Prefix>{show(prefix)}</Prefix><KeyCount>{len(page)}</KeyCount>"]
+        parts.append(f"<IsTruncated>{str(len(page) < len(entries)).lower()}</IsTruncated>")
+        if len(page) < len(entries):
+            parts.append(f"<NextContinuationToken>{page[-1].encode().hex()}</NextContinuationToken>")
+        if encoded:
+            parts.append("<EncodingType>url</EncodingType>")
+        for entry in page:
+            if stored := self.objects.get(entry):
+                parts.append(
+                    f"<Contents><Key>{show(entry)}</Key><LastModified>2026-01-01T00:00:00.000Z</LastModified>"
+                    f"<ETag>&quot;{stored.etag}&quot;</ETag><Size>{len(stored.body)}</Size>"
+                    f"<StorageClass>{stored.storage_class}</StorageClass></Contents>"
+                )
+            else:
+                parts.append(f"<CommonPrefixes><Prefix>{show(entry)}</Prefix></CommonPrefixes>")
+        opening = '<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">'
+        return f'<?xml version="1.0" encoding="UTF-8"?>{opening}{"".join(parts)}</ListBucketResult>'.encode()
+
+
+class Connection(asyncio.Protocol):
+    """One keep-alive HTTP/1.1 connection."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._received = b""
+        self._body_left = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._address = transport.get_extra_info("sockname")[0]
+        self._server.connections.add(self)
+        self._server.counts["connections"] += 1
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._server.unanswered.discard(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data[self._body_left :]
+        self._body_left = max(0, self._body_left - len(data))
+        if self._received[:1] == b"\x16":  # A TLS handshake, on a plain port.
+            return self._send(Response(400, close=True), "GET")
+        head, found, rest = self._received.partition(b"\r\n\r\n")
+        if not found:
+            return None
+        first, *lines = head.decode("latin-1").split("\r\n")
+        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+        self._received, self._body_left = b"", max(0, int(headers.get("content-length", 0)) - len(rest))
+        method, target, _ = first.split(" ")
+        path, _, query = target.partition("?")
+        bucket, _, key = unquote(path)[1:].partition("/")
+        arguments = dict(parse_qsl(query, keep_blank_values=True))
+        server = self._server
+        server.unanswered.add(self)
+        server.counts["most at once"] = max(server.counts["most at once"], len(server.unanswered))
+        response = server.respond(Request(method, target, bucket, key, arguments, headers, self._address))
+        asyncio.get_running_loop().call_later(response.delay, self._send, response, method)
+        return None
+
+    def _send(self, response: Response, method: str) -> None:
+        if self._transport.is_closing():
+            return
+        body, middle = response.body, len(response.body) // 2
+        headers = {"Content-Length": len(body), **response.headers}
+        lines = [f"HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}"]
+        lines += [f"{name}: {value}" for name, value in headers.items() if value is not None]
+        if method == "HEAD":
+            body = b""
+        elif response.fault in ("cut", "hang"):
+            body = body[:middle]
+        elif response.fault == "flip" and body:
+            body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
+        if response.fault != "hang":
+            self._server.unanswered.discard(self)
+        if response.fault != "reset":
+            self._transport.writelines(("\r\n".join([*lines, "", ""]).encode(), body))
+        if response.close or response.fault in ("cut", "reset"):
+            self.close()
+
+    def close(self) -> None:
+        if not self._transport.get_write_buffer_size():
+            # Closing alone tells the client nothing while a forked test worker holds a copy of the socket.
+            with contextlib.suppress(OSError), self._transport.get_extra_info("socket").dup() as copy:
+                copy.shutdown(socket.SHUT_RDWR)
+        self._transport.close()
+
+
+def _fault_rate(text: str) -> tuple[str, float]:
+    name, _, rate = text.partition("=")
+    if name not in FAULTS:
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(FAULTS)}")
+    return name, float(rate)
+
+
+async def _serve(server: Server, port: int, lifetime: float) -> None:
+    listener = await asyncio.get_running_loop().create_server(
+        lambda: Connection(server), "127.0.0.1", port, backlog=4096
+    )
+    print(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}", flush=True)
+    await asyncio.sleep(lifetime)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--latency-ms", type=float, default=30, help="the median first byte; 0 for none")
+    faults = "\n".join(f"{name}: {what}" for name, what in FAULTS.items())
+    parser.add_argument(
+        "--fault", type=_fault_rate, action="append", default=[], metavar="NAME=RATE", help=faults
+    )
+    parser.add_argument("--lifetime", type=float, default=7200, help="seconds after which it stops by itself")
+    arguments = parser.parse_args()
+    server = Server()
+    server.latency, server.faults = Latency(arguments.latency_ms), dict(arguments.fault)
+    for path in arguments.folder.rglob("*"):
+        if path.is_file():
+            server.objects[path.relative_to(arguments.folder).as_posix()] = Stored(path.read_bytes())
+    loop = asyncio if sys.platform == "win32" else __import__("uvloop")
+    loop.run(_serve(server, arguments.port, arguments.lifetime))
+
+
+if __name__ == "__main__":
+    main()

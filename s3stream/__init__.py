@@ -1,0 +1,26 @@
+"""Train PyTorch models on images where they lie in S3."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from s3stream.errors import S3StreamError, S3StreamWarning
+
+__all__ = ["Index", "S3ImageDataset", "S3Options", "S3StreamError", "S3StreamWarning", "build_index"]
+
+if TYPE_CHECKING:
+    from s3stream.dataset import S3ImageDataset
+    from s3stream.index import Index, build_index
+    from s3stream.store import S3Options
+else:
+    # Imported on first use, so that the command line starts without torch.
+    _HOMES = {"Index": "index", "S3ImageDataset": "dataset", "S3Options": "store", "build_index": "index"}
+
+    def __getattr__(name: str) -> object:
+        if name == "transforms":
+            return import_module("s3stream.transforms")
+        if name not in _HOMES:
+            raise AttributeError(f"module 's3stream' has no attribute {name!r}")
+        return getattr(import_module(f"s3stream.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,23 @@
+"""The command line. One file a command: parse, call, print. None of it imports torch to start."""
+
+import sys
+
+import click
+
+from s3stream.cli.demo import demo
+from s3stream.cli.index import index
+from s3stream.errors import S3StreamError
+
+
+@click.group(commands=[index, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="s3stream")
+def _commands() -> None:
+    """Train PyTorch models on images where they lie in S3."""
+
+
+def main() -> None:
+    try:
+        _commands(prog_name="s3stream", windows_expand_args=False)  # Globs are for keys, not local files.
+    except S3StreamError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,71 @@
+"""Batched fetching that survives subclasses, `Subset` and `+`.
+
+A batch is announced to the datasets underneath, then read one item at a time through the ordinary
+`__getitem__`. So overrides are honoured, and transforms draw their random numbers in index order.
+"""
+
+from __future__ import annotations
+
+import abc
+import bisect
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
+
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from s3stream.errors import RowError
+from s3stream.index.index import as_row
+
+
+class Batched(Dataset[Any], abc.ABC):
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        indices = list(indices)
+        with self._expecting(indices):
+            return [self[index] for index in indices]
+
+    def __add__(self, other: Dataset[Any]) -> Concat:
+        return Concat([self, other])
+
+    @abc.abstractmethod
+    def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
+        """These items are about to be read. Indices that are out of range are left for `__getitem__`."""
+
+
+class Concat(Batched, ConcatDataset[Any]):
+    """What `a + b` gives."""
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        part, row = _step_into(self, as_row(index, len(self)))
+        return part[row]
+
+    def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
+        parts: dict[int, Batched] = {}
+        rows: defaultdict[int, list[int]] = defaultdict(list)
+        for row in valid_rows(indices, len(self)):
+            part: Any = self
+            while type(part) in (Concat, ConcatDataset, Subset):
+                part, row = _step_into(part, as_row(row, len(part)))
+            if isinstance(part, Batched):
+                parts[id(part)] = part
+                rows[id(part)].append(row)
+        with contextlib.ExitStack() as stack:
+            for number, part in parts.items():
+                stack.enter_context(part._expecting(rows[number]))
+            return stack.pop_all()
+
+
+def valid_rows(indices: Iterable[SupportsIndex], length: int) -> list[int]:
+    rows = []
+    for index in indices:
+        with contextlib.suppress(RowError):  # A subclass may give such an index a meaning.
+            rows.append(as_row(index, length))
+    return rows
+
+
+def _step_into(whole: ConcatDataset[Any] | Subset[Any], row: int) -> tuple[Dataset[Any], int]:
+    if isinstance(whole, Subset):
+        return whole.dataset, whole.indices[row]
+    number = bisect.bisect_right(whole.cumulative_sizes, row)
+    return whole.datasets[number], row - (whole.cumulative_sizes[number - 1] if number else 0)

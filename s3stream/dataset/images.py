@@ -1,0 +1,226 @@
+"""S3ImageDataset."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from torch.utils.data import get_worker_info
+
+from s3stream.dataset.bad_samples import BadSamples
+from s3stream.dataset.batched import Batched, valid_rows
+from s3stream.dataset.samples import Samples
+from s3stream.errors import DecodeError, S3StreamWarning, UsageError, printable
+from s3stream.images import ImageDecoder
+from s3stream.index import Index, build_index
+from s3stream.index.index import Rows, as_row
+from s3stream.process import PerProcess
+from s3stream.reader import Decoding, Reader
+from s3stream.stats import Ledger, Stats
+from s3stream.store import S3Options, S3Store
+from s3stream.transforms.crops import fusable
+
+_LONE_READS_TO_WARN = 4
+
+
+class S3ImageDataset(Batched):
+    """ImageFolder for objects in S3. Items are `(image, label)`, and a batch is fetched at once.
+
+    Args:
+        index: An index file, an `Index`, or a prefix such as `s3://bucket/train/`, which is listed now.
+        transform: Gets a PIL image, or what `decoder` returns. Our own crops skip the PIL image.
+        target_transform: Gets the label, which is -1 where there is none.
+        mode: "RGB", "L", "RGBA", or None to keep each image as it is stored.
+        exif_transpose: Turn photos upright by their EXIF orientation. ImageFolder does not.
+        decoder: Takes an object's bytes, in place of image decoding. It may run out of order.
+        on_error: "replace" swaps a missing or undecodable sample for another, with a warning.
+        max_bad: The fraction of bad samples beyond which "replace" raises all the same.
+        s3: The endpoint, the profile and so on.
+    """
+
+    def __init__(
+        self,
+        index: Index | str | os.PathLike[str],
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[int], Any] | None = None,
+        *,
+        mode: str | None = "RGB",
+        exif_transpose: bool = False,
+        decoder: Callable[[bytes], Any] | None = None,
+        on_error: Literal["raise", "replace"] = "raise",
+        max_bad: float = 0.01,
+        s3: S3Options | None = None,
+    ) -> None:
+        hooks = {"transform": transform, "target_transform": target_transform, "decoder": decoder}
+        for name, hook in hooks.items():
+            if hook is not None and not callable(hook):
+                raise UsageError(
+                    f"{name} must be one callable, not a {type(hook).__name__}. Compose several."
+                )
+        if decoder is not None and (mode != "RGB" or exif_transpose):
+            raise UsageError(
+                "mode and exif_transpose shape our own decoding, which decoder replaces. Drop them."
+            )
+        self.transform = transform
+        self.target_transform = target_transform
+        self._images = ImageDecoder(mode, exif_transpose)
+        self._decoder = None if decoder is None else _UsersDecoder(decoder)
+        self._ledger = Ledger()
+        if isinstance(index, str) and index.lower().startswith("s3://") and index.endswith("/"):
+            index = build_index(index, s3=s3)
+            self._ledger.add("contacts")
+        self._index = index if isinstance(index, Index) else Index.open(index)
+        self._rows = Rows(self._index)
+        self._bad = BadSamples(on_error, max_bad, len(self._index), self._ledger)
+        self._stores = {source: S3Store(source, s3, self._ledger) for source in self._rows.sources}
+        self._reader: PerProcess[Reader] = PerProcess()
+        self._lone_reads = 0
+
+    @property
+    def index(self) -> Index:
+        return self._index
+
+    @property
+    def root(self) -> str:
+        """The source's URL, with a closing slash. Of several sources, the part that they share."""
+        shared = os.path.commonprefix(self._rows.sources)  # noqa: RUF071 (cut back to a folder below)
+        return shared[: shared.rfind("/") + 1]
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return self._index.classes
+
+    @cached_property
+    def class_to_idx(self) -> dict[str, int]:
+        return {name: label for label, name in enumerate(self.classes)}
+
+    @property
+    def targets(self) -> NDArray[np.int64]:
+        """Every row's label. Read-only, as workers share it."""
+        return self._rows.labels
+
+    @property
+    def samples(self) -> Samples:
+        """`(url, label)` for each row."""
+        return Samples(self._rows)
+
+    imgs = samples
+
+    def __len__(self) -> int:
+        return len(self._rows.labels)
+
+    def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
+        row = as_row(index, len(self._rows.labels))
+        self._watch_for_serial_use()
+        decoding, transform = self._steps()
+        row, image = self._bad.read(row, partial(self._read, decoding))
+        label = int(self._rows.labels[row])
+        return (
+            image if transform is None else transform(image),
+            label if self.target_transform is None else self.target_transform(label),
+        )
+
+    def prefetch(self, rows: Iterable[SupportsIndex]) -> None:
+        """Start fetching rows that this process will read soon, and return at once."""
+        self._open_reader().prefetch([as_row(row, len(self._rows.labels)) for row in rows])
+
+    def bad_keys(self) -> list[str]:
+        """The keys, relative to the source, that any worker has found missing or undecodable."""
+        return [self._index.key(row) for row in self._bad.rows()]
+
+    def stats(self) -> Stats:
+        """Counters over all workers."""
+        return self._ledger.stats()
+
+    def close(self) -> None:
+        """End this process's requests, connections and thread. Reading again opens new ones."""
+        self._reader.close()
+        for store in self._stores.values():
+            store.close()
+
+    def __enter__(self) -> S3ImageDataset:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        labels = f"in {len(self.classes):,} classes" if self.classes else "unlabelled"
+        lines = [f"{type(self).__name__}: {len(self):,} samples {labels}, from {printable(self.root)}"]
+        if self._decoder:
+            lines.append(f"decoder: {self._decoder.decode!r}")
+        else:
+            lines.append(f"mode: {self._images.mode}" + ", upright by EXIF" * self._images.exif_transpose)
+        if self.transform is not None:
+            fused = not self._decoder and fusable(self.transform)
+            lines.append(f"transform{' (fused with decoding)' if fused else ''}: {self.transform!r}")
+        if self.target_transform is not None:
+            lines.append(f"target_transform: {self.target_transform!r}")
+        return "\n".join(lines).replace("\n", "\n    ")
+
+    def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
+        return self._open_reader().batch(valid_rows(indices, len(self._rows.labels)))
+
+    def _steps(self) -> tuple[Decoding, Callable[[Any], Any] | None]:
+        """How bytes are decoded, and what follows. Chosen on each read, as `transform` is assignable."""
+        if self._decoder:
+            return Decoding(self._decoder, _weigh), self.transform
+        crop = fusable(self.transform)
+        if crop is None:
+            return Decoding(self._images.image, _weigh), self.transform
+        if crop.reduced_decode:
+            # The scale depends on a random draw, so decoding waits for the row's turn.
+            return Decoding(partial(crop._from_bytes, decoder=self._images)), None
+        return Decoding(self._images.pixels, _weigh), crop
+
+    def _read(self, decoding: Decoding, row: int) -> Any:
+        try:
+            return self._open_reader().take(row, decoding)
+        except DecodeError as error:
+            problem = printable(f"Cannot decode {self._rows.url(row)}: {error}.")
+            raise DecodeError(f"{problem} Mend it, or delete it and index again.") from error.__cause__
+
+    def _open_reader(self) -> Reader:
+        return self._reader.get(lambda: Reader(self._rows, self._stores))
+
+    def _watch_for_serial_use(self) -> None:
+        if get_worker_info() is None or self._open_reader().is_told_ahead:
+            return
+        self._lone_reads += 1
+        if self._lone_reads == _LONE_READS_TO_WARN and self._ledger.note("serial"):
+            warnings.warn(
+                "A DataLoader worker reads this dataset one item at a time, and waits for S3 on each. Join "
+                "datasets with `a + b`, not ConcatDataset. A wrapper of your own needs a `__getitems__` that "
+                "calls `dataset.prefetch(rows)` before it reads them.",
+                S3StreamWarning,
+                stacklevel=3,
+            )
+
+
+@dataclass(frozen=True)
+class _UsersDecoder:
+    decode: Callable[[bytes], Any]
+
+    def __call__(self, data: bytes) -> Any:
+        try:
+            return self.decode(data)
+        except (MemoryError, ImportError, NameError):  # These say nothing about the object.
+            raise
+        except Exception as error:
+            raise DecodeError(f"the decoder raised {type(error).__name__}: {error}") from error
+
+
+def _weigh(decoded: object) -> int:
+    if isinstance(decoded, Image.Image):
+        return 4 * decoded.width * decoded.height
+    if isinstance(decoded, tuple | list | dict):
+        return sum(map(_weigh, decoded.values() if isinstance(decoded, dict) else decoded))
+    return int(getattr(decoded, "nbytes", 0))

@@ -1,0 +1,36 @@
+"""ImageFolder's `samples`, without a Python object per row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import SupportsIndex, overload
+
+from s3stream.index.index import Rows, as_row
+
+
+class Samples(Sequence[tuple[str, int]]):
+    """Pairs of URL and label, made when asked for. A slice is a list."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> tuple[str, int]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[tuple[str, int]]: ...
+    def __getitem__(self, index: SupportsIndex | slice) -> tuple[str, int] | list[tuple[str, int]]:
+        if isinstance(index, slice):
+            return [self[row] for row in range(len(self))[index]]
+        row = as_row(index, len(self))
+        return self._rows.url(row), int(self._rows.labels[row])
+
+    def __len__(self) -> int:
+        return len(self._rows.labels)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Samples | list):
+            return NotImplemented
+        return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} samples: {', '.join(map(repr, self[:2]))}{', ...' * (len(self) > 2)}>"

@@ -1,0 +1,50 @@
+"""Our errors. Each is built from one string, because torch rebuilds a worker's error from its text."""
+
+
+class S3StreamError(Exception):
+    """The base of every error that s3stream raises."""
+
+
+class S3StreamWarning(UserWarning):
+    """The category of every warning that s3stream gives."""
+
+
+class UsageError(S3StreamError, ValueError):
+    """An argument or a setting cannot work."""
+
+
+class RowError(S3StreamError, IndexError):
+    """A row number is out of range, or is no whole number."""
+
+
+class BadIndexError(S3StreamError):
+    """An index cannot be built, read or written."""
+
+
+class AccessError(S3StreamError):
+    """Credentials are missing or refused, or the bucket does not exist."""
+
+
+class UnreachableError(S3StreamError):
+    """The store gave no usable answer in time."""
+
+
+class ChangedObjectError(S3StreamError):
+    """An object is no longer the one that was indexed."""
+
+
+class BadSampleError(S3StreamError):
+    """One object is unusable. `on_error="replace"` covers this kind and no other."""
+
+
+class MissingObjectError(BadSampleError):
+    """An indexed object was deleted or archived."""
+
+
+class DecodeError(BadSampleError):
+    """An object's bytes are not what the decoder expects."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a key or a server's words cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,95 @@
+"""Arrow copies of indexes, which all processes on a machine share by memory map.
+
+A copy is named after its content and can always be made again, so this folder is safe to delete.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+import pyarrow as pa
+import xxhash
+from filelock import FileLock
+
+from s3stream.index.files import replacing
+from s3stream.index.schema import Conformed
+
+# Raise this when the copy's layout or `conform` changes, so that older copies are passed over.
+_LAYOUT = 1
+_KEPT_SECONDS = 30 * 24 * 3600
+_CAVEAT = b"s3stream.caveat"
+
+
+def file_digest(file: BinaryIO) -> str:
+    return _digest(iter(lambda: file.read(1 << 20), b""))
+
+
+def table_digest(table: pa.Table) -> str:
+    return _digest([table.schema.serialize(), _serialised(table)])
+
+
+def find(digest: str) -> Conformed | None:
+    """The copy, if there is a sound one."""
+    path = _path(digest)
+    try:
+        with pa.memory_map(str(path)) as source:
+            table = pa.ipc.open_file(source).read_all()
+        table.validate()
+    except (OSError, pa.ArrowException):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    metadata = dict(table.schema.metadata)
+    caveat = metadata.pop(_CAVEAT).decode()
+    return Conformed(table.replace_schema_metadata(metadata), caveat)
+
+
+def find_or_make(digest: str, make: Callable[[], Conformed]) -> Conformed | None:
+    """None where no copy can be written. Of several ranks that start together, one does the work."""
+    if found := find(digest):
+        return found
+    path = _path(digest)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(path.with_name("lock"), timeout=300):
+            if found := find(digest):
+                return found
+            table, caveat = make()
+            table = table.replace_schema_metadata({**table.schema.metadata, _CAVEAT: caveat})
+            _drop_unused(path.parent)
+            with replacing(path) as file, pa.ipc.new_file(file, table.schema) as writer:
+                writer.write_table(table)
+    except OSError:
+        return None
+    return find(digest)
+
+
+def _path(digest: str) -> Path:
+    return platformdirs.user_cache_path("s3stream", appauthor=False) / "indexes" / f"{digest}.{_LAYOUT}.arrow"
+
+
+def _drop_unused(folder: Path) -> None:
+    for path in [*folder.glob("*.arrow"), *folder.glob(".*.draft")]:
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                path.unlink()
+
+
+def _digest(blocks: Iterable[bytes]) -> str:
+    digest = xxhash.xxh3_128()
+    for block in blocks:
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def _serialised(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()

@@ -1,0 +1,74 @@
+"""Which of the listed keys become rows, and why the others do not."""
+
+from __future__ import annotations
+
+import enum
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from s3stream.errors import UsageError
+from s3stream.store import Listed
+
+IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+
+Globs = str | Iterable[str] | None
+
+
+class Reason(enum.Enum):
+    EXCLUDED = "matched by --exclude"
+    NOT_INCLUDED = "not matched by --include"
+    MARKER = "folder markers"
+    NOT_AN_IMAGE = "without an image extension"
+    EMPTY = "empty (zero bytes)"
+    ARCHIVED = "archived (GLACIER or DEEP_ARCHIVE)"
+    AT_ROOT = "outside the class folders"
+
+
+class Selection:
+    """Globs match the whole key below the source, and `*` crosses slashes, as in the AWS CLI.
+
+    An `include` that ends in `*` picks among the images. Any other, and `*` alone, takes every file
+    that it matches, which is how arrays and audio get into an index.
+    """
+
+    def __init__(self, include: Globs, exclude: Globs) -> None:
+        includes = _as_list(include, "include")
+        self._include = _compile(includes) if includes else None
+        self._any_kind = _compile([glob for glob in includes if glob == "*" or not glob.endswith("*")])
+        self._exclude = _compile(_as_list(exclude, "exclude"))
+
+    def reason_against(self, listed: Listed) -> Reason | None:
+        key = listed.key
+        if self._exclude.match(key):
+            return Reason.EXCLUDED
+        if self._include and not self._include.match(key):
+            return Reason.NOT_INCLUDED
+        if not key or key.endswith("/"):
+            return Reason.MARKER
+        if not key.lower().endswith(IMAGE_EXTENSIONS) and not self._any_kind.match(key):
+            return Reason.NOT_AN_IMAGE
+        if not listed.size:
+            return Reason.EMPTY
+        return Reason.ARCHIVED if listed.archived else None
+
+
+def _as_list(globs: Globs, name: str) -> list[str]:
+    if globs is None:
+        return []
+    items = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+    if not all(isinstance(item, str) for item in items):
+        raise UsageError(f"{name} must be a glob such as '*.jpg', or a list of globs.")
+    # `folder/` means what is in the folder.
+    return [f"{item}*" if item.endswith("/") else item for item in map(str, items)]
+
+
+def _compile(globs: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(fnmatch.translate(_any_case_extension(glob)) for glob in globs) or "(?!)")
+
+
+def _any_case_extension(glob: str) -> str:
+    """An extension matches in any case, as ImageFolder's do."""
+    return re.sub(
+        r"(?<=\.)[A-Za-z0-9]+\Z", lambda m: "".join(f"[{c.lower()}{c.upper()}]" for c in m[0]), glob
+    )

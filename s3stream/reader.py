@@ -1,0 +1,186 @@
+"""Rows in, decoded objects out: fetches what is expected, and decodes while the rest arrives."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from s3stream.errors import DecodeError
+from s3stream.index.index import Rows
+from s3stream.store import Store
+
+MAX_HELD_BYTES = 256 << 20
+"""Of objects that are on their way or wait for their turn, per dataset and process."""
+MAX_DECODED_BYTES = 128 << 20
+"""Decoding ahead stops once this much waits for its turn."""
+
+
+class Decoding(NamedTuple):
+    decode: Callable[[bytes], Any]
+    weigh: Callable[[Any], int] | None = None
+    """The bytes that a result holds. Given only where `decode` may run ahead of its turn."""
+
+
+class _Decoded(NamedTuple):
+    by: Decoding
+    value: Any
+    weight: int
+
+
+@dataclass(eq=False)
+class _Fetch:
+    body: Future[bytes]
+    ready: bool = False
+    """It has arrived, and no thread has set out to decode it."""
+    decoded: _Decoded | None = None
+
+
+class Reader:
+    """One process's reads of one dataset. Safe to use from several threads."""
+
+    def __init__(self, rows: Rows, stores: Mapping[str, Store]) -> None:
+        self._rows, self._stores = rows, stores
+        self._changed = threading.Condition()
+        self._queued: OrderedDict[int, None] = OrderedDict()
+        self._fetches: dict[int, _Fetch] = {}
+        self._due: Counter[int] = Counter()
+        """How many more times the open batches will take each row. Other fetches are mere hints."""
+        self._held_bytes = self._decoded_bytes = 0
+        self.is_told_ahead = False
+        """Whether any row was ever announced before it was taken."""
+
+    def prefetch(self, rows: Iterable[int]) -> None:
+        with self._changed:
+            self.is_told_ahead = True
+            self._queued.update((row, None) for row in rows if row not in self._fetches)
+            self._advance()
+
+    @contextlib.contextmanager
+    def batch(self, rows: list[int]) -> Iterator[None]:
+        """Fetch `rows`, before any hint. What is not taken within the block is cancelled."""
+        try:
+            with self._changed:
+                self.is_told_ahead = True
+                self._due.update(rows)
+                for row in reversed(rows):
+                    if row not in self._fetches:
+                        self._queued[row] = None
+                        self._queued.move_to_end(row, last=False)
+                self._advance()
+            yield
+        finally:
+            with self._changed:
+                for row in rows:
+                    if self._due.pop(row, None):
+                        self._discard(row)
+
+    def take(self, row: int, decoding: Decoding) -> Any:
+        with self._changed:
+            self._queued.pop(row, None)
+            fetch = self._remove(row) or self._start(row)
+            self._due[row] -= 1
+            if self._due[row] <= 0:
+                del self._due[row]
+            self._advance()
+        data = self._wait(fetch, decoding)
+        if row in self._due:
+            with self._changed:  # Again in this batch: the bytes are shared, the decoded object is not.
+                if row not in self._fetches and row not in self._queued:
+                    self._add(row, _Fetch(fetch.body))
+        if fetch.decoded and fetch.decoded.by == decoding:
+            return fetch.decoded.value
+        try:
+            return decoding.decode(data)
+        except DecodeError:
+            pass
+        # A good object can be spoilt on its way, so it gets a second chance before it is called corrupt.
+        return decoding.decode(self._wait(self._start(row), decoding))
+
+    def close(self) -> None:
+        with self._changed:
+            self._queued.clear()
+            for row in list(self._fetches):
+                self._discard(row)
+
+    def _wait(self, fetch: _Fetch, decoding: Decoding) -> bytes:
+        try:
+            while not fetch.body.done():
+                with self._changed:
+                    arrived = self._next_to_decode() if decoding.weigh else None
+                    if arrived is None and not fetch.body.done():
+                        self._changed.wait(timeout=1)  # Windows delivers Ctrl-C only between waits.
+                if arrived is not None:
+                    self._decode_ahead(*arrived, decoding)
+            return fetch.body.result()
+        finally:
+            fetch.body.cancel()
+
+    def _next_to_decode(self) -> tuple[int, _Fetch] | None:
+        """The batch's earliest row that has arrived."""
+        if self._decoded_bytes < MAX_DECODED_BYTES:
+            for row in self._due:
+                fetch = self._fetches.get(row)
+                if fetch and fetch.ready:
+                    fetch.ready = False
+                    return row, fetch
+        return None
+
+    def _decode_ahead(self, row: int, fetch: _Fetch, decoding: Decoding) -> None:
+        assert decoding.weigh is not None
+        try:
+            value = decoding.decode(fetch.body.result())
+        except DecodeError:
+            return  # It comes up again in the row's turn.
+        decoded = _Decoded(decoding, value, max(decoding.weigh(value), self._rows.size(row)))
+        with self._changed:
+            if self._fetches.get(row) is fetch:
+                fetch.decoded = decoded
+                self._decoded_bytes += decoded.weight
+
+    def _advance(self) -> None:
+        """Start queued rows while there is room. A batch takes its room from the oldest hints."""
+        while self._queued:
+            row = next(iter(self._queued))
+            if not self._fetches or self._held_bytes + self._rows.size(row) <= MAX_HELD_BYTES:
+                del self._queued[row]
+                self._add(row, self._start(row))
+                continue
+            hints = (held for held in self._fetches if held not in self._due)
+            if row not in self._due or (oldest := next(hints, None)) is None:
+                return
+            self._discard(oldest)
+
+    def _start(self, row: int) -> _Fetch:
+        fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)))
+        # Weakly, or the future and the fetch would keep each other, and the bytes, until a collection.
+        fetch.body.add_done_callback(partial(self._arrived, weakref.ref(fetch)))
+        return fetch
+
+    def _add(self, row: int, fetch: _Fetch) -> None:
+        self._fetches[row] = fetch
+        self._held_bytes += self._rows.size(row)
+
+    def _arrived(self, owner: weakref.ref[_Fetch], body: Future[bytes]) -> None:
+        with self._changed:
+            if fetch := owner():
+                fetch.ready = not body.cancelled() and body.exception() is None
+            self._changed.notify_all()
+
+    def _remove(self, row: int) -> _Fetch | None:
+        fetch = self._fetches.pop(row, None)
+        if fetch is not None:
+            self._held_bytes -= self._rows.size(row)
+            self._decoded_bytes -= fetch.decoded.weight if fetch.decoded else 0
+        return fetch
+
+    def _discard(self, row: int) -> None:
+        self._queued.pop(row, None)
+        if fetch := self._remove(row):
+            fetch.body.cancel()

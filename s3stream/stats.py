@@ -1,0 +1,157 @@
+"""What a dataset's processes tell each other: counters, and events that count once.
+
+Both live in small files in a temporary folder. Unlike multiprocessing's shared memory, a path survives
+every start method and plain pickling, and a killed worker leaves no lock held.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import mmap
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+import weakref
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from filelock import FileLock
+
+from s3stream.process import PerProcess
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Totals since the dataset was made, over all its workers."""
+
+    requests: int
+    """Requests sent, retries and hedges included."""
+    bytes: int
+    """Bytes of the objects that arrived whole."""
+    retries: int
+    hedges: int
+    """Second copies of requests that were late."""
+    ram_hits: int
+    disk_hits: int
+    replaced: int
+    """Samples that `on_error="replace"` swapped for another."""
+
+
+Counter = Literal["requests", "bytes", "retries", "hedges", "ram_hits", "disk_hits", "replaced", "contacts"]
+_STATS = [field.name for field in dataclasses.fields(Stats)]
+_SLOTS = {name: slot for slot, name in enumerate([*_STATS, "contacts"])}
+_WORD = array("q").itemsize
+
+
+class Ledger:
+    """Shared by the process that made it and every copy that reaches a worker."""
+
+    def __init__(self) -> None:
+        self._name = f"s3stream-{secrets.token_hex(8)}"
+        self._page: PerProcess[_Page] = PerProcess()
+        self._open_page()
+
+    def add(self, counter: Counter, amount: int = 1) -> None:
+        self._open_page().add(_SLOTS[counter], amount)
+
+    def total(self, counter: Counter) -> int:
+        return self._open_page().totals()[_SLOTS[counter]]
+
+    def stats(self) -> Stats:
+        return Stats(*self._open_page().totals()[: len(_STATS)])
+
+    def note(self, topic: str, number: int = 0) -> bool:
+        """Add `number` to the set `topic`. True if no process had added it before."""
+        return self._open_page().note(topic, number)
+
+    def noted(self, topic: str) -> set[int]:
+        """The set `topic`, as all processes have filled it. Not to be changed."""
+        return self._open_page().noted(topic)
+
+    def _open_page(self) -> _Page:
+        return self._page.get(self._make_page)
+
+    def _make_page(self) -> _Page:
+        folder = Path(tempfile.gettempdir(), self._name)
+        # The folder is missing at the start, and for a pickle that travelled or outlived its original.
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700)
+            weakref.finalize(self, _remove, folder, os.getpid())
+        return _Page(folder)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Ledger:
+        return Ledger()
+
+
+class _Page:
+    """One process's view. It alone writes its record of counters, so counting needs no file lock.
+
+    Where the folder is full or gone, the figures stay within the process: they must not end a run.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = threading.RLock()
+        self._sets: dict[str, set[int]] = {}
+        self._read_to: dict[str, int] = {}
+        blank = bytes(_WORD * len(_SLOTS))
+        self._record = memoryview(bytearray(blank)).cast("q")
+        with contextlib.suppress(OSError), self._appending("counters") as file:
+            file.write(blank)
+            file.flush()
+            self._record = memoryview(mmap.mmap(file.fileno(), file.tell()))[-len(blank) :].cast("q")
+
+    def add(self, slot: int, amount: int) -> None:
+        with self._lock:
+            self._record[slot] += amount
+
+    def totals(self) -> list[int]:
+        words = self._read("counters") or self._record
+        return [sum(words[slot :: len(_SLOTS)]) for slot in range(len(_SLOTS))]
+
+    def note(self, topic: str, number: int) -> bool:
+        with self._lock:
+            with contextlib.suppress(OSError), self._appending(topic) as file:
+                if number in self.noted(topic):
+                    return False
+                file.write(array("q", [number]))
+            known = self._sets.setdefault(topic, set())
+            is_new = number not in known
+            known.add(number)
+            return is_new
+
+    def noted(self, topic: str) -> set[int]:
+        with self._lock:
+            start = self._read_to.get(topic, 0)
+            news = self._read(topic, start)
+            self._read_to[topic] = start + len(news) * _WORD
+            known = self._sets.setdefault(topic, set())
+            known.update(news)
+            return known
+
+    def _read(self, name: str, start: int = 0) -> array[int]:
+        try:
+            with open(self._folder / name, "rb") as file:
+                file.seek(start)
+                data = file.read()
+        except OSError:
+            data = b""
+        return array("q", data[: len(data) - len(data) % _WORD])
+
+    @contextlib.contextmanager
+    def _appending(self, name: str) -> Iterator[BinaryIO]:
+        with open(self._folder / name, "a+b") as file, FileLock(self._folder / "lock", timeout=10):
+            yield file
+
+    def close(self) -> None:
+        """The map goes with the last reference to it; a request that is ending may still count."""
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if owner == os.getpid():
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,38 @@
+"""What a store is to the layers above it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
+
+# Objects are held in memory whole, several at a time.
+MAX_OBJECT_BYTES = 1 << 30
+
+
+class ObjectRef(NamedTuple):
+    """One version of an object, as the index recorded it. An empty `etag` is not checked."""
+
+    key: str
+    size: int
+    etag: str
+
+
+class Listed(NamedTuple):
+    key: str
+    size: int
+    etag: str
+    archived: bool
+
+
+class Store(Protocol):
+    """The objects under one source. Keys are relative to it. A store pickles, and survives a fork."""
+
+    def get(self, ref: ObjectRef) -> Future[bytes]:
+        """Start fetching that very version. Cancelling the future ends the request."""
+
+    def pages(self) -> Iterator[list[Listed]]:
+        """Every object, once, in no promised order."""
+
+    def close(self) -> None:
+        """Give up this process's connections. The next request makes new ones."""

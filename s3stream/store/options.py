@@ -1,0 +1,65 @@
+"""How to reach S3."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from urllib.parse import urlsplit
+
+from s3stream.errors import UsageError, printable
+
+
+@dataclass(frozen=True, kw_only=True)
+class S3Options:
+    """Whatever is left unset comes from the usual AWS variables and files."""
+
+    endpoint_url: str | None = None
+    """The address of MinIO, R2 or another service that speaks S3."""
+    region: str | None = None
+    """Saves a redirect: a wrong region is corrected from S3's answer."""
+    profile: str | None = None
+    anonymous: bool = False
+    """Send no credentials, for public buckets."""
+    request_payer: bool | str | None = False
+    """True or "requester" accepts the charges of a Requester Pays bucket."""
+    concurrency: int = 64
+    """Requests in flight, per process. 64 outrun one core's decoding at up to 150 ms of latency."""
+    retry_for: float = 300.0
+    """Seconds for which a failing request is retried, once the store has answered at all."""
+    verify_md5: bool = False
+    """Check each body against its ETag where that is an MD5. Off, because TLS guards the bytes."""
+
+    def __post_init__(self) -> None:
+        for name in ("endpoint_url", "region", "profile"):
+            if not isinstance(getattr(self, name), str | None):
+                raise UsageError(f"{name} must be a string or None.")
+        for name in ("anonymous", "verify_md5"):
+            if getattr(self, name) not in (True, False):
+                raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if self.endpoint_url is not None:
+            check_endpoint(self.endpoint_url)
+        if self.request_payer not in (None, False, True, "requester"):
+            raise UsageError(f'request_payer must be True, False or "requester", not {self.request_payer!r}.')
+        if not isinstance(self.concurrency, Integral) or self.concurrency < 1:
+            raise UsageError(f"concurrency must be a whole number from 1 up, not {self.concurrency!r}.")
+        if not isinstance(self.retry_for, Real) or math.isnan(self.retry_for) or self.retry_for < 0:
+            raise UsageError(f"retry_for must be a number of seconds from 0 up, not {self.retry_for!r}.")
+
+
+def check_endpoint(url: str) -> None:
+    if "@" in url or "?" in url:
+        # Not repeated, as it may hold a secret.
+        raise UsageError(
+            "The endpoint URL holds a user name, a password or a query. Give the server's address alone, "
+            "and the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or a profile."
+        )
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UsageError(
+            f"The endpoint '{printable(url)}' is not a URL. Write it as https://host or http://host:port."
+        )

@@ -1,0 +1,193 @@
+"""torchvision's two crops, on arrays, with no PIL image in between."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from s3stream.errors import UsageError
+from s3stream.images import Box, ImageDecoder, Pixels, filter_name, pixels_of, resize
+
+Size = int | Sequence[int]
+Then = Callable[[torch.Tensor], Any] | None
+
+
+class Crop(abc.ABC):
+    """Chooses a region from an image's shape, then renders it. The dataset hands it arrays or bytes."""
+
+    def __init__(self, size: Size, interpolation: object, then: Then, reduced_decode: bool) -> None:
+        sides = list(size) if isinstance(size, Sequence) else [size]
+        if len(sides) not in (1, 2) or not all(isinstance(side, Integral) and side > 0 for side in sides):
+            raise UsageError(f"size must be a positive whole number or (height, width), not {size!r}.")
+        if then is not None and not callable(then):
+            raise UsageError(f"then must be one callable, not a {type(then).__name__}. Compose several.")
+        self.size = (int(sides[0]), int(sides[-1]))
+        self.interpolation = filter_name(interpolation)
+        self.then = then
+        self.reduced_decode = reduced_decode
+
+    def __call__(self, image: Image.Image | torch.Tensor | Pixels) -> Any:
+        """From a PIL image, a uint8 CHW tensor or a uint8 HWC array to a uint8 CHW tensor."""
+        pixels = _as_pixels(image)
+        return self._finish(self._render(pixels, self._choose(*pixels.shape[:2])))
+
+    def _from_bytes(self, data: bytes, decoder: ImageDecoder) -> Any:
+        """Decodes a JPEG at the smallest scale at which the region still has the output's resolution."""
+        jpeg = decoder.open_jpeg(data)
+        if jpeg is None:
+            return self(decoder.pixels(data))
+        height, width = jpeg.shape
+        box = self._choose(height, width)
+        spare = min(box.height / self.size[0], box.width / self.size[1])
+        pixels = jpeg.decode(max(shrink for shrink in (1, 2, 4, 8) if shrink == 1 or shrink <= spare))
+        if pixels is None:
+            pixels = pixels_of(decoder.image(data))
+        return self._finish(self._render(pixels, box, (height, width)))
+
+    @abc.abstractmethod
+    def _choose(self, height: int, width: int) -> Box:
+        """The region that the output shows."""
+
+    @abc.abstractmethod
+    def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
+        """`full` is the shape that `box` was chosen from, where `pixels` may have been decoded smaller."""
+
+    def _finish(self, pixels: Pixels) -> Any:
+        # Stacking a batch of channels-last views costs several times as much as this copy.
+        tensor = torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+        return tensor if self.then is None else self.then(tensor)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={v!r}' for name, v in vars(self).items())})"
+
+
+class RandomResizedCrop(Crop):
+    """torchvision's `RandomResizedCrop`, and with `flip` its `RandomHorizontalFlip`.
+
+    It draws from torch's generator as they do, so the same seed gives the same crops. `then` gets the
+    uint8 CHW tensor. `reduced_decode` lets a dataset decode large JPEGs at a smaller scale, which gives
+    slightly different pixels.
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        *,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        flip: bool = False,
+        interpolation: object = "bilinear",
+        then: Then = None,
+        reduced_decode: bool = False,
+    ) -> None:
+        super().__init__(size, interpolation, then, reduced_decode)
+        if flip not in (True, False):
+            raise UsageError(f"flip must be True (for half of the images) or False, not {flip!r}.")
+        self.scale = _as_range(scale, "scale", may_be_zero=True)
+        self.ratio = _as_range(ratio, "ratio", may_be_zero=False)
+        self.flip = flip
+
+    def _choose(self, height: int, width: int) -> Box:
+        # In torch's float32, since a last bit of difference can round a side the other way.
+        log_ratio = torch.tensor(self.ratio).log().tolist()
+        draw = torch.empty(1)
+        for _ in range(10):
+            area = height * width * draw.uniform_(*self.scale).item()
+            ratio = draw.uniform_(*log_ratio).exp_().item()
+            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < rows <= height and 0 < columns <= width:
+                top = int(torch.randint(height - rows + 1, (1,)))
+                return Box(top, int(torch.randint(width - columns + 1, (1,))), rows, columns)
+        rows = min(height, max(round(width / self.ratio[0]), 1))
+        columns = min(width, max(round(height * self.ratio[1]), 1))
+        return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+
+    def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
+        down, across = (pixels.shape[0] / full[0], pixels.shape[1] / full[1]) if full else (1, 1)
+        rows = slice(round(box.top * down), round((box.top + box.height) * down))
+        columns = slice(round(box.left * across), round((box.left + box.width) * across))
+        resized = resize(pixels[rows, columns], self.size, self.interpolation)
+        return resized[:, ::-1] if self.flip and torch.rand(1).item() < 0.5 else resized
+
+
+class CenterCrop(Crop):
+    """torchvision's `Resize(round(size / crop_fraction))` followed by its `CenterCrop(size)`.
+
+    `then` and `reduced_decode` are as for `RandomResizedCrop`.
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        *,
+        crop_fraction: float = 0.875,
+        interpolation: object = "bilinear",
+        then: Then = None,
+        reduced_decode: bool = False,
+    ) -> None:
+        super().__init__(size, interpolation, then, reduced_decode)
+        if not isinstance(crop_fraction, int | float) or not 0 < crop_fraction <= 1:
+            raise UsageError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction!r}.")
+        self.crop_fraction = crop_fraction
+
+    def _layout(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """The resized image's height and width, and the crop's top and left in it."""
+        rows, columns = (round(side / self.crop_fraction) for side in self.size)
+        if rows * width >= columns * height:
+            columns = rows * width // height
+        else:
+            rows = columns * height // width
+        return rows, columns, round((rows - self.size[0]) / 2), round((columns - self.size[1]) / 2)
+
+    def _choose(self, height: int, width: int) -> Box:
+        rows, columns, top, left = self._layout(height, width)
+        down, across = height / rows, width / columns
+        return Box(top * down, left * across, self.size[0] * down, self.size[1] * across)
+
+    def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
+        height, width = pixels.shape[:2]
+        rows, columns, top, left = self._layout(*(full or (height, width)))
+        if rows * columns <= 8 * math.prod(self.size):
+            resized = resize(pixels, (rows, columns), self.interpolation)
+            return resized[top : top + self.size[0], left : left + self.size[1]]
+        # A long strip, resized whole, could take gigabytes.
+        down, across = height / rows, width / columns
+        part = Box(top * down, left * across, self.size[0] * down, self.size[1] * across)
+        return resize(pixels, self.size, self.interpolation, part)
+
+
+def fusable(transform: object) -> Crop | None:
+    """The transform, if it is one of our crops and no subclass expects a PIL image in its `__call__`."""
+    return transform if isinstance(transform, Crop) and type(transform).__call__ is Crop.__call__ else None
+
+
+def _as_range(bounds: Sequence[float], name: str, *, may_be_zero: bool) -> tuple[float, float]:
+    try:
+        low, high = map(float, bounds)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not (0 <= low <= high < math.inf and (low > 0 or may_be_zero)):
+        raise UsageError(f"{name} must be two positive numbers, the smaller first, not {bounds!r}.")
+    return low, high
+
+
+def _as_pixels(image: object) -> Pixels:
+    if isinstance(image, np.ndarray):
+        if image.dtype == np.uint8 and image.ndim in (2, 3) and image.size:
+            return np.atleast_3d(image)
+    elif isinstance(image, Image.Image):
+        return pixels_of(image)
+    elif isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.ndim == 3 and image.is_cpu:
+        return _as_pixels(image.numpy().transpose(1, 2, 0))
+    found = " ".join(str(getattr(image, name)) for name in ("dtype", "shape") if hasattr(image, name))
+    raise UsageError(
+        f"A crop takes a PIL image, a uint8 CHW tensor on the CPU or a uint8 HWC array, not a "
+        f"{f'{type(image).__name__} {found}'.strip()}. Put the crop first, and later steps in `then`."
+    )
