@@ -117,6 +117,10 @@ def _decode_unlabelled(data: bytes):
 def litdata_raw(job: Job) -> Dataset:
     from litdata import StreamingRawDataset
     from litdata.raw.indexer import FileIndexer, FileMetadata
+    from litdata.streaming import downloader
+
+    # Its fast client, obstore, refuses the server's plain HTTP, and litData has no setting for that.
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
 
     class Indexed(FileIndexer):
         """The same keys as everyone else. Its own indexer would also upload an index to the bucket."""

@@ -57,7 +57,7 @@ def _against_local(name: str, middle: dict[str, Run]) -> str:
 
 def _table(runs: dict[str, list[Run]], middle: dict[str, Run]) -> list[str]:
     lines = [
-        "| | Images/s (range) | Against local | First batch | CPU per image | Requests per image | Peak memory |",
+        "| | Images/s (range) | Of local | First batch | CPU/image | Requests/image | Peak memory |",
         "|---|--:|--:|--:|--:|--:|--:|",
     ]
     for name, run in middle.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -189,7 +190,14 @@ class S3ImageDataset(Batched):
             raise DecodeError(f"{problem} Mend it, or delete it and index again.") from error.__cause__
 
     def _open_reader(self) -> Reader:
-        return self._reader.get(lambda: Reader(self._rows, self._stores))
+        return self._reader.get(self._make_reader)
+
+    def _make_reader(self) -> Reader:
+        if get_worker_info() is not None:
+            # A full collection in a forked worker writes to every object of torch's that it inherited,
+            # which takes most of a second and copies their pages. Python's docs advise this against it.
+            gc.freeze()
+        return Reader(self._rows, self._stores)
 
     def _watch_for_serial_use(self) -> None:
         if get_worker_info() is None or self._open_reader().is_told_ahead:

@@ -16,7 +16,7 @@ from typing import Any
 
 from s3stream.errors import S3StreamError
 
-LATENCY_SECONDS = 0.03
+LATENCY_MS = 30
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def _serve() -> None:
 
     def delayed(environ: dict[str, Any], start_response: Any) -> Any:
         if environ["REQUEST_METHOD"] == "GET":
-            time.sleep(random.lognormvariate(math.log(LATENCY_SECONDS), 0.5))
+            time.sleep(random.lognormvariate(math.log(LATENCY_MS / 1000), 0.5))
         return moto(environ, start_response)
 
     logging.getLogger("werkzeug").setLevel(logging.CRITICAL)

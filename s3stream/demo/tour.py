@@ -39,9 +39,8 @@ def run(folder: Path | None, say: Say) -> None:
         s3 = S3Options(endpoint_url=endpoint)
         with tempfile.TemporaryDirectory() as scratch:
             index = build_index(_SOURCE, Path(scratch, "train.parquet"), s3=s3)
-        say(
-            f"3. Indexed {len(index)} images in {len(index.classes)} classes: s3stream index {_SOURCE} -o FILE"
-        )
+        labels = f"in {len(index.classes)} classes" if index.classes else "with no labels"
+        say(f"3. Indexed {len(index)} images {labels}: s3stream index {_SOURCE} -o train.parquet")
         crop = RandomResizedCrop(training.SIDE, scale=(0.5, 1), flip=True, reduced_decode=True)
         with S3ImageDataset(index, crop, on_error="replace", max_bad=0.5, s3=s3) as dataset:
             _compare(dataset, say)
@@ -89,6 +88,4 @@ def _train(dataset: S3ImageDataset, say: Say) -> None:
         losses.append(loss)
         say(f"   epoch {len(losses):2}  loss {loss:.3f}")
     verdict = "fell" if losses[-1] < losses[0] else "did not fall in this short time: it went"
-    say(
-        f"The loss {verdict} from {losses[0]:.3f} to {losses[-1]:.3f}. In all, {dataset.stats().requests:,} GETs."
-    )
+    say(f"The loss {verdict} from {losses[0]:.3f} to {losses[-1]:.3f}.")

@@ -143,7 +143,7 @@ def _label(
         elif unknown := sorted(filled.difference(classes)):
             raise BadIndexError(
                 f"{printable(source)} has classes that the index in --classes-from lacks: {some_of(unknown)}. "
-                "Leave them out with --exclude 'NAME/*', or take the classes from an index that has them all."
+                "Leave them out with --exclude 'NAME/*', or use an index that has them all."
             )
         codes = pc.index_in(first, pa.array(classes, first.type)).combine_chunks()
         # S3 lists cat-big/ before cat/, and c/a/b.jpg before c/z.jpg. ImageFolder has both the other way.

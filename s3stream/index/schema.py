@@ -69,7 +69,7 @@ def conform(table: pa.Table, name: str) -> Conformed:
             raise BadIndexError(
                 f"{name} is not an s3stream index: it has {count or 'no'} column{'s' * (count > 1)} named "
                 f"'{column}'. An index has {', '.join(COLUMNS)}; this has "
-                f"{printable(', '.join(table.column_names[:30]))}. Restore the column, or run `s3stream index`."
+                f"{printable(', '.join(table.column_names[:30]))}. Restore it, or run `s3stream index`."
             )
     for column, kind in COLUMNS.items():
         table = table.set_column(table.column_names.index(column), column, _cast(table, column, kind, name))

@@ -7,13 +7,15 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from s3stream.errors import BadSampleError, MissingObjectError, printable
 from s3stream.stats import Ledger
 from s3stream.store import replies
 from s3stream.store.base import MAX_OBJECT_BYTES, ObjectRef
+from s3stream.store.connection import OnSuccess, Reply
 from s3stream.store.credentials import CredentialChain, no_answer
 from s3stream.store.failure import Failure
 from s3stream.store.gate import Gate
@@ -22,11 +24,10 @@ from s3stream.store.options import S3Options
 from s3stream.store.retry import FIRST_CONTACT_SECONDS, RetryPlan
 from s3stream.store.route import Route, find_route
 from s3stream.store.signers import LeanSigner, Request, SdkSigner
-from s3stream.store.transport import Reply, Transport
+from s3stream.store.transport import Transport
+from s3stream.store.watch import Watch
 
 T = TypeVar("T")
-Attempt = Callable[[float], Coroutine[Any, Any, T]]
-"""Takes the seconds of silence to bear."""
 
 log = logging.getLogger("s3stream")
 
@@ -34,6 +35,17 @@ _LONGEST_PAGE = 32 << 20
 # An attempt that trickles is ended too: it gets a few silences' time, plus its size at this rate.
 _SLOWEST_BYTES_PER_SECOND = 20_000
 _SECONDS_BETWEEN_COMPLAINTS = 30.0
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+@dataclass(slots=True)
+class _Job(Generic[T]):
+    action: str
+    """What messages say could not be done."""
+    attempt: Callable[[float], Coroutine[Any, Any, T]]
+    """Takes the seconds of silence to bear."""
+    size: int
+    hedged: bool
 
 
 class Client:
@@ -42,12 +54,11 @@ class Client:
         self._chain = CredentialChain(options.profile, route.region)
         special = route.needs_sdk_signing and not options.anonymous
         self._signer = (SdkSigner if special else LeanSigner)(options, self._chain)
-        self._transports: dict[Route, Transport] = {}
+        self._transports: dict[str, Transport] = {}
         self._hedging = Hedging()
         self._clock_offset = 0.0
         self._contacted = False
         self._complained_at = 0.0
-        self._running: set[asyncio.Task[Any]] = set()
 
     async def get(self, ref: ObjectRef) -> bytes:
         """`ref.key` is the whole key."""
@@ -74,7 +85,7 @@ class Client:
             self._ledger.add("bytes", ref.size)
             return replies.unpack(body, headers)
 
-        return await self._persist(action, attempt, ref.size, hedge=True)
+        return await self._persist(_Job(action, attempt, ref.size, hedged=True))
 
     async def list_page(self, prefix: str, token: str | None) -> replies.Page:
         query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
@@ -88,99 +99,70 @@ class Client:
             self._made_contact()
             return page
 
-        return await self._persist(f"list s3://{self._route.bucket}/{prefix}", attempt, 0, hedge=False)
+        return await self._persist(_Job(f"list s3://{self._route.bucket}/{prefix}", attempt, 0, hedged=False))
 
     async def close(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
         self._chain.close()
         await self._signer.close()
         for transport in self._transports.values():
-            await transport.close()
+            transport.close()
 
-    async def _persist(self, action: str, attempt: Attempt[T], size: int, *, hedge: bool) -> T:
-        """Repeat `attempt` until it succeeds or the plan gives up."""
-        task = asyncio.current_task()
-        assert task is not None
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
+    async def _persist(self, job: _Job[T]) -> T:
+        """Repeat the job's attempt until it succeeds or the plan gives up."""
         # The place is kept through pauses: a struggling store then gets fewer requests, not new ones.
-        await self._gate.enter(size)
+        await self._gate.enter(job.size)
         try:
-            plan = RetryPlan(self._options.retry_for, time.monotonic())
+            now = time.monotonic()
+            plan = RetryPlan(self._options.retry_for, now)
             while True:
+                watch: Watch[T] = Watch()
+                self._look_later(watch, job, plan, now)
                 try:
-                    return await self._race(attempt, plan, size, hedge)
+                    result = await watch.run(job.attempt(plan.silence))
                 except Failure as caught:
                     failure = caught
+                else:
+                    self._gate.speed_up()
+                    return result
+                self._heed(failure)
                 now = time.monotonic()
                 pause = plan.pause_after(failure, now, self._has_contact())
                 if pause is None:
-                    raise failure.to_error(action, len(plan.failures), now - plan.started)
-                self._report(action, failure, now, now - plan.started)
+                    raise failure.to_error(job.action, len(plan.failures), now - plan.started)
+                self._report(job.action, failure, now, now - plan.started)
                 await asyncio.sleep(pause)
                 self._ledger.add("retries")
-        finally:
-            self._gate.leave(size)
-
-    async def _race(self, attempt: Attempt[T], plan: RetryPlan, size: int, hedge: bool) -> T:
-        """One attempt, and a copy of it if it is late."""
-
-        def launch() -> asyncio.Task[T]:
-            task = asyncio.ensure_future(attempt(plan.silence))
-            # A loser's error is of no interest. Fetching it keeps asyncio from logging it.
-            task.add_done_callback(lambda _: task.cancelled() or task.exception())
-            return task
-
-        racers = {launch()}
-        deadline = time.monotonic() + 6 * plan.silence + size / _SLOWEST_BYTES_PER_SECOND
-        first_contact_ends = plan.started + FIRST_CONTACT_SECONDS
-        try:
-            while True:
-                wake = deadline if self._contacted else min(deadline, first_contact_ends)
-                timeout = max(wake - time.monotonic(), 0.01)
-                if hedge:
-                    timeout = min(timeout, self._hedging.delay(size))
-                done, racers = await asyncio.wait(
-                    racers, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
-                )
-                for task in sorted(done, key=lambda task: task.exception() is not None):
-                    error = task.exception()
-                    if error is None:
-                        self._gate.speed_up()
-                        return task.result()
-                    if not racers or not isinstance(error, Failure) or error.tries == 1:
-                        raise error
                 now = time.monotonic()
-                if now >= first_contact_ends and not self._has_contact():
-                    raise plan.failures[-1] if plan.failures else self._too_slow()
-                if now >= deadline:
-                    raise self._too_slow()
-                may_hedge = hedge and self._contacted and len(racers) == 1 and self._hedging.affordable(now)
-                if may_hedge and self._gate.try_enter(size):
-                    self._hedging.spend()
-                    self._ledger.add("hedges")
-                    copy = launch()
-                    copy.add_done_callback(lambda _: self._gate.leave(size))
-                    racers.add(copy)
-                    hedge = False
-        except Failure as failure:
-            self._heed(failure)
-            raise
         finally:
-            for task in racers:
-                task.cancel()
+            self._gate.leave(job.size)
 
-    async def _send(
-        self, request: Request, silence: float, most: int, on_success: Callable[[Mapping[str, str]], None]
-    ) -> Reply:
+    def _look_later(self, watch: Watch[T], job: _Job[T], plan: RetryPlan, started: float) -> None:
+        delay = self._hedging.delay(job.size) if job.hedged and self._contacted else _SECONDS_BETWEEN_LOOKS
+        watch.timer = asyncio.get_running_loop().call_later(delay, self._look, watch, job, plan, started)
+
+    def _look(self, watch: Watch[T], job: _Job[T], plan: RetryPlan, started: float) -> None:
+        """At an attempt that is late: end it if it has had its time, or send a copy if that is affordable."""
+        now = time.monotonic()
+        if not self._has_contact() and now >= plan.started + FIRST_CONTACT_SECONDS:
+            return watch.end(plan.failures[-1] if plan.failures else self._too_slow())
+        if now >= started + 6 * plan.silence + job.size / _SLOWEST_BYTES_PER_SECOND:
+            return watch.end(self._too_slow())
+        is_late = job.hedged and self._contacted and now + 0.005 >= started + self._hedging.delay(job.size)
+        if is_late and not watch.rival and self._hedging.affordable(now) and self._gate.try_enter(job.size):
+            self._hedging.spend()
+            self._ledger.add("hedges")
+            copy = asyncio.ensure_future(job.attempt(plan.silence))
+            copy.add_done_callback(lambda _: self._gate.leave(job.size))
+            watch.race(copy)
+        return self._look_later(watch, job, plan, started)
+
+    async def _send(self, request: Request, silence: float, most: int, on_success: OnSuccess) -> Reply:
         route = self._route
         signed = await self._signer.sign(request, route, self._clock_offset)
-        if route not in self._transports:
-            self._transports[route] = Transport(route)
+        if signed.origin not in self._transports:
+            self._transports[signed.origin] = Transport(signed.origin, route)
         self._ledger.add("requests")
-        reply = await self._transports[route].get(signed, silence, most, on_success)
+        reply = await self._transports[signed.origin].get(signed, silence, most, on_success)
         if reply.status == 200:
             return reply
         said = replies.error_fields(reply.body)

@@ -20,6 +20,7 @@ _HOW_TO_SIGN_IN = (
     "For a public bucket, use --no-sign-request or S3Options(anonymous=True)"
 )
 _SECONDS_BETWEEN_READS = 0.1
+_SECONDS_BETWEEN_REFRESH_CHECKS = 1.0
 _LONGEST_READ_SECONDS = 25.0
 _EARLY_SECONDS = 2.0
 
@@ -36,6 +37,8 @@ class CredentialChain:
         self._profile, self._region = profile, region
         self._reading: asyncio.Task[Identity] | None = None
         self._read_at = 0.0
+        self._keys: Keys | None = None
+        self._keys_until = 0.0
         self.waiting = 0
         """How many requests are held up here."""
 
@@ -47,11 +50,14 @@ class CredentialChain:
             return self._reading.result() if self._reading.done() else await asyncio.shield(self._reading)
 
     async def keys(self) -> Keys:
+        if self._keys and time.monotonic() < self._keys_until:
+            return self._keys
         identity = await self.identity()
         with self._translating():
             keys: Keys = await identity.credentials.get_frozen_credentials()
         if not f"{keys.access_key}{keys.token}".isprintable():
             raise Failure("the AWS credentials hold a line break", "Remove it", AccessError, tries=1)
+        self._keys, self._keys_until = keys, time.monotonic() + _SECONDS_BETWEEN_REFRESH_CHECKS
         return keys
 
     def distrust(self) -> None:
@@ -61,7 +67,7 @@ class CredentialChain:
             and self._reading.done()
             and time.monotonic() > self._read_at + _SECONDS_BETWEEN_READS
         ):
-            self._reading = None
+            self._reading = self._keys = None
 
     def close(self) -> None:
         if self._reading:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
@@ -31,9 +31,10 @@ class Pool:
         self.ended = False
         self._loop: asyncio.AbstractEventLoop = new_event_loop()
         self._gates: dict[int, Gate] = {}
-        self._open: set[Future[Any]] = set()
+        self._owners: dict[Future[Any], object] = {}
+        """Every future that has not ended, and who asked for it."""
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
-        self._why_ended = "was stopped"
+        self._why_dropped = "the dataset was closed"
         self._thread = threading.Thread(target=self._run, name="s3stream", daemon=True)
         self._thread.start()
 
@@ -41,21 +42,22 @@ class Pool:
         """Stores with the same `concurrency` share it, so that it bounds the process."""
         return self._gates.setdefault(concurrency, Gate(concurrency))
 
-    def submit(self, work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> Future[T]:
+    def submit(self, owner: object, work: Callable[..., Awaitable[T]], *args: Any) -> Future[T]:
         """The future always ends, even if the thread dies. Cancelling it cancels the work."""
         future: Future[T] = Future()
-        self._open.add(future)
+        self._owners[future] = owner
         future.add_done_callback(self._forget)
         self._call(self._start, future, work, args)
         if self.ended:
             self._abandon(future)
         return future
 
-    def release(self, clean_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def release(self, owner: object, clean_up: Callable[[], Awaitable[None]]) -> None:
+        """End the owner's work, and run its `clean_up`. The last user takes the thread along."""
         with _lock:
             self.users -= 1
             last = self.users == 0
-        cleaned = self.submit(clean_up)
+        cleaned = self.submit(None, self._dismiss, owner, clean_up)
         if last:
             cleaned.add_done_callback(lambda _: self._call(self._loop.stop))
         # Garbage collection can bring us here on the loop's own thread, which cannot wait for itself.
@@ -82,29 +84,41 @@ class Pool:
             with contextlib.suppress(RuntimeError):  # The loop closed this instant; `_run` ends the futures.
                 self._loop.call_soon_threadsafe(callback, *args)
 
-    def _start(self, future: Future[T], work: Callable[..., Coroutine[Any, Any, T]], args: Any) -> None:
-        if not future.done():
-            task = self._tasks[future] = self._loop.create_task(work(*args))
-            task.add_done_callback(lambda _: self._finish(future))
+    def _start(self, future: Future[T], work: Callable[..., Awaitable[T]], args: Any) -> None:
+        if future in self._owners:
+            self._tasks[future] = self._loop.create_task(self._fulfil(future, work, args))
 
-    def _finish(self, future: Future[Any]) -> None:
-        task = self._tasks.pop(future)
-        error = None if task.cancelled() else task.exception()
-        if task.cancelled() or not isinstance(error, Exception | None):
-            return self._abandon(future)
-        with contextlib.suppress(InvalidStateError):  # Cancelled by its owner meanwhile.
-            future.set_exception(error) if error else future.set_result(task.result())
-        return None
+    async def _fulfil(self, future: Future[T], work: Callable[..., Awaitable[T]], args: Any) -> None:
+        try:
+            future.set_result(await work(*args))
+        except Exception as error:
+            with contextlib.suppress(InvalidStateError):  # Cancelled by its owner meanwhile.
+                future.set_exception(error)
+        except asyncio.CancelledError:
+            self._abandon(future)
+        finally:
+            self._tasks.pop(future, None)
+
+    async def _dismiss(self, owner: object, clean_up: Callable[[], Awaitable[None]]) -> None:
+        futures = [future for future, whose in self._owners.copy().items() if whose is owner]
+        tasks = [self._tasks[future] for future in futures if future in self._tasks]
+        for future in futures:
+            self._abandon(future)
+            self._cancel(future)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await clean_up()
+
+    def _cancel(self, future: Future[Any]) -> None:
+        if task := self._tasks.pop(future, None):
+            task.cancel()
 
     def _forget(self, future: Future[Any]) -> None:
-        self._open.discard(future)
+        self._owners.pop(future, None)
         if future.cancelled():
-            self._call(lambda: future in self._tasks and self._tasks[future].cancel())
+            self._call(self._cancel, future)
 
     def _abandon(self, future: Future[Any]) -> None:
-        message = (
-            f"The request was dropped, as its background thread {self._why_ended}. Read the sample again."
-        )
+        message = f"The request was dropped, as {self._why_dropped}. Read the sample again."
         with contextlib.suppress(InvalidStateError):
             future.set_exception(S3StreamError(message))
 
@@ -112,9 +126,9 @@ class Pool:
         try:
             self._loop.run_forever()
         except BaseException as error:
-            self._why_ended = f"died of {error!r}"
+            self._why_dropped = f"its background thread died of {error!r}"
         self.ended = True
-        for future in list(self._open):
+        for future in self._owners.copy():
             self._abandon(future)
         if tasks := asyncio.all_tasks(self._loop):
             for task in tasks:

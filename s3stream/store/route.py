@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import botocore.session
 from botocore import UNSIGNED
@@ -84,7 +84,11 @@ def find_route(bucket: str, options: S3Options, region: str | None = None) -> Ro
             f"Cannot address the bucket '{printable(bucket)}': {printable(str(error))}. "
             "Check its name, the region and the endpoint."
         ) from None
-    host = url.netloc.lower().removesuffix(":443" if url.scheme == "https" else ":80")
     return Route(
-        bucket, str(region), url.scheme, host, url.path.rstrip("/"), ca_bundle or get_cert_path(True)
+        bucket, str(region), url.scheme, host_of(url), url.path.rstrip("/"), ca_bundle or get_cert_path(True)
     )
+
+
+def host_of(url: SplitResult) -> str:
+    """The Host header, as it is signed."""
+    return url.netloc.lower().removesuffix(":443" if url.scheme == "https" else ":80")

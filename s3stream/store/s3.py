@@ -23,7 +23,7 @@ class _Session:
         self.client = Client(route, options, self.pool.gate(options.concurrency), ledger)
 
     def close(self) -> None:
-        self.pool.release(self.client.close)
+        self.pool.release(self, self.client.close)
 
 
 class S3Store:
@@ -41,11 +41,13 @@ class S3Store:
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
         session = self._open()
-        return session.pool.submit(session.client.get, ObjectRef(self._prefix + ref.key, ref.size, ref.etag))
+        return session.pool.submit(
+            session, session.client.get, ObjectRef(self._prefix + ref.key, ref.size, ref.etag)
+        )
 
     def pages(self) -> Iterator[list[Listed]]:
         session = self._open()
-        coming = session.pool.submit(session.client.list_page, self._prefix, None)
+        coming = session.pool.submit(session, session.client.list_page, self._prefix, None)
         tokens: set[str] = set()
         try:
             while True:
@@ -59,7 +61,7 @@ class S3Store:
                         "It must support ListObjectsV2."
                     )
                 tokens.add(token)
-                coming = session.pool.submit(session.client.list_page, self._prefix, token)
+                coming = session.pool.submit(session, session.client.list_page, self._prefix, token)
                 yield objects
         finally:
             coming.cancel()

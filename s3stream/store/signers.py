@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from aiobotocore.config import AioConfig
 from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
@@ -19,7 +20,7 @@ from s3stream.store.credentials import CredentialChain
 from s3stream.store.failure import Failure
 from s3stream.store.options import S3Options
 from s3stream.store.replies import judge_refusal
-from s3stream.store.route import Route
+from s3stream.store.route import Route, host_of
 
 
 class Request(NamedTuple):
@@ -30,13 +31,15 @@ class Request(NamedTuple):
 
 
 class Signed(NamedTuple):
-    url: str
+    origin: str
+    target: str
+    """The path and the query, quoted."""
     headers: dict[str, str]
 
     def censor(self, text: str) -> str:
         """Remove this request's credentials from a server's words, since some servers echo them."""
         for name, value in self.headers.items():
-            if name.lower() == "authorization" or name.lower().endswith("-token"):
+            if name == "authorization" or name.endswith("-token"):
                 for secret in (value, *re.findall(r"(?:Credential|Signature)=([^/,]{8,})", value)):
                     text = text.replace(secret, "...")
         return text
@@ -55,7 +58,7 @@ class LeanSigner:
         if not self._options.anonymous:
             keys = await self._chain.keys()
             headers = sigv4.sign(path, query, headers, keys, route.region, time.time() + clock_offset)
-        return Signed(f"{route.origin}{path}{'?' if query else ''}{query}", headers)
+        return Signed(route.origin, f"{path}?{query}" if query else path, headers)
 
     async def close(self) -> None:
         pass
@@ -66,8 +69,12 @@ class _Prepared(Exception):
 
 
 def _intercept(request: Any, **_: object) -> None:
-    headers = {name: v.decode() if isinstance(v, bytes) else v for name, v in request.headers.items()}
-    raise _Prepared(Signed(request.url, headers))
+    url = urlsplit(request.url)
+    headers = {name.lower(): v.decode() if isinstance(v, bytes) else v for name, v in request.headers.items()}
+    headers.setdefault("host", host_of(url))
+    headers.pop("user-agent", None)
+    origin = f"{url.scheme}://{url.netloc}"
+    raise _Prepared(Signed(origin, request.url.removeprefix(origin), headers))
 
 
 _LIST_PARAMETERS = {

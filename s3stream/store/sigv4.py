@@ -44,7 +44,9 @@ def sign(
     request = hashlib.sha256(f"GET\n{path}\n{query}\n{lines}\n{names}\n{_EMPTY_BODY}".encode()).hexdigest()
     scope = f"{stamp[:8]}/{region}/s3/aws4_request"
     statement = f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{request}".encode()
-    signature = hmac.digest(_derive_key(keys.secret_key, scope), statement, "sha256").hex()
+    mac = _keyed(keys.secret_key, scope).copy()
+    mac.update(statement)
+    signature = mac.hexdigest()
     signed["authorization"] = (
         f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, SignedHeaders={names}, Signature={signature}"
     )
@@ -52,8 +54,8 @@ def sign(
 
 
 @functools.lru_cache(maxsize=8)
-def _derive_key(secret: str, scope: str) -> bytes:
+def _keyed(secret: str, scope: str) -> hmac.HMAC:
     key = f"AWS4{secret}".encode()
     for part in scope.split("/"):
         key = hmac.digest(key, part.encode(), "sha256")
-    return key
+    return hmac.new(key, digestmod="sha256")

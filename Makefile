@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench bench-decoders
+
+demo: .venv/.demo
+	$(BIN)/s3stream demo $(FOLDER)
+
+test: .venv/.test .tools/minio
+	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.loading $(ARGS)
+
+bench-decoders: .venv/.bench
+	$(BIN)/python -m benchmarks.decoders $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# .venv/.demo marks the extra `demo` as installed, and so on.
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# The tests that need a real MinIO skip, and say so, where there is none and no conda client to get one.
+CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+.tools/minio:
+	$(if $(CONDA),command -v minio || $(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge minio-server)
