@@ -108,6 +108,8 @@ class Reader:
             self._queued.clear()
             for row in list(self._fetches):
                 self._discard(row)
+        for store in self._stores.values():
+            store.close()
 
     def _wait(self, fetch: _Fetch, decoding: Decoding) -> bytes:
         try:

@@ -144,8 +144,6 @@ class S3ImageDataset(Batched):
     def close(self) -> None:
         """End this process's requests, connections and thread. Reading again opens new ones."""
         self._reader.close()
-        for store in self._stores.values():
-            store.close()
 
     def __enter__(self) -> S3ImageDataset:
         return self

@@ -142,7 +142,7 @@ def _label(
             classes, summary.empty_classes = sorted(folders), sorted(folders - filled)
         elif unknown := sorted(filled.difference(classes)):
             raise BadIndexError(
-                f"{printable(source)} has classes that the index in --classes-from lacks: {some_of(unknown)}. "
+                f"{printable(source)} has classes that --classes-from's index lacks: {some_of(unknown)}. "
                 "Leave them out with --exclude 'NAME/*', or use an index that has them all."
             )
         codes = pc.index_in(first, pa.array(classes, first.type)).combine_chunks()

@@ -111,6 +111,10 @@ def _draft_of(path: Path) -> Path:
 def _translating(path: Path) -> Iterator[None]:
     try:
         yield
+    except pa.ArrowNotImplementedError as error:
+        raise BadIndexError(
+            f"{describe(path)} cannot be written: {error}. Drop or convert that column."
+        ) from None
     except OSError as error:
         raise BadIndexError(
             f"{describe(path)} cannot be written: {error.strerror or error}. "

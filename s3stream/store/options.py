@@ -53,7 +53,7 @@ def check_endpoint(url: str) -> None:
         raise UsageError(
             "The endpoint URL holds a user name, a password or a query. Give the server's address alone, "
             "and the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or a profile."
-        )
+        ) from None
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

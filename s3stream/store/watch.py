@@ -43,9 +43,13 @@ class Watch(Generic[T]):
     def race(self, rival: asyncio.Task[T]) -> None:
         """A rival that fails is ignored."""
         self.rival = rival
-        rival.add_done_callback(lambda _: rival.cancelled() or rival.exception() or self.end(rival))
+        rival.add_done_callback(self._rival_done)
 
     def end(self, verdict: Failure | asyncio.Task[T]) -> None:
         if not self._over and self._verdict is None:
             self._verdict = verdict
             self._task.cancel()
+
+    def _rival_done(self, rival: asyncio.Task[T]) -> None:
+        if not rival.cancelled() and rival.exception() is None:
+            self.end(rival)

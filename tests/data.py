@@ -1,0 +1,86 @@
+"""Generated images, and short ways to use the product."""
+
+import contextlib
+import hashlib
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from s3stream import S3ImageDataset, S3Options, build_index
+from s3stream.stats import Ledger
+from s3stream.store import ObjectRef, S3Store
+
+ROOT = Path(__file__).parent.parent
+SOURCE = "s3://data/train/"
+AWKWARD_KEYS = [
+    "a b.jpg", "a+b.jpg", "100%.jpg", "%20%2F.jpg", "it's (1).jpg", "#1.jpg", "what?x=1&y.jpg",
+    "~!$*,;:@=.jpg", "кошка 猫 🐈.jpg", "e\u0301.jpg", '<b>"&amp;.jpg', "[a]{b}^`|.jpg", " edge .jpg",
+]  # fmt: skip
+
+
+def picture(seed=0, size=(64, 48), mode="RGB"):
+    """Smooth colours with some grain, like a photo."""
+    chance = np.random.default_rng(seed)
+    coarse = Image.fromarray(chance.integers(0, 256, (5, 5, 3), np.uint8)).resize(size)
+    grainy = np.asarray(coarse) + chance.normal(0, 6, (*size[::-1], 3))
+    return Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).convert(mode)
+
+
+def encode(image, format="JPEG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def class_folders(count, classes=("cat", "cat-big", "dog")):
+    return {
+        f"{classes[n % len(classes)]}/{n:04d}.jpg": encode(picture(n, (48 + n % 30, 70 - n % 25)))
+        for n in range(count)
+    }
+
+
+def write(folder, files):
+    for key, body in files.items():
+        (folder / key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / key).write_bytes(body)
+    return folder
+
+
+def dataset_of(s3, files, /, *arguments, **options):
+    """Upload and index `files`, and forget the requests that this took."""
+    s3.put(files)
+    index = build_index(SOURCE, include="*")
+    s3.requests.clear()
+    s3.counts.clear()
+    return S3ImageDataset(index, *arguments, **options)
+
+
+def numbered(count, size=20):
+    """Distinct bodies, for a dataset with `decoder=bytes`, in index order."""
+    return {f"c/{n:05d}.bin": (b"%020d" % n).ljust(size, b".") for n in range(count)}
+
+
+def open_store(source=SOURCE, **options):
+    return contextlib.closing(S3Store(source, S3Options(**options), Ledger()))
+
+
+def ref(key, body):
+    return ObjectRef(key, len(body), hashlib.md5(body).hexdigest())
+
+
+def python(code, *arguments, **options):
+    """Run a program, and insist that it ends well and leaves stderr empty."""
+    command = [sys.executable, "-c", code] if isinstance(code, str) else [sys.executable, code]
+    options = {"cwd": ROOT, "timeout": 110, **options}
+    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "s3stream", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=110, **options)

@@ -1,0 +1,31 @@
+"""The benchmark runs and counts correctly. Its speeds are not judged here."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import photos
+from tests.data import ROOT, SOURCE, class_folders
+
+
+def test_every_key_has_its_own_bytes(tmp_path):
+    photos.lay_out(photos.load(None, 2), 10, tmp_path)
+    assert len({path.read_bytes() for path in tmp_path.rglob("*.jpg")}) == 10
+
+
+@pytest.mark.parametrize("real_bucket", [False, True])
+def test_the_loading_benchmark(s3, tmp_path, real_bucket):
+    s3.put(class_folders(40))
+    arguments = (
+        ["--bucket", SOURCE, "--only", "local"] if real_bucket else ["--only", "boto3", "s3stream-crop"]
+    )
+    arguments += ["--keys", "16", "--repeats", "1", "--batch-size", "4", "--out", tmp_path]
+    subprocess.run([sys.executable, "-m", "benchmarks.loading", *arguments], cwd=ROOT, check=True)
+    runs = json.loads((tmp_path / "loading.json").read_text())["runs"]
+    if real_bucket:
+        assert runs["local"][0]["requests"] is None and s3.counts["get"] >= 16
+    else:
+        assert runs["boto3"][0]["requests"] == 1 <= runs["s3stream-crop"][0]["requests"] < 1.2
+    assert "Images/s" in (tmp_path / "loading.md").read_text() and (tmp_path / "loading.png").stat().st_size

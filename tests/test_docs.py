@@ -1,0 +1,54 @@
+"""The examples in the README and docs/ run, in order, against moto."""
+
+import io
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from tests.data import ROOT, class_folders, cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python|json)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.fixture(scope="module")
+def bucket(moto):
+    array = io.BytesIO()
+    np.save(array, np.zeros(3))
+    moto.create_bucket(Bucket="my-bucket")
+    moto.put_object(Bucket="my-bucket", Key="arrays/a/0.npy", Body=array.getvalue())
+    for split, classes in (("train", ("cat", "dog", "emu")), ("val", ("cat", "emu"))):
+        for key, body in class_folders(9, classes).items():
+            moto.put_object(Bucket="my-bucket", Key=f"{split}/{key}", Body=body)
+    return moto.meta.endpoint_url
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", bucket)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "json":
+            assert json.loads(code)
+        else:
+            for program, *arguments in map(shlex.split, code.splitlines()):
+                done = cli(*arguments)
+                assert (program, done.returncode, done.stderr) == ("s3stream", 0, "")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower(), anchor

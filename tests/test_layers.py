@@ -1,0 +1,53 @@
+"""Imports point down the list, as docs/architecture.md says."""
+
+import ast
+import pickle
+
+import s3stream
+from s3stream import errors
+from tests.data import ROOT, python
+
+LAYERS = [
+    *("__main__", "cli", "demo", "dataset", "transforms", "reader", "images", "index", "store"),
+    *("stats", "process", "errors"),
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down():
+    package = ROOT / "s3stream"
+    modules = [path for path in package.rglob("*.py") if path != package / "__init__.py"]
+    assert modules
+    for path in modules:
+        layer = path.relative_to(package).parts[0].removesuffix(".py")
+        for name in imports(path):
+            assert not name.startswith("torchvision"), f"{path} imports {name}"
+            if name.startswith("s3stream."):
+                assert LAYERS.index(name.split(".")[1]) >= LAYERS.index(layer), f"{path} imports {name}"
+
+
+def test_the_lower_layers_and_the_command_line_load_without_torch():
+    code = "import sys, s3stream.cli, s3stream.reader; from s3stream import build_index, S3Options, Index\n"
+    assert python(code + "print('torch' in sys.modules)") == "False\n"
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(s3stream, name).__name__ == name for name in s3stream.__all__)
+    assert set(s3stream.__all__) <= set(dir(s3stream))
+    assert not hasattr(s3stream, "nothing")
+
+
+def test_every_error_is_built_from_one_string():
+    kinds = [kind for name, kind in vars(errors).items() if name.endswith("Error")]
+    assert len(kinds) > 5
+    for kind in kinds:
+        assert issubclass(kind, s3stream.S3StreamError)
+        assert str(pickle.loads(pickle.dumps(kind("why")))) == "why"
