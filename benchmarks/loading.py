@@ -89,7 +89,7 @@ def run_epoch(name: str, job: Job, seed: int, counted: bool) -> report.Run:
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         while True:
             try:
-                output, _ = process.communicate(timeout=2)
+                output, _ = process.communicate(timeout=1)
                 break
             except subprocess.TimeoutExpired:
                 peak = max(peak, memory_of(process))

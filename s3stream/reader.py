@@ -20,6 +20,8 @@ MAX_HELD_BYTES = 256 << 20
 """Of objects that are on their way or wait for their turn, per dataset and process."""
 MAX_DECODED_BYTES = 128 << 20
 """Decoding ahead stops once this much waits for its turn."""
+# A request's own objects take room too, which matters when a million tiny rows are prefetched.
+_SMALLEST_FETCH = 32 << 10
 
 
 class Decoding(NamedTuple):
@@ -150,7 +152,7 @@ class Reader:
         """Start queued rows while there is room. A batch takes its room from the oldest hints."""
         while self._queued:
             row = next(iter(self._queued))
-            if not self._fetches or self._held_bytes + self._rows.size(row) <= MAX_HELD_BYTES:
+            if not self._fetches or self._held_bytes + self._room_for(row) <= MAX_HELD_BYTES:
                 del self._queued[row]
                 self._add(row, self._start(row))
                 continue
@@ -158,6 +160,9 @@ class Reader:
             if row not in self._due or (oldest := next(hints, None)) is None:
                 return
             self._discard(oldest)
+
+    def _room_for(self, row: int) -> int:
+        return max(self._rows.size(row), _SMALLEST_FETCH)
 
     def _start(self, row: int) -> _Fetch:
         fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)))
@@ -167,7 +172,7 @@ class Reader:
 
     def _add(self, row: int, fetch: _Fetch) -> None:
         self._fetches[row] = fetch
-        self._held_bytes += self._rows.size(row)
+        self._held_bytes += self._room_for(row)
 
     def _arrived(self, owner: weakref.ref[_Fetch], body: Future[bytes]) -> None:
         with self._changed:
@@ -178,7 +183,7 @@ class Reader:
     def _remove(self, row: int) -> _Fetch | None:
         fetch = self._fetches.pop(row, None)
         if fetch is not None:
-            self._held_bytes -= self._rows.size(row)
+            self._held_bytes -= self._room_for(row)
             self._decoded_bytes -= fetch.decoded.weight if fetch.decoded else 0
         return fetch
 

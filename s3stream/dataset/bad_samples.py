@@ -15,14 +15,17 @@ T = TypeVar("T")
 _TOPIC = "bad"
 
 
+def check_policy(on_error: str, max_bad: float) -> None:
+    if on_error not in ("raise", "replace"):
+        raise UsageError(f'on_error must be "raise" or "replace", not {on_error!r}.')
+    if not isinstance(max_bad, int | float) or not 0 <= max_bad <= 1:
+        raise UsageError(f"max_bad is a fraction of the dataset, from 0 to 1, not {max_bad!r}.")
+
+
 class BadSamples:
     def __init__(self, on_error: str, max_bad: float, length: int, ledger: Ledger) -> None:
-        if on_error not in ("raise", "replace"):
-            raise UsageError(f'on_error must be "raise" or "replace", not {on_error!r}.')
-        if not isinstance(max_bad, int | float) or not 0 <= max_bad <= 1:
-            raise UsageError(f"max_bad is a fraction of the dataset, from 0 to 1, not {max_bad!r}.")
         self._replace = on_error == "replace"
-        self._max_bad: float = max_bad
+        self._max_bad = max_bad
         self._length, self._ledger = length, ledger
         # A stride with no factor in common with the length visits every row. This one leaps far, since
         # bad objects come in runs, such as a deleted folder.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import get_worker_info
 
-from s3stream.dataset.bad_samples import BadSamples
+from s3stream.dataset.bad_samples import BadSamples, check_policy
 from s3stream.dataset.batched import Batched, valid_rows
 from s3stream.dataset.samples import Samples
 from s3stream.errors import DecodeError, S3StreamWarning, UsageError, printable
@@ -70,6 +70,7 @@ class S3ImageDataset(Batched):
             raise UsageError(
                 "mode and exif_transpose shape our own decoding, which decoder replaces. Drop them."
             )
+        check_policy(on_error, max_bad)
         self.transform = transform
         self.target_transform = target_transform
         self._images = ImageDecoder(mode, exif_transpose)

@@ -30,7 +30,6 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, on_lost: Callable[[Connection], None]) -> None:
         self.reusable = True
-        self.replies = 0
         self.heard_at = 0.0
         self._on_lost = on_lost
         self._exchange: _Exchange | None = None
@@ -49,15 +48,16 @@ class Connection(asyncio.Protocol):
         self._timer = loop.call_later(silence, self._check_silence, exchange, silence)
         self.transport.write(head)
         try:
-            reply = await exchange.outcome
+            return await exchange.outcome
+        except BaseException:
+            exchange.ended_cleanly = False
+            raise
         finally:
             self._timer.cancel()
             self._exchange = exchange.parser = None
             # Whatever is left of a reply must never be taken for the start of the next one.
             if not exchange.ended_cleanly:
                 self.close()
-        self.replies += 1
-        return reply
 
     def close(self) -> None:
         self.reusable = False

@@ -22,6 +22,7 @@ from s3stream.errors import UsageError
 from s3stream.store.connection import Connection
 from s3stream.store.failure import Failure
 from s3stream.store.route import Route
+from s3stream.store.watch import Watch
 
 # S3's names give other addresses every few seconds, and it serves more to those who use many of them.
 _DNS_SECONDS = 5.0
@@ -46,10 +47,13 @@ class Dialer:
         self._turn = itertools.count(random.SystemRandom().randrange(1000))
 
     async def dial(self, make: Callable[[], Connection], silence: float) -> Connection:
+        # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
+        watch: Watch[Connection] = Watch()
+        watch.timer = asyncio.get_running_loop().call_later(silence, watch.end, self.silent())
         try:
-            return await asyncio.wait_for(self._dial(make, silence), silence)
-        except asyncio.TimeoutError:
-            raise
+            return await watch.run(self._dial(make, silence))
+        except (asyncio.TimeoutError, TimeoutError):
+            raise self.silent() from None
         except ssl.SSLCertVerificationError as error:
             cause = f"the TLS certificate of {self.peer} was refused ({error.verify_message})"
             remedy = "For a private CA, set AWS_CA_BUNDLE to its certificate"
@@ -66,6 +70,9 @@ class Dialer:
                 reason = os.strerror(error.errno) if error.errno else "refused or dropped"
             cause = f"no connection could be made to {self.peer} ({reason})"
             raise Failure(cause, early_seconds=_EARLY_SECONDS) from None
+
+    def silent(self) -> Failure:
+        return Failure(f"{self.peer} was silent for too long", at_once=True, signal="stalled")
 
     async def _dial(self, make: Callable[[], Connection], silence: float) -> Connection:
         loop = asyncio.get_running_loop()
@@ -110,7 +117,7 @@ class Dialer:
         secured = await asyncio.get_running_loop().start_tls(
             connection.transport, connection, self._tls, server_hostname=self._target.hostname
         )
-        connection.transport, connection.replies = cast(asyncio.Transport, secured), 0
+        connection.transport = cast(asyncio.Transport, secured)
 
     def _use_proxy(self, url: str) -> None:
         try:

@@ -39,8 +39,7 @@ class Transport:
             connection = self._take_idle() or await self._dial(silence)
             reply = await connection.request(head, silence, most, on_success)
         except asyncio.TimeoutError:
-            cause = f"{self._dialer.peer} was silent for too long"
-            raise Failure(cause, at_once=True, signal="stalled") from None
+            raise self._dialer.silent() from None
         except NotHttp:
             raise not_s3(self._route, "its reply is not HTTP") from None
         except OSError:
@@ -65,5 +64,6 @@ class Transport:
 
     async def _dial(self, silence: float) -> Connection:
         connection = await self._dialer.dial(lambda: Connection(self._connections.discard), silence)
-        self._connections.add(connection)
+        if connection.reusable:
+            self._connections.add(connection)
         return connection
