@@ -39,6 +39,8 @@ class _Decoded(NamedTuple):
 @dataclass(eq=False)
 class _Fetch:
     body: Future[bytes]
+    hint: int = 0
+    """Which call of `prefetch` asked for it, if any."""
     ready: bool = False
     """It has arrived, and no thread has set out to decode it."""
     decoded: _Decoded | None = None
@@ -50,18 +52,26 @@ class Reader:
     def __init__(self, rows: Rows, stores: Mapping[str, Store]) -> None:
         self._rows, self._stores = rows, stores
         self._changed = threading.Condition()
-        self._queued: OrderedDict[int, None] = OrderedDict()
+        self._queued: OrderedDict[int, int] = OrderedDict()
+        """Rows that wait for room, each with its `hint`."""
         self._fetches: dict[int, _Fetch] = {}
         self._due: Counter[int] = Counter()
         """How many more times the open batches will take each row. Other fetches are mere hints."""
         self._held_bytes = self._decoded_bytes = 0
-        self.is_told_ahead = False
-        """Whether any row was ever announced before it was taken."""
+        self._hints_given = self._hints_reached = 0
+        """Once a row of a later `prefetch` is taken, what is left of earlier ones is probably forgotten."""
+
+    def expects(self, row: int) -> bool:
+        return row in self._fetches or row in self._queued
 
     def prefetch(self, rows: Iterable[int]) -> None:
         with self._changed:
-            self.is_told_ahead = True
-            self._queued.update((row, None) for row in rows if row not in self._fetches)
+            self._hints_given += 1
+            for row in rows:
+                if self._is_under_way(row):
+                    self._fetches[row].hint = self._hints_given
+                else:
+                    self._queued[row] = self._hints_given
             self._advance()
 
     @contextlib.contextmanager
@@ -69,12 +79,11 @@ class Reader:
         """Fetch `rows`, before any hint. What is not taken within the block is cancelled."""
         try:
             with self._changed:
-                self.is_told_ahead = True
-                self._due.update(rows)
                 for row in reversed(rows):
-                    if row not in self._fetches:
-                        self._queued[row] = None
+                    if not self._is_under_way(row):
+                        self._queued.setdefault(row, 0)
                         self._queued.move_to_end(row, last=False)
+                self._due.update(rows)
                 self._advance()
             yield
         finally:
@@ -85,8 +94,9 @@ class Reader:
 
     def take(self, row: int, decoding: Decoding) -> Any:
         with self._changed:
-            self._queued.pop(row, None)
-            fetch = self._remove(row) or self._start(row)
+            hint = self._queued.pop(row, 0)
+            fetch = self._remove(row) if self._is_under_way(row) else self._start(row, hint)
+            self._hints_reached = max(self._hints_reached, fetch.hint)
             self._due[row] -= 1
             if self._due[row] <= 0:
                 del self._due[row]
@@ -94,7 +104,7 @@ class Reader:
         data = self._wait(fetch, decoding)
         if row in self._due:
             with self._changed:  # Again in this batch: the bytes are shared, the decoded object is not.
-                if row not in self._fetches and row not in self._queued:
+                if not self.expects(row):
                     self._add(row, _Fetch(fetch.body))
         if fetch.decoded and fetch.decoded.by == decoding:
             return fetch.decoded.value
@@ -149,23 +159,35 @@ class Reader:
                 self._decoded_bytes += decoded.weight
 
     def _advance(self) -> None:
-        """Start queued rows while there is room. A batch takes its room from the oldest hints."""
+        """Start queued rows while there is room. Forgotten hints give way to all, and any hint to a batch."""
         while self._queued:
-            row = next(iter(self._queued))
+            row, hint = next(iter(self._queued.items()))
             if not self._fetches or self._held_bytes + self._room_for(row) <= MAX_HELD_BYTES:
                 del self._queued[row]
-                self._add(row, self._start(row))
+                self._add(row, self._start(row, hint))
                 continue
-            hints = (held for held in self._fetches if held not in self._due)
-            if row not in self._due or (oldest := next(hints, None)) is None:
+            oldest = next((held for held in self._fetches if held not in self._due), None)
+            if row not in self._due and hint < self._hints_reached:
+                del self._queued[row]
+            elif oldest is not None and (
+                row in self._due or self._fetches[oldest].hint < self._hints_reached
+            ):
+                self._discard(oldest)
+            else:
                 return
-            self._discard(oldest)
+
+    def _is_under_way(self, row: int) -> bool:
+        """A hint that has failed is dropped: its outage may be long over."""
+        fetch = self._fetches.get(row)
+        if fetch and row not in self._due and fetch.body.done() and fetch.body.exception():
+            self._remove(row)
+        return row in self._fetches
 
     def _room_for(self, row: int) -> int:
         return max(self._rows.size(row), _SMALLEST_FETCH)
 
-    def _start(self, row: int) -> _Fetch:
-        fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)))
+    def _start(self, row: int, hint: int = 0) -> _Fetch:
+        fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)), hint)
         # Weakly, or the future and the fetch would keep each other, and the bytes, until a collection.
         fetch.body.add_done_callback(partial(self._arrived, weakref.ref(fetch)))
         return fetch
@@ -180,14 +202,13 @@ class Reader:
                 fetch.ready = not body.cancelled() and body.exception() is None
             self._changed.notify_all()
 
-    def _remove(self, row: int) -> _Fetch | None:
-        fetch = self._fetches.pop(row, None)
-        if fetch is not None:
-            self._held_bytes -= self._room_for(row)
-            self._decoded_bytes -= fetch.decoded.weight if fetch.decoded else 0
+    def _remove(self, row: int) -> _Fetch:
+        fetch = self._fetches.pop(row)
+        self._held_bytes -= self._room_for(row)
+        self._decoded_bytes -= fetch.decoded.weight if fetch.decoded else 0
         return fetch
 
     def _discard(self, row: int) -> None:
         self._queued.pop(row, None)
-        if fetch := self._remove(row):
-            fetch.body.cancel()
+        if row in self._fetches:
+            self._remove(row).body.cancel()

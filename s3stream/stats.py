@@ -1,6 +1,6 @@
-"""What a dataset's processes tell each other: counters, and events that count once.
+"""What a dataset's processes tell each other: counters, events that count once, and short notes.
 
-Both live in small files in a temporary folder. Unlike multiprocessing's shared memory, a path survives
+All live in small files in a temporary folder. Unlike multiprocessing's shared memory, a path survives
 every start method and plain pickling, and a killed worker leaves no lock held.
 """
 
@@ -42,9 +42,8 @@ class Stats:
     """Samples that `on_error="replace"` swapped for another."""
 
 
-Counter = Literal["requests", "bytes", "retries", "hedges", "ram_hits", "disk_hits", "replaced", "contacts"]
-_STATS = [field.name for field in dataclasses.fields(Stats)]
-_SLOTS = {name: slot for slot, name in enumerate([*_STATS, "contacts"])}
+Counter = Literal["requests", "bytes", "retries", "hedges", "ram_hits", "disk_hits", "replaced"]
+_SLOTS = {field.name: slot for slot, field in enumerate(dataclasses.fields(Stats))}
 _WORD = array("q").itemsize
 
 
@@ -59,11 +58,8 @@ class Ledger:
     def add(self, counter: Counter, amount: int = 1) -> None:
         self._open_page().add(_SLOTS[counter], amount)
 
-    def total(self, counter: Counter) -> int:
-        return self._open_page().totals()[_SLOTS[counter]]
-
     def stats(self) -> Stats:
-        return Stats(*self._open_page().totals()[: len(_STATS)])
+        return Stats(*self._open_page().totals())
 
     def note(self, topic: str, number: int = 0) -> bool:
         """Add `number` to the set `topic`. True if no process had added it before."""
@@ -72,6 +68,20 @@ class Ledger:
     def noted(self, topic: str) -> set[int]:
         """The set `topic`, as all processes have filled it. Not to be changed."""
         return self._open_page().noted(topic)
+
+    def post(self, name: str, text: str) -> None:
+        """Leave `text` for the other processes, in place of what was posted under `name`."""
+        path = self._open_page().folder / name
+        draft = path.with_suffix(f".{os.getpid()}")
+        with contextlib.suppress(OSError):
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
+
+    def posted(self, name: str) -> str:
+        try:
+            return (self._open_page().folder / name).read_text(encoding="utf-8")
+        except OSError:
+            return ""
 
     def _open_page(self) -> _Page:
         return self._page.get(self._make_page)
@@ -95,7 +105,7 @@ class _Page:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._lock = threading.RLock()
         self._sets: dict[str, set[int]] = {}
         self._read_to: dict[str, int] = {}
@@ -120,6 +130,7 @@ class _Page:
                 if number in self.noted(topic):
                     return False
                 file.write(array("q", [number]))
+                file.flush()
             known = self._sets.setdefault(topic, set())
             is_new = number not in known
             known.add(number)
@@ -136,7 +147,7 @@ class _Page:
 
     def _read(self, name: str, start: int = 0) -> array[int]:
         try:
-            with open(self._folder / name, "rb") as file:
+            with open(self.folder / name, "rb") as file:
                 file.seek(start)
                 data = file.read()
         except OSError:
@@ -145,7 +156,7 @@ class _Page:
 
     @contextlib.contextmanager
     def _appending(self, name: str) -> Iterator[BinaryIO]:
-        with open(self._folder / name, "a+b") as file, FileLock(self._folder / "lock", timeout=10):
+        with open(self.folder / name, "a+b") as file, FileLock(self.folder / "lock", timeout=10):
             yield file
 
     def close(self) -> None:

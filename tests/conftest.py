@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -35,6 +36,12 @@ def _away_from_aws(tmp_path_factory):
             XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")),
         )
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _children_hear_ctrl_c():
+    """A test run that a shell put in the background ignores SIGINT, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

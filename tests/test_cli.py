@@ -18,7 +18,7 @@ def test_the_summary(s3, tmp_path):
     s3.put({"cat/1.jpg": b"x" * 1500, "[red]\x1b[2J/1.png": b"x" * 500, "tmp/1.jpg": b"x", "void/": b""})
     s3.put({"cat/a.txt": b"x", "cat/b.txt": b"x", "cat/0.jpg": b"", "top.jpg": b"x"})
     s3.put({"cat/old.jpg": Stored(b"x", storage_class="GLACIER")})
-    done = cli("index", SOURCE, "-o", "out.parquet", "--exclude", "tmp/*", cwd=tmp_path)
+    done = cli("index", SOURCE, "-o", "out.parquet", "--exclude", "tmp/", "--exclude", "cat", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines() == [
         "Wrote out.parquet",
@@ -33,6 +33,7 @@ def test_the_summary(s3, tmp_path):
         "            1 outside the class folders, such as top.jpg",
         "Folders with no image still take a label: void. If they are no classes, leave them out with "
         "--exclude 'NAME/*'.",
+        "No key matches cat. A glob must match the whole key below the prefix, as 'cat/*' does.",
     ]
 
 
@@ -94,6 +95,9 @@ def assert_fails(tmp_path, message, *arguments):
         ([SOURCE, "--classes-from", "none.parquet"], None, "none.parquet cannot be read"),
         ([SOURCE, "--endpoint-url", "localhost:9000"], None, "not a URL.*http://host:port"),
         ([SOURCE], error(403, "AccessDenied"), "denied.*s3:ListBucket"),
+        ([SOURCE, "--no-sign-request"], error(403, "AccessDenied"), "denied.*drop --no-sign-request"),
+        ([SOURCE, "--endpoint-url", "http://127.0.0.1:1/data"], None, "ends in the bucket's name"),
+        ([SOURCE], error(301, "PermanentRedirect"), "not in the region us-east-1.*--region"),
         ([SOURCE], error(400, "ExpiredToken"), "expired.*Renew"),
         ([SOURCE], Response(200, b"<html>A web page</html>"), "does not answer like S3.*endpoint"),
     ],

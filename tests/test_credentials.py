@@ -63,6 +63,31 @@ def test_credentials_are_refreshed_before_they_expire(s3, dataset, tmp_path, mon
     assert key_of(s3.requests[0]) == "OLD" and dataset.stats().retries == 0
 
 
+def test_a_slow_refresh_runs_once_and_holds_no_request_up(s3, dataset, tmp_path, monkeypatch):
+    runs = tmp_path / "runs"
+    program = f"""
+import json, os, time
+first = not os.path.exists({str(runs)!r})
+open({str(runs)!r}, "a").write("x")
+time.sleep(0 if first else 1)
+key, until = ("OLD", {in_minutes(14)!r}) if first else ("NEW", {in_minutes(60)!r})
+print(json.dumps(dict(Version=1, AccessKeyId=key, SecretAccessKey="s", Expiration=until)))
+"""
+    use_process(tmp_path, monkeypatch, program)
+    wait_until(lambda: dataset.__getitems__(range(40)) and key_of(s3.requests[-1]) == "NEW")
+    assert runs.read_text() == "xx"
+
+
+def test_a_profile_that_would_prompt_for_mfa_is_refused(dataset, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(
+        "[default]\nrole_arn=arn:aws:iam::123456789012:role/r\nmfa_serial=serial-1234\nsource_profile=keys\n"
+        "[profile keys]\naws_access_key_id=a\naws_secret_access_key=b\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    with pytest.raises(AccessError, match=r"MFA.*export-credentials"):
+        dataset[0]
+
+
 def test_a_throttled_instance_is_asked_again_and_nothing_goes_unsigned(s3, dataset, monkeypatch):
     keys = {"AccessKeyId": "ROLE", "SecretAccessKey": "s", "Token": "t", "Expiration": in_minutes(60)}
 

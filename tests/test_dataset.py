@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.slow_s3 import Latency
-from s3stream import S3ImageDataset, S3StreamError
+from benchmarks.slow_s3 import Latency, error
+from s3stream import S3ImageDataset, S3StreamError, S3StreamWarning
 from s3stream.errors import UsageError
 from tests.conftest import wait_until
 from tests.data import class_folders, dataset_of, numbered
@@ -109,6 +109,33 @@ def test_forgotten_prefetches_give_way_to_a_batch(s3):
     s3.intercept = lambda request: s3.changed(request, delay=0.3)
     dataset.__getitems__(range(8, 12))
     assert s3.counts["most at once"] == 4
+
+
+def test_forgotten_prefetches_give_way_to_later_ones(s3):
+    dataset = large(s3)
+    dataset.prefetch(range(6))
+    dataset.prefetch(range(8, 12))
+    dataset[8]
+    wait_until(lambda: s3.gets("train/c/00011.bin"))
+    assert not s3.gets("train/c/00005.bin")
+
+
+def test_a_prefetch_that_failed_is_made_again(s3, numbers):
+    s3.script(error(403, "AccessDenied"))
+    numbers.prefetch([1])
+    wait_until(lambda: s3.requests)
+    numbers[2]
+    assert numbers[1] == (1, 0)
+
+
+def test_joining_datasets_whose_labels_disagree_warns(s3):
+    both = dataset_of(s3, class_folders(2, ("cat", "dog")))
+    s3.objects.clear()
+    dogs = dataset_of(s3, class_folders(1, ("dog",)))
+    with pytest.warns(S3StreamWarning, match="label 0 is 'cat' in one and 'dog'"):
+        both + both + dogs
+    dogs.target_transform = lambda label: label + 1
+    assert (both + dogs)[2][1] == 1
 
 
 def test_prefetch_returns_at_once_and_saves_the_later_request(s3, numbers):

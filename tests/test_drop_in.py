@@ -9,7 +9,7 @@ from torchvision import transforms as tv
 from torchvision.datasets import ImageFolder
 
 from benchmarks.slow_s3 import Latency
-from s3stream import S3ImageDataset, S3Options
+from s3stream import S3ImageDataset, S3Options, S3StreamError
 from s3stream.transforms import RandomResizedCrop
 from tests.data import SOURCE, class_folders, dataset_of, encode, numbered, picture, write
 
@@ -99,7 +99,9 @@ def test_image_folders_attributes(folder):
     assert (ours.samples[-1], ours.samples[5:1:-2], ours.root) == (samples[-1], samples[5:1:-2], SOURCE)
     assert repr(ours).startswith("S3ImageDataset: 63 samples in 3 classes, from s3://data/train/")
     assert type(ours[0][1]) is int and ours[0][0].tobytes() == theirs[0][0].tobytes()
-    with pytest.raises(AttributeError):  # Rather than be ignored while training goes on with every row.
+    with pytest.raises(
+        S3StreamError, match="Subset"
+    ):  # Rather than be ignored while training goes on with every row.
         ours.samples = samples[:5]
 
 

@@ -205,6 +205,13 @@ def test_a_lost_or_damaged_copy_is_made_again_but_never_from_other_rows(path, tm
         pickle.loads(pickled)
 
 
+def test_a_copy_with_changed_bytes_is_not_believed(path, tmp_path):
+    Index.open(path)
+    (copy,) = tmp_path.rglob("*.arrow")
+    copy.write_bytes(copy.read_bytes().replace(b"b/0.jpg", b"c/0.jpg"))
+    assert Index.open(path).key(2) == "b/0.jpg"
+
+
 def test_unused_copies_are_dropped(path, tmp_path):
     Index.open(path)
     (old,) = tmp_path.rglob("*.arrow")

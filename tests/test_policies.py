@@ -38,9 +38,9 @@ def test_first_contact_has_a_short_budget():
 
 
 def test_a_closed_connection_is_retried_at_once_but_not_in_a_spin():
-    first, second, *_ = pauses(Failure("closed", at_once=True))
+    first, second, *_ = pauses(Failure("closed", at_once=1))
     assert first == 0 < second
-    assert pauses(Failure("closed", at_once=True), retry_for=0) == [0]
+    assert pauses(Failure("closed", at_once=1), retry_for=0) == [0]
     assert pauses(Failure("500"), retry_for=0) == []
 
 

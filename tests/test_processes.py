@@ -14,7 +14,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader
 
 from benchmarks.slow_s3 import Latency, error
-from s3stream import S3StreamWarning, build_index
+from s3stream import S3ImageDataset, S3StreamWarning, build_index
 from s3stream.errors import UnreachableError
 from tests.conftest import wait_until
 from tests.data import SOURCE, dataset_of, numbered, python
@@ -89,10 +89,11 @@ def test_forking_while_requests_are_in_flight_harms_neither_side(s3):
     assert dataset.stats().retries == 0
 
 
-def test_a_new_worker_sits_out_an_outage_that_would_fail_first_contact(s3):
-    dataset = dataset_of(s3, numbered(2), decoder=int)
-    loader = DataLoader(dataset, batch_size=2, num_workers=1)
-    list(loader)
+def test_a_validation_set_sits_out_an_outage_once_the_training_set_has_made_contact(s3):
+    train = dataset_of(s3, numbered(2), decoder=int)
+    val = S3ImageDataset(train.index, decoder=int)
+    list(DataLoader(train, batch_size=2, num_workers=1))
+    loader = DataLoader(val, batch_size=2, num_workers=1)
     ends = time.monotonic() + 8
     s3.intercept = lambda request: error(503, "ServiceUnavailable") if time.monotonic() < ends else None
     assert next(iter(loader))[0].tolist() == [0, 1]
@@ -113,6 +114,16 @@ def test_serial_use_in_a_worker_warns_once(s3):
     with pytest.raises(S3StreamWarning, match=r"one item at a time.*a \+ b"):  # Our warnings are errors here.
         list(loader)
     assert len(list(loader)) == 2
+
+
+def test_a_subclass_that_reads_other_rows_warns(s3):
+    class Reversed(S3ImageDataset):
+        def __getitem__(self, row):
+            return super().__getitem__(-1 - row)
+
+    dataset = Reversed(dataset_of(s3, numbered(20)).index, decoder=int)
+    with pytest.raises(S3StreamWarning, match="subclass"):
+        list(DataLoader(dataset, batch_sampler=[range(10)], num_workers=1))
 
 
 def test_copies_work_and_outlive_their_original(s3):

@@ -7,6 +7,7 @@ import time
 from email.utils import formatdate
 
 import pytest
+from torch.utils.data import DataLoader
 
 from benchmarks.slow_s3 import Latency, Response, Stored, error
 from s3stream import S3ImageDataset, S3Options, S3StreamError, build_index
@@ -107,6 +108,8 @@ def test_a_wrong_region_is_corrected_and_remembered(s3, status):
     s3.intercept = lambda request: None if "/eu-north-1/s3/" in request.headers["authorization"] else moved
     assert len(list(dataset)) == 3
     assert len(s3.requests) == 4
+    assert len(list(DataLoader(dataset, batch_size=3, num_workers=1))) == 1
+    assert len(s3.requests) == 7
 
 
 def test_a_wrong_clock_is_corrected_by_the_servers_date(s3):
@@ -155,12 +158,7 @@ def test_verify_md5_passes_over_etags_that_are_no_md5(s3, stored):
 
 def test_verify_md5_gives_up_on_an_object_that_is_always_wrong(s3):
     with pytest.raises(S3StreamError, match="MD5 does not match"):
-        get(
-            s3,
-            Stored(BODY, "0" * 32, {"x-amz-server-side-encryption": "AES256"}),
-            verify_md5=True,
-            retry_for=0.1,
-        )
+        get(s3, Stored(BODY, "0" * 32, {"x-amz-server-side-encryption": "AES256"}), verify_md5=True)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import nullcontext
 
 import click
 from rich import filesize
@@ -39,10 +40,8 @@ def index(
     """
     console = Console(stderr=True)
     columns = TextColumn("Listing"), BarColumn(), TextColumn("{task.completed:,} keys"), TimeElapsedColumn()
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
-    ):
+    progress = Progress(*columns, console=console, transient=True)
+    with warnings.catch_warnings(record=True) as caught, progress if console.is_terminal else nullcontext():
         bar = progress.add_task("", total=None)
         built, summary = index_source(
             source,
@@ -72,4 +71,6 @@ def _report(built: Index, summary: Summary, output: str) -> list[str]:
             f"Folders with no image still take a label: {some_of(summary.empty_classes)}. "
             "If they are no classes, leave them out with --exclude 'NAME/*'."
         )
+    if summary.unmatched_globs:
+        lines.append(summary.glob_advice())
     return lines

@@ -9,13 +9,14 @@ from __future__ import annotations
 import abc
 import bisect
 import contextlib
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from s3stream.errors import RowError
+from s3stream.errors import RowError, S3StreamWarning
 from s3stream.index.index import as_row
 
 
@@ -35,6 +36,19 @@ class Batched(Dataset[Any], abc.ABC):
 
 class Concat(Batched, ConcatDataset[Any]):
     """What `a + b` gives."""
+
+    def __init__(self, parts: Iterable[Dataset[Any]]) -> None:
+        ConcatDataset.__init__(self, parts)
+        names: dict[int, str] = {}
+        for label, name in (pair for classes in _class_lists(self) for pair in enumerate(classes)):
+            if names.setdefault(label, name) != name:
+                warnings.warn(
+                    f"The joined datasets disagree: label {label} is {names[label]!r} in one and {name!r} in "
+                    "another. Index one of them with --classes-from, or give it a target_transform.",
+                    S3StreamWarning,
+                    stacklevel=3,
+                )
+                return
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         part, row = _step_into(self, as_row(index, len(self)))
@@ -62,6 +76,18 @@ def valid_rows(indices: Iterable[SupportsIndex], length: int) -> list[int]:
         with contextlib.suppress(RowError):  # A subclass may give such an index a meaning.
             rows.append(as_row(index, length))
     return rows
+
+
+def _class_lists(dataset: Dataset[Any]) -> Iterator[Sequence[str]]:
+    """Of the parts that give their labels unchanged."""
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _class_lists(part)
+    elif isinstance(dataset, Subset):
+        yield from _class_lists(dataset.dataset)
+    elif getattr(dataset, "target_transform", None) is None:
+        classes = getattr(dataset, "classes", None)
+        yield classes if isinstance(classes, list) else ()
 
 
 def _step_into(whole: ConcatDataset[Any] | Subset[Any], row: int) -> tuple[Dataset[Any], int]:

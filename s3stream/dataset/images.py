@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from s3stream.index.index import Rows, as_row
 from s3stream.process import PerProcess
 from s3stream.reader import Decoding, Reader
 from s3stream.stats import Ledger, Stats
-from s3stream.store import S3Options, S3Store
+from s3stream.store import S3Options, S3Store, as_folder
 from s3stream.transforms.crops import fusable
 
 _LONE_READS_TO_WARN = 4
@@ -76,13 +77,17 @@ class S3ImageDataset(Batched):
         self._images = ImageDecoder(mode, exif_transpose)
         self._decoder = None if decoder is None else _UsersDecoder(decoder)
         self._ledger = Ledger()
-        if isinstance(index, str) and index.lower().startswith("s3://") and index.endswith("/"):
-            index = build_index(index, s3=s3)
-            self._ledger.add("contacts")
+        started = time.time()
+        if isinstance(index, str) and index.lower().startswith("s3://"):
+            if not index.endswith(("/", ".parquet")):
+                raise UsageError(
+                    f"To list the prefix {printable(as_folder(index)[:-1])}, end it with a slash."
+                )
+            index = build_index(index, s3=s3) if index.endswith("/") else index
         self._index = index if isinstance(index, Index) else Index.open(index)
         self._rows = Rows(self._index)
         self._bad = BadSamples(on_error, max_bad, len(self._index), self._ledger)
-        self._stores = {source: S3Store(source, s3, self._ledger) for source in self._rows.sources}
+        self._stores = {source: S3Store(source, s3, self._ledger, started) for source in self._rows.sources}
         self._reader: PerProcess[Reader] = PerProcess()
         self._lone_reads = 0
 
@@ -109,10 +114,18 @@ class S3ImageDataset(Batched):
         """Every row's label. Read-only, as workers share it."""
         return self._rows.labels
 
+    @targets.setter
+    def targets(self, _: object) -> None:
+        raise UsageError("targets is read-only. To change labels, use target_transform or edit the index.")
+
     @property
     def samples(self) -> Samples:
         """`(url, label)` for each row."""
         return Samples(self._rows)
+
+    @samples.setter
+    def samples(self, _: object) -> None:
+        raise UsageError("samples and imgs are read-only. To drop samples, use Subset or edit the index.")
 
     imgs = samples
 
@@ -121,7 +134,7 @@ class S3ImageDataset(Batched):
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
         row = as_row(index, len(self._rows.labels))
-        self._watch_for_serial_use()
+        self._watch_for_serial_use(row)
         decoding, transform = self._steps()
         row, image = self._bad.read(row, partial(self._read, decoding))
         label = int(self._rows.labels[row])
@@ -186,7 +199,8 @@ class S3ImageDataset(Batched):
             return self._open_reader().take(row, decoding)
         except DecodeError as error:
             problem = printable(f"Cannot decode {self._rows.url(row)}: {error}.")
-            raise DecodeError(f"{problem} Mend it, or delete it and index again.") from error.__cause__
+            remedy = "Mend the decoder or the object" if self._decoder else "Mend it (or pass a `decoder`)"
+            raise DecodeError(f"{problem} {remedy}, or delete it and index again.") from error.__cause__
 
     def _open_reader(self) -> Reader:
         return self._reader.get(self._make_reader)
@@ -198,15 +212,15 @@ class S3ImageDataset(Batched):
             gc.freeze()
         return Reader(self._rows, self._stores)
 
-    def _watch_for_serial_use(self) -> None:
-        if get_worker_info() is None or self._open_reader().is_told_ahead:
+    def _watch_for_serial_use(self, row: int) -> None:
+        if get_worker_info() is None or self._open_reader().expects(row):
             return
         self._lone_reads += 1
         if self._lone_reads == _LONE_READS_TO_WARN and self._ledger.note("serial"):
             warnings.warn(
                 "A DataLoader worker reads this dataset one item at a time, and waits for S3 on each. Join "
-                "datasets with `a + b`, not ConcatDataset. A wrapper of your own needs a `__getitems__` that "
-                "calls `dataset.prefetch(rows)` before it reads them.",
+                "datasets with `a + b`, an S3ImageDataset on the left. A wrapper, or a subclass that reads "
+                "other rows than it is asked for, needs a `__getitems__` that first calls `prefetch(rows)`.",
                 S3StreamWarning,
                 stacklevel=3,
             )

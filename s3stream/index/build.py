@@ -31,10 +31,17 @@ class Summary:
     left_out: dict[Reason, tuple[int, str]] = field(default_factory=dict)
     """How many, and the first of them."""
     empty_classes: list[str] = field(default_factory=list)
+    unmatched_globs: list[str] = field(default_factory=list)
 
     def leave_out(self, reason: Reason, key: str, count: int = 1) -> None:
         before, example = self.left_out.get(reason, (0, key))
         self.left_out[reason] = (before + count, example)
+
+    def glob_advice(self) -> str:
+        return (
+            f"No key matches {some_of(self.unmatched_globs)}. "
+            "A glob must match the whole key below the prefix, as 'cat/*' does."
+        )
 
     def explain(self, reasons: Iterable[Reason] = Reason) -> list[str]:
         counted = [(reason, *self.left_out[reason]) for reason in reasons if reason in self.left_out]
@@ -87,6 +94,7 @@ def index_source(
         table, folders = _gather(store.pages(), selection, summary, on_page)
     finally:
         store.close()
+    summary.unmatched_globs = list(selection.unmatched)
     if not table.num_rows:
         raise BadIndexError(_why_empty(source, summary))
     index = Index.from_table(_label(table, source, folders, classes, summary))
@@ -169,8 +177,12 @@ def _label(
 
 def _why_empty(source: str, summary: Summary) -> str:
     if not summary.listed:
-        return f"There are no objects under {printable(source)}. Check the prefix; letter case matters."
+        return (
+            f"There are no objects under {printable(source)}. Check the prefix: it names a folder, "
+            "takes no wildcard, and letter case matters."
+        )
+    advice = f"Images end in {', '.join(IMAGE_EXTENSIONS)}; take other files with, say, --include '*.npy'."
     return (
         f"There are no images under {printable(source)}. Left out: {'; '.join(summary.explain())}. "
-        f"Images end in {', '.join(IMAGE_EXTENSIONS)}; take other files with, say, --include '*.npy'."
+        f"{summary.glob_advice() if summary.unmatched_globs else advice}"
     )

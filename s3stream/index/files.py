@@ -24,8 +24,7 @@ def local_path(location: str | os.PathLike[str]) -> Path:
         raise UsageError(f"An index's location must be a path, not a {type(location).__name__}.")
     if match := re.match(r"(\w{2,}):/", os.fspath(location)):
         raise UsageError(
-            f"An index must be a local file, and this is a {match[1]}:// URL. Copy the file here first. "
-            "To list a prefix in place of an index, end it with a slash: s3://bucket/train/."
+            f"An index is a local file, and this is a {match[1]}:// URL. Give a path on this machine."
         )
     return Path(location).expanduser()
 
@@ -94,7 +93,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     path = path.resolve()
     draft = _draft_of(path)
     try:
-        with open(draft, "xb") as file:
+        with open(draft, "x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

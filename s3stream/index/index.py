@@ -90,7 +90,8 @@ class Index:
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers get the name of the mapped copy, not the rows, unless no copy can be written."""
         digest = self._digest or mapped.table_digest(self._table)
-        if not mapped.find_or_make(digest, lambda: schema.Conformed(self._table, "")):
+        known = self._digest and mapped.find(digest, verify=False)
+        if not known and not mapped.find_or_make(digest, lambda: schema.Conformed(self._table, "")):
             return Index, (self._table,)
         self._digest = digest
         return _reopen, (digest, self._origin)
@@ -142,7 +143,7 @@ def _whole(column: pa.ChunkedArray) -> pa.Array:
 
 
 def _reopen(digest: str, origin: Path | None) -> Index:
-    if copy := mapped.find(digest):
+    if copy := mapped.find(digest, verify=False):
         return Index(copy.table, digest, origin)
     if origin is not None and (index := Index._open(origin)[0])._digest == digest:
         return index

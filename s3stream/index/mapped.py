@@ -23,6 +23,7 @@ from s3stream.index.schema import Conformed
 # Raise this when the copy's layout or `conform` changes, so that older copies are passed over.
 _LAYOUT = 1
 _KEPT_SECONDS = 30 * 24 * 3600
+_CHECKSUM_BYTES = 32  # In hexadecimal, after the Arrow file's end.
 _CAVEAT = b"s3stream.caveat"
 
 
@@ -34,12 +35,16 @@ def table_digest(table: pa.Table) -> str:
     return _digest([table.schema.serialize(), _serialised(table)])
 
 
-def find(digest: str) -> Conformed | None:
-    """The copy, if there is a sound one."""
+def find(digest: str, *, verify: bool) -> Conformed | None:
+    """The copy, if there is a sound one. `verify` reads all of it, which workers leave to their parent."""
     path = _path(digest)
     try:
         with pa.memory_map(str(path)) as source:
-            table = pa.ipc.open_file(source).read_all()
+            whole = source.read_buffer()
+        content = whole.slice(0, max(whole.size - _CHECKSUM_BYTES, 0))
+        if verify and _digest([content]).encode() != whole.slice(content.size).to_pybytes():
+            return None
+        table = pa.ipc.open_file(content).read_all()
         table.validate()
     except (OSError, pa.ArrowException):
         return None
@@ -52,22 +57,25 @@ def find(digest: str) -> Conformed | None:
 
 def find_or_make(digest: str, make: Callable[[], Conformed]) -> Conformed | None:
     """None where no copy can be written. Of several ranks that start together, one does the work."""
-    if found := find(digest):
+    if found := find(digest, verify=True):
         return found
     path = _path(digest)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_name("lock"), timeout=300):
-            if found := find(digest):
+            if found := find(digest, verify=True):
                 return found
             table, caveat = make()
             table = table.replace_schema_metadata({**table.schema.metadata, _CAVEAT: caveat})
             _drop_unused(path.parent)
-            with replacing(path) as file, pa.ipc.new_file(file, table.schema) as writer:
-                writer.write_table(table)
+            with replacing(path) as file:
+                with pa.ipc.new_file(file, table.schema) as writer:
+                    writer.write_table(table)
+                file.seek(0)
+                file.write(file_digest(file).encode())
     except OSError:
         return None
-    return find(digest)
+    return find(digest, verify=False)
 
 
 def _path(digest: str) -> Path:

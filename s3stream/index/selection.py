@@ -36,10 +36,15 @@ class Selection:
         includes = _as_list(include, "include")
         self._include = _compile(includes) if includes else None
         self._any_kind = _compile([glob for glob in includes if glob == "*" or not glob.endswith("*")])
-        self._exclude = _compile(_as_list(exclude, "exclude"))
+        excludes = _as_list(exclude, "exclude")
+        self._exclude = _compile(excludes)
+        self.unmatched = {glob: _compile([glob]) for glob in includes + excludes}
+        """The globs that no key has matched so far."""
 
     def reason_against(self, listed: Listed) -> Reason | None:
         key = listed.key
+        if self.unmatched:
+            self.unmatched = {glob: rule for glob, rule in self.unmatched.items() if not rule.match(key)}
         if self._exclude.match(key):
             return Reason.EXCLUDED
         if self._include and not self._include.match(key):

@@ -16,13 +16,14 @@ from s3stream.stats import Ledger
 from s3stream.store import replies
 from s3stream.store.base import MAX_OBJECT_BYTES, ObjectRef
 from s3stream.store.connection import OnSuccess, Reply
+from s3stream.store.contact import Contact
 from s3stream.store.credentials import CredentialChain, no_answer
 from s3stream.store.failure import Failure
 from s3stream.store.gate import Gate
 from s3stream.store.hedging import Hedging
 from s3stream.store.options import S3Options
 from s3stream.store.retry import FIRST_CONTACT_SECONDS, RetryPlan
-from s3stream.store.route import Route, find_route
+from s3stream.store.route import find_route
 from s3stream.store.signers import LeanSigner, Request, SdkSigner
 from s3stream.store.transport import Transport
 from s3stream.store.watch import Watch
@@ -49,8 +50,9 @@ class _Job(Generic[T]):
 
 
 class Client:
-    def __init__(self, route: Route, options: S3Options, gate: Gate, ledger: Ledger) -> None:
-        self._route, self._options, self._gate, self._ledger = route, options, gate, ledger
+    def __init__(self, contact: Contact, options: S3Options, gate: Gate, ledger: Ledger) -> None:
+        self._contact, self._options, self._gate, self._ledger = contact, options, gate, ledger
+        self._route = route = contact.route()
         self._chain = CredentialChain(options.profile, route.region)
         special = route.needs_sdk_signing and not options.anonymous
         self._signer = (SdkSigner if special else LeanSigner)(options, self._chain)
@@ -58,6 +60,7 @@ class Client:
         self._hedging = Hedging()
         self._clock_offset = 0.0
         self._contacted = False
+        self._recorded: object = None
         self._complained_at = 0.0
 
     async def get(self, ref: ObjectRef) -> bytes:
@@ -78,7 +81,7 @@ class Client:
             started = time.monotonic()
             _, headers, body = await self._send(Request(ref.key, {}), silence, ref.size, on_success)
             if len(body) != ref.size:
-                raise Failure(f"{len(body):,} bytes arrived instead of {ref.size:,}", at_once=True)
+                raise Failure(f"{len(body):,} bytes arrived instead of {ref.size:,}", at_once=1)
             if self._options.verify_md5:
                 replies.check_md5(body, headers, self._route)
             self._hedging.finished(ref.size, time.monotonic() - started)
@@ -168,7 +171,10 @@ class Client:
         said = replies.error_fields(reply.body)
         if "Message" in said:
             said["Message"] = signed.censor(said["Message"])
-        raise replies.judge_refusal(reply.status, reply.headers, said, route, bool(request.key))
+        failure = replies.judge_refusal(reply.status, reply.headers, said, route, bool(request.key))
+        if self._options.anonymous and said.get("Code") == "AccessDenied":
+            failure.remedy = "Unless it is public, drop --no-sign-request or anonymous=True"
+        raise failure
 
     def _heed(self, failure: Failure) -> None:
         """Put right what the next attempt, or any other request, would fail on again."""
@@ -186,18 +192,17 @@ class Client:
             self._made_contact()
 
     def _too_slow(self) -> Failure:
-        if self._chain.waiting:
+        if self._chain.is_holding_up:
             return no_answer()
         return Failure(f"{self._route.origin} did not answer in time", signal="stalled")
 
     def _made_contact(self) -> None:
-        if not self._contacted:
-            self._contacted = True
-            self._ledger.add("contacts")
+        if self._recorded is not self._route:
+            self._contacted, self._recorded = True, self._route
+            self._contact.record(self._route)
 
     def _has_contact(self) -> bool:
-        # Another process's success counts: a worker that starts during an outage must sit it out.
-        self._contacted = self._contacted or self._ledger.total("contacts") > 0
+        self._contacted = self._contacted or self._contact.is_made()
         return self._contacted
 
     def _report(self, action: str, failure: Failure, now: float, waited: float) -> None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from aiobotocore.session import AioSession
 from botocore.exceptions import CredentialRetrievalError
@@ -27,80 +25,87 @@ _EARLY_SECONDS = 2.0
 
 class Identity(NamedTuple):
     session: Any
-    credentials: Any
+    keys: Keys
 
 
 class CredentialChain:
-    """All requests share one reading of the chain, so a batch does not flood the metadata service."""
+    """One task reads for all requests, so that a batch does not flood the metadata service, and a
+    cancelled request does not take a refresh along. During a refresh, requests go on with the old keys."""
 
     def __init__(self, profile: str | None, region: str) -> None:
         self._profile, self._region = profile, region
-        self._reading: asyncio.Task[Identity] | None = None
-        self._read_at = 0.0
-        self._keys: Keys | None = None
-        self._keys_until = 0.0
-        self.waiting = 0
-        """How many requests are held up here."""
+        self._identity: Identity | None = None
+        self._reading: asyncio.Task[Identity | Failure] | None = None
+        self._read_at = self._found_at = 0.0
+
+    @property
+    def is_holding_up(self) -> bool:
+        return self._identity is None and self._reading is not None and not self._reading.done()
 
     async def identity(self) -> Identity:
-        if self._reading is None:
+        rest = _SECONDS_BETWEEN_REFRESH_CHECKS if self._identity else _SECONDS_BETWEEN_READS
+        if self._reading is None or (self._reading.done() and time.monotonic() > self._read_at + rest):
             self._reading = asyncio.ensure_future(self._read())
-            self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())
-        with self._translating():
-            return self._reading.result() if self._reading.done() else await asyncio.shield(self._reading)
-
-    async def keys(self) -> Keys:
-        if self._keys and time.monotonic() < self._keys_until:
-            return self._keys
-        identity = await self.identity()
-        with self._translating():
-            keys: Keys = await identity.credentials.get_frozen_credentials()
-        if not f"{keys.access_key}{keys.token}".isprintable():
-            raise Failure("the AWS credentials hold a line break", "Remove it", AccessError, tries=1)
-        self._keys, self._keys_until = keys, time.monotonic() + _SECONDS_BETWEEN_REFRESH_CHECKS
-        return keys
+        if self._identity:
+            return self._identity
+        found = await asyncio.shield(self._reading)
+        if isinstance(found, Failure):
+            raise found.with_traceback(None)
+        return found
 
     def distrust(self) -> None:
         """Have the next request read the chain from its start: files and variables may have changed."""
-        if (
-            self._reading
-            and self._reading.done()
-            and time.monotonic() > self._read_at + _SECONDS_BETWEEN_READS
-        ):
-            self._reading = self._keys = None
+        if self._identity and time.monotonic() > self._found_at + _SECONDS_BETWEEN_READS:
+            self.close()
 
     def close(self) -> None:
         if self._reading:
             self._reading.cancel()
+        self._identity = self._reading = None
 
-    async def _read(self) -> Identity:
+    async def _read(self) -> Identity | Failure:
         try:
-            session = AioSession(profile=self._profile)
-            session.set_config_variable("region", self._region)
-            credentials = await asyncio.wait_for(session.get_credentials(), _LONGEST_READ_SECONDS)
+            identity = await asyncio.wait_for(self._ask(), _LONGEST_READ_SECONDS)
+        except Failure as failure:
+            return failure
         except asyncio.TimeoutError:
-            raise no_answer() from None
+            return no_answer()
+        except CredentialRetrievalError as error:
+            # Its text is a helper program's or a service's raw output, which may hold a secret.
+            return _unavailable(f"the AWS credential source '{error.kwargs['provider']}' failed")
+        except Exception as error:  # Each provider fails in its own way.
+            return _unavailable(f"AWS credentials could not be loaded ({error})")
         finally:
             self._read_at = time.monotonic()
+        if self._identity is None:
+            self._found_at = self._read_at
+        self._identity = identity
+        return identity
+
+    async def _ask(self) -> Identity:
+        session = self._identity.session if self._identity else self._new_session()
+        credentials = await session.get_credentials()
         if credentials is None:
             # Also what a throttled instance looks like, so it is retried, and never taken for "anonymous".
             raise _unavailable("no AWS credentials were found")
-        return Identity(session, credentials)
+        keys = await credentials.get_frozen_credentials()
+        if not f"{keys.access_key}{keys.token}".isprintable():
+            raise Failure("the AWS credentials hold a line break", "Remove it", AccessError, tries=1)
+        return Identity(session, keys)
 
-    @contextlib.contextmanager
-    def _translating(self) -> Iterator[None]:
-        self.waiting += 1
-        try:
-            yield
-        except Failure as failure:
-            raise _unavailable(failure.cause) from None
-        except CredentialRetrievalError as error:
-            # Its text is a helper program's or a service's raw output, which may hold a secret.
-            raise _unavailable(f"the AWS credential source '{error.kwargs['provider']}' failed") from None
-        except Exception as error:  # Each provider fails in its own way.
-            raise _unavailable(f"AWS credentials could not be loaded ({error})") from None
-        finally:
-            self.waiting -= 1
+    def _new_session(self) -> Any:
+        session = AioSession(profile=self._profile)
+        session.set_config_variable("region", self._region)
+        # The SDK would wait for a typed code on the event loop, in every worker. It has no setting for this.
+        session.get_component("credential_provider").get_provider("assume-role")._prompter = _refuse_to_prompt
+        return session
+
+
+def _refuse_to_prompt(_: str) -> NoReturn:
+    remedy = "Sign in first, and export the keys that `aws configure export-credentials --format env` prints"
+    raise Failure(
+        "the AWS profile asks for an MFA code, which workers cannot type", remedy, AccessError, tries=1
+    )
 
 
 def no_answer() -> Failure:
@@ -108,4 +113,4 @@ def no_answer() -> Failure:
 
 
 def _unavailable(cause: str) -> Failure:
-    return Failure(cause, _HOW_TO_SIGN_IN, AccessError, early_seconds=_EARLY_SECONDS, signal="credentials")
+    return Failure(cause, _HOW_TO_SIGN_IN, AccessError, early_seconds=_EARLY_SECONDS)

@@ -72,7 +72,7 @@ class Dialer:
             raise Failure(cause, early_seconds=_EARLY_SECONDS) from None
 
     def silent(self) -> Failure:
-        return Failure(f"{self.peer} was silent for too long", at_once=True, signal="stalled")
+        return Failure(f"{self.peer} was silent for too long", at_once=1, signal="stalled")
 
     async def _dial(self, make: Callable[[], Connection], silence: float) -> Connection:
         loop = asyncio.get_running_loop()

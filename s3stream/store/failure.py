@@ -22,8 +22,8 @@ class Failure(Exception):
     """How many attempts may fail in this way. 1 is final."""
     early_seconds: float = math.inf
     """How long to keep trying before first contact, when a mistake is likelier than an outage."""
-    at_once: bool = False
-    """The first retry needs no pause."""
+    at_once: int = 0
+    """How many retries need no pause."""
     signal: Literal["slow down", "stalled", "credentials", "clock", "region"] | None = None
     """What the client should put right before it tries again."""
     detail: str = ""

@@ -51,19 +51,17 @@ def judge_refusal(
     region = headers.get("x-amz-bucket-region") or said.get("Region")
     if status in (301, 302, 307, 400) and region and region != route.region:
         cause = f"the bucket is in the region {region}"
-        return Failure(cause, "Give that region", tries=3, at_once=True, signal="region", detail=region)
+        return Failure(cause, "Give that region", tries=3, at_once=1, signal="region", detail=region)
     if code in _THROTTLED or status in (429, 503):
         return Failure(answer, "Try later, or lower S3Options(concurrency=...)", signal="slow down")
     if code in _PASSING or status == 408 or (status >= 500 and status != 501):
         return Failure(answer, "Try later, or raise S3Options(retry_for=...)")
     if code == "RequestTimeTooSkewed":
         cause, date = "this machine's clock is too far from the server's", headers.get("date", "")
-        return Failure(
-            cause, "Set the clock", AccessError, tries=3, at_once=True, signal="clock", detail=date
-        )
+        return Failure(cause, "Set the clock", AccessError, tries=3, at_once=1, signal="clock", detail=date)
     if code in _EXPIRED:
         cause, remedy = f"the AWS credentials have expired ({code})", "Renew them, as with `aws sso login`"
-        return Failure(cause, remedy, AccessError, early_seconds=1, at_once=True, signal="credentials")
+        return Failure(cause, remedy, AccessError, early_seconds=1, at_once=1, signal="credentials")
     if code in _WRONG_KEYS:
         # Tried again, in case the keys were rotated under a running job.
         cause = f"{route.origin} rejected the AWS credentials ({code})"
@@ -80,6 +78,9 @@ def _judge_final(status: int, code: str, message: str, route: Route, of_object: 
         return Failure("the object no longer exists", _INDEX_AGAIN, MissingObjectError, tries=1)
     if code == "InvalidObjectState":
         return Failure("the object is archived", "Restore it, or index again", MissingObjectError, tries=1)
+    if code in ("PermanentRedirect", "TemporaryRedirect", "IllegalLocationConstraintException"):
+        cause = f"the bucket is not in the region {route.region} ({code})"
+        return Failure(cause, "Give its region in --region or S3Options(region=...)", AccessError, tries=1)
     if not code:
         return not_s3(route, f"status {status} and no S3 error code")
     words = f"{code}: {message[:300].rstrip('.')}" if message and message != code else code
@@ -127,7 +128,7 @@ def check_md5(body: bytes, headers: Mapping[str, str], route: Route) -> None:
     )
     if etag_is_md5 and hashlib.md5(body, usedforsecurity=False).hexdigest() != etag:
         remedy = "Upload the object again, or turn verify_md5 off if this server's ETags are not MD5s"
-        raise Failure("the body's MD5 does not match its ETag", remedy, at_once=True)
+        raise Failure("the body's MD5 does not match its ETag", remedy, tries=9, at_once=1)
 
 
 def unpack(body: bytes, headers: Mapping[str, str]) -> bytes:

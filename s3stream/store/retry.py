@@ -35,7 +35,7 @@ class RetryPlan:
         if alike >= failure.tries:
             return None
         left = self._first_failed + self._retry_for - now
-        if failure.at_once and alike == 1:
+        if alike <= failure.at_once:
             # A new connection, region or clock is part of an ordinary request, whatever the budget.
             left = max(left, 0.001) if len(self.failures) <= 3 else left
             pause = 0.0

@@ -66,6 +66,8 @@ def find_route(bucket: str, options: S3Options, region: str | None = None) -> Ro
             "s3", region, endpoint_url=options.endpoint_url, config=Config(signature_version=UNSIGNED)
         )
         check_endpoint(client.meta.endpoint_url)
+        if urlsplit(client.meta.endpoint_url).path.strip("/") == bucket:
+            raise UsageError(f"The endpoint URL ends in the bucket's name, '{bucket}'. Leave that out of it.")
         client.meta.events.register("before-call.s3.ListObjectsV2", stop)
         client.list_objects_v2(Bucket=bucket)
     except _Addressed as addressed:
@@ -81,7 +83,7 @@ def find_route(bucket: str, options: S3Options, region: str | None = None) -> Ro
         if str(error).startswith("Invalid endpoint: "):
             check_endpoint(str(error).removeprefix("Invalid endpoint: "))
         raise UsageError(
-            f"Cannot address the bucket '{printable(bucket)}': {printable(str(error))}. "
+            f"Cannot address the bucket '{printable(bucket)}': {printable(str(error).rstrip('.'))}. "
             "Check its name, the region and the endpoint."
         ) from None
     return Route(

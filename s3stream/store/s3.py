@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 
@@ -10,32 +11,38 @@ from s3stream.process import PerProcess
 from s3stream.stats import Ledger
 from s3stream.store.base import Listed, ObjectRef
 from s3stream.store.client import Client
+from s3stream.store.contact import Contact
 from s3stream.store.location import split_url
 from s3stream.store.options import S3Options
 from s3stream.store.pool import acquire_pool
-from s3stream.store.route import Route, find_route
+from s3stream.store.route import find_route
 
 
 class _Session:
-    def __init__(self, route: Route, options: S3Options, ledger: Ledger) -> None:
+    def __init__(self, contact: Contact, options: S3Options, ledger: Ledger) -> None:
         ledger.add("requests", 0)  # Opens this process's record here, so that the loop never waits for it.
         self.pool = acquire_pool()
-        self.client = Client(route, options, self.pool.gate(options.concurrency), ledger)
+        self.client = Client(contact, options, self.pool.gate(options.concurrency), ledger)
 
     def close(self) -> None:
         self.pool.release(self, self.client.close)
 
 
 class S3Store:
-    """The objects under `source`, a URL that ends in a slash. Making one contacts nothing."""
+    """The objects under `source`, a URL that ends in a slash. Making one contacts nothing.
 
-    def __init__(self, source: str, options: S3Options | None, ledger: Ledger) -> None:
+    Any success from the time `since` on (by default, now) counts as first contact.
+    """
+
+    def __init__(
+        self, source: str, options: S3Options | None, ledger: Ledger, since: float | None = None
+    ) -> None:
         if not isinstance(options, S3Options | None):
             raise UsageError(f"s3 must be an S3Options, not a {type(options).__name__}.")
         self._source = source
         bucket, self._prefix = split_url(source)
         self._options = options or S3Options()
-        self._route = find_route(bucket, self._options)
+        self._contact = Contact(find_route(bucket, self._options), self._options, since or time.time())
         self._ledger = ledger
         self._session: PerProcess[_Session] = PerProcess()
 
@@ -77,4 +84,4 @@ class S3Store:
         return session
 
     def _make_session(self) -> _Session:
-        return _Session(self._route, self._options, self._ledger)
+        return _Session(self._contact, self._options, self._ledger)

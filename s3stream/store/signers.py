@@ -56,7 +56,7 @@ class LeanSigner:
         if self._options.request_payer:
             headers["x-amz-request-payer"] = "requester"
         if not self._options.anonymous:
-            keys = await self._chain.keys()
+            keys = (await self._chain.identity()).keys
             headers = sigv4.sign(path, query, headers, keys, route.region, time.time() + clock_offset)
         return Signed(route.origin, f"{path}?{query}" if query else path, headers)
 
@@ -95,7 +95,6 @@ class SdkSigner:
         self._closing = contextlib.AsyncExitStack()
 
     async def sign(self, request: Request, route: Route, clock_offset: float) -> Signed:
-        await self._chain.keys()
         arguments = {"Bucket": route.bucket}
         if self._options.request_payer:
             arguments["RequestPayer"] = "requester"
@@ -119,12 +118,12 @@ class SdkSigner:
         raise AssertionError("the SDK sent a request that it should only have signed")
 
     async def _client_for(self, route: Route) -> Any:
-        identity = await self._chain.identity()
+        session = (await self._chain.identity()).session
         async with self._making:
-            if self._made_for != (identity, route):
+            if self._made_for != (session, route):
                 await self._closing.aclose()
                 self._client = await self._closing.enter_async_context(
-                    identity.session.create_client(
+                    session.create_client(
                         "s3",
                         route.region,
                         endpoint_url=self._options.endpoint_url,
@@ -133,7 +132,7 @@ class SdkSigner:
                 )
                 for operation in ("GetObject", "ListObjectsV2"):
                     self._client.meta.events.register(f"before-send.s3.{operation}", _intercept)
-                self._made_for = (identity, route)
+                self._made_for = (session, route)
             return self._client
 
     async def close(self) -> None:

@@ -45,7 +45,7 @@ class Transport:
         except OSError:
             # S3 closes connections that are idle or have served about a hundred requests.
             cause = f"the connection to {self._dialer.peer} broke before the reply was whole"
-            raise Failure(cause, at_once=True) from None
+            raise Failure(cause, at_once=3) from None
         if connection.reusable:
             self._idle.append(connection)
         return reply
