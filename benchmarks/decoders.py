@@ -66,6 +66,12 @@ def torchcodec(data: bytes, region: Region) -> torch.Tensor:
     )
 
 
+def ours(data: bytes, region: Region) -> torch.Tensor:
+    jpeg = ImageDecoder().open_jpeg(data)
+    pixels = jpeg.decode_top(region[0] + region[2]) if jpeg else None
+    return by_torch(view(ImageDecoder().pixels(data) if pixels is None else pixels, region))
+
+
 CANDIDATES: dict[str, Candidate] = {
     "Pillow, torchvision's crop": lambda d, r: tv.pil_to_tensor(tv.resized_crop(pillow(d), *r, SIZE)),
     "Pillow, its `box=` resize": pillow_box,
@@ -76,6 +82,7 @@ CANDIDATES: dict[str, Candidate] = {
     "OpenCV, torch's resize": lambda d, r: by_torch(view(opencv(d), r)),
     "TorchCodec, torch's resize": torchcodec,
     "simplejpeg, torch's resize": lambda d, r: by_torch(view(simplejpeg.decode_jpeg(d), r)),
+    "simplejpeg down to the crop's last row (ours)": ours,
 }
 
 

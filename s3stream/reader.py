@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from s3stream.errors import DecodeError
 from s3stream.index.index import Rows
 from s3stream.store import Store
@@ -25,13 +27,17 @@ _SMALLEST_FETCH = 32 << 10
 
 
 class Decoding(NamedTuple):
+    """`decode(data)` gives what `finish(ahead(data))` does."""
+
     decode: Callable[[bytes], Any]
-    weigh: Callable[[Any], int] | None = None
-    """The bytes that a result holds. Given only where `decode` may run ahead of its turn."""
+    """Runs in the row's turn, so it may draw random numbers."""
+    ahead: Callable[[bytes], Any] | None
+    """The deterministic part, which may run while an earlier row is awaited."""
+    finish: Callable[[Any], Any] | None = None
 
 
 class _Decoded(NamedTuple):
-    by: Decoding
+    by: Callable[[bytes], Any]
     value: Any
     weight: int
 
@@ -106,8 +112,8 @@ class Reader:
             with self._changed:  # Again in this batch: the bytes are shared, the decoded object is not.
                 if not self.expects(row):
                     self._add(row, _Fetch(fetch.body))
-        if fetch.decoded and fetch.decoded.by == decoding:
-            return fetch.decoded.value
+        if fetch.decoded and fetch.decoded.by == decoding.ahead:
+            return decoding.finish(fetch.decoded.value) if decoding.finish else fetch.decoded.value
         try:
             return decoding.decode(data)
         except DecodeError:
@@ -127,7 +133,7 @@ class Reader:
         try:
             while not fetch.body.done():
                 with self._changed:
-                    arrived = self._next_to_decode() if decoding.weigh else None
+                    arrived = self._next_to_decode() if decoding.ahead else None
                     if arrived is None and not fetch.body.done():
                         self._changed.wait(timeout=1)  # Windows delivers Ctrl-C only between waits.
                 if arrived is not None:
@@ -147,12 +153,12 @@ class Reader:
         return None
 
     def _decode_ahead(self, row: int, fetch: _Fetch, decoding: Decoding) -> None:
-        assert decoding.weigh is not None
+        assert decoding.ahead is not None
         try:
-            value = decoding.decode(fetch.body.result())
+            value = decoding.ahead(fetch.body.result())
         except DecodeError:
             return  # It comes up again in the row's turn.
-        decoded = _Decoded(decoding, value, max(decoding.weigh(value), self._rows.size(row)))
+        decoded = _Decoded(decoding.ahead, value, max(_weigh(value), self._rows.size(row)))
         with self._changed:
             if self._fetches.get(row) is fetch:
                 fetch.decoded = decoded
@@ -212,3 +218,11 @@ class Reader:
         self._queued.pop(row, None)
         if row in self._fetches:
             self._remove(row).body.cancel()
+
+
+def _weigh(decoded: object) -> int:
+    if isinstance(decoded, Image.Image):
+        return 4 * decoded.width * decoded.height
+    if isinstance(decoded, tuple | list | dict):
+        return sum(map(_weigh, decoded.values() if isinstance(decoded, dict) else decoded))
+    return int(getattr(decoded, "nbytes", 0))

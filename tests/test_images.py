@@ -1,6 +1,8 @@
 """Every kind of file gives the same pixels on every path."""
 
+import contextlib
 import io
+import random
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from s3stream import S3ImageDataset
 from s3stream.errors import DecodeError
+from s3stream.images import ImageDecoder
 from s3stream.transforms import CenterCrop, RandomResizedCrop
 from tests.data import dataset_of, encode, picture
 
@@ -145,3 +148,39 @@ def test_reduced_decoding_shows_the_same_region(s3, orientation):
             crops.append(dataset[0][0].float())
         # These gradients change by about 4 levels a pixel, and the region is rounded to whole pixels.
         assert 0 < (crops[0] - crops[1]).abs().mean() < 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"subsampling": n} for n in range(3)),
+        {"restart_marker_blocks": 3},
+        {"exif": b"Exif\0\0" + encode(picture(size=(8, 8)))},
+    ],
+)
+def test_the_top_of_a_jpeg_is_decoded_alone_to_the_same_pixels(options):
+    data = encode(picture(size=SIZE), **options)
+    whole, jpeg = np.asarray(Image.open(io.BytesIO(data))), ImageDecoder().open_jpeg(data)
+    for rows in range(1, 46):
+        np.testing.assert_array_equal(jpeg.decode_top(rows)[:rows], whole[:rows])
+    assert len(jpeg.decode_top(10)) < 20
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_damage_never_gives_the_top_other_pixels_than_pillows(progressive):
+    good, chance, compared = encode(picture(size=SIZE), progressive=progressive), random.Random(0), 0
+    for _ in range(1000):
+        at = chance.randrange(2, len(good))
+        data = (
+            good[:at] + chance.choice([b"", b"\xff", chance.randbytes(2)]) + good[at + chance.randint(1, 2) :]
+        )
+        jpeg = ImageDecoder().open_jpeg(data)
+        if jpeg and (top := jpeg.decode_top(20)) is not None:
+            with contextlib.suppress(DecodeError):  # Pillow also refuses damage that lies below these rows.
+                np.testing.assert_array_equal(top[:20], np.asarray(ImageDecoder().image(data))[:20], str(at))
+                compared += 1
+    assert compared > 50
+
+
+def test_a_file_that_is_cut_short_below_the_crop_is_still_refused():
+    assert ImageDecoder().open_jpeg(encode(picture())[:-20]).decode_top(1) is None

@@ -14,7 +14,6 @@ from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 from torch.utils.data import get_worker_info
 
 from s3stream.dataset.bad_samples import BadSamples, check_policy
@@ -185,14 +184,13 @@ class S3ImageDataset(Batched):
     def _steps(self) -> tuple[Decoding, Callable[[Any], Any] | None]:
         """How bytes are decoded, and what follows. Chosen on each read, as `transform` is assignable."""
         if self._decoder:
-            return Decoding(self._decoder, _weigh), self.transform
+            return Decoding(self._decoder, self._decoder), self.transform
         crop = fusable(self.transform)
         if crop is None:
-            return Decoding(self._images.image, _weigh), self.transform
-        if crop.reduced_decode:
-            # The scale depends on a random draw, so decoding waits for the row's turn.
-            return Decoding(partial(crop._from_bytes, decoder=self._images)), None
-        return Decoding(self._images.pixels, _weigh), crop
+            return Decoding(self._images.image, self._images.image), self.transform
+        # A reduced scale depends on a random draw, so then nothing can be decoded ahead.
+        ahead = None if crop.reduced_decode else self._images.pixels
+        return Decoding(partial(crop._from_bytes, decoder=self._images), ahead, crop), None
 
     def _read(self, decoding: Decoding, row: int) -> Any:
         try:
@@ -237,11 +235,3 @@ class _UsersDecoder:
             raise
         except Exception as error:
             raise DecodeError(f"the decoder raised {type(error).__name__}: {error}") from error
-
-
-def _weigh(decoded: object) -> int:
-    if isinstance(decoded, Image.Image):
-        return 4 * decoded.width * decoded.height
-    if isinstance(decoded, tuple | list | dict):
-        return sum(map(_weigh, decoded.values() if isinstance(decoded, dict) else decoded))
-    return int(getattr(decoded, "nbytes", 0))

@@ -6,35 +6,19 @@ import contextlib
 import io
 import math
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError, features
 
 from s3stream.errors import DecodeError, UsageError
-
-Pixels = NDArray[np.uint8]
-"""Height, width, channels. May be a view with any strides."""
+from s3stream.images.jpeg import UPRIGHT, Jpeg, Pixels
 
 _MODES = ("RGB", "L", "RGBA", None)
 # Other JPEG libraries smooth colour differently. Where Pillow has one, it decodes everything.
 _SAME_JPEG_LIBRARY = bool(features.check_feature("libjpeg_turbo"))
 _COMMON_SUBSAMPLINGS = {"444", "422", "420", "Gray"}
-
-_UPRIGHT: dict[int, Callable[[Pixels], Pixels]] = {
-    2: lambda a: a[:, ::-1],
-    3: lambda a: a[::-1, ::-1],
-    4: lambda a: a[::-1],
-    5: lambda a: a.swapaxes(0, 1),
-    6: lambda a: a.swapaxes(0, 1)[:, ::-1],
-    7: lambda a: a.swapaxes(0, 1)[::-1, ::-1],
-    8: lambda a: a.swapaxes(0, 1)[::-1],
-}
-_SIDEWAYS = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True)
@@ -92,31 +76,6 @@ class ImageDecoder:
         return Jpeg(data, height, width, orientation)
 
 
-class Jpeg(NamedTuple):
-    """A JPEG of which only the header has been read."""
-
-    data: bytes
-    stored_height: int
-    stored_width: int
-    orientation: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Height and width once upright."""
-        shape = self.stored_height, self.stored_width
-        return shape[::-1] if self.orientation in _SIDEWAYS else shape
-
-    def decode(self, shrink: int = 1) -> Pixels | None:
-        """At 1/`shrink` (1, 2, 4 or 8) of the size, rounded up. None if anything is amiss: Pillow decides."""
-        height, width = -(-self.stored_height // shrink), -(-self.stored_width // shrink)
-        smaller = {"min_height": height, "min_width": width} if shrink > 1 else {}
-        try:
-            pixels: Pixels = simplejpeg.decode_jpeg(self.data, "RGB", **smaller)
-        except ValueError:
-            return None
-        return _UPRIGHT[self.orientation](pixels) if self.orientation in _UPRIGHT else pixels
-
-
 def pixels_of(image: Image.Image) -> Pixels:
     """Grey gives one channel, RGBA four, and everything else three."""
     image = _to_eight_bits(image)
@@ -139,7 +98,7 @@ def _orientation(image: Image.Image) -> int:
     """Damaged EXIF data is common, and no reason to refuse good pixels."""
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
-        return orientation if orientation in _UPRIGHT else 1
+        return orientation if orientation in UPRIGHT else 1
     except (SyntaxError, ValueError, TypeError, struct.error):
         return 1
 

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from s3stream.errors import UsageError
-from s3stream.images.decoding import Pixels
+from s3stream.images.jpeg import Pixels
 
 _FILTERS = {each.name.lower(): each for each in Image.Resampling}
 # For these, torch's vectorised uint8 kernel follows Pillow's to within rounding, in a third of the time.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral
@@ -39,17 +40,22 @@ class Crop(abc.ABC):
         return self._finish(self._render(pixels, self._choose(*pixels.shape[:2])))
 
     def _from_bytes(self, data: bytes, decoder: ImageDecoder) -> Any:
-        """Decodes a JPEG at the smallest scale at which the region still has the output's resolution."""
+        """Chooses the region from a JPEG's header, and then decodes no more than it needs."""
         jpeg = decoder.open_jpeg(data)
         if jpeg is None:
             return self(decoder.pixels(data))
-        height, width = jpeg.shape
-        box = self._choose(height, width)
-        spare = min(box.height / self.size[0], box.width / self.size[1])
-        pixels = jpeg.decode(max(shrink for shrink in (1, 2, 4, 8) if shrink == 1 or shrink <= spare))
+        box = self._choose(*jpeg.shape)
+        # The smallest scale at which the region still has the output's resolution.
+        spare = min(box.height / self.size[0], box.width / self.size[1]) if self.reduced_decode else 1
+        shrink = max(each for each in (1, 2, 4, 8) if each == 1 or each <= spare)
+        pixels = jpeg.decode(shrink) if shrink > 1 else jpeg.decode_top(self._rows_needed(box, jpeg.shape[0]))
         if pixels is None:
             pixels = pixels_of(decoder.image(data))
-        return self._finish(self._render(pixels, box, (height, width)))
+        return self._finish(self._render(pixels, box, jpeg.shape if shrink > 1 else None))
+
+    def _rows_needed(self, box: Box, height: int) -> int:
+        """How many of the image's rows, from the top, `_render` reads."""
+        return height
 
     @abc.abstractmethod
     def _choose(self, height: int, width: int) -> Box:
@@ -95,8 +101,7 @@ class RandomResizedCrop(Crop):
         self.flip = flip
 
     def _choose(self, height: int, width: int) -> Box:
-        # In torch's float32, since a last bit of difference can round a side the other way.
-        log_ratio = torch.tensor(self.ratio).log().tolist()
+        log_ratio = _logarithms(*self.ratio)
         draw = torch.empty(1)
         for _ in range(10):
             area = height * width * draw.uniform_(*self.scale).item()
@@ -108,6 +113,9 @@ class RandomResizedCrop(Crop):
         rows = min(height, max(round(width / self.ratio[0]), 1))
         columns = min(width, max(round(height * self.ratio[1]), 1))
         return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+
+    def _rows_needed(self, box: Box, height: int) -> int:
+        return int(box.top + box.height)
 
     def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
         down, across = (pixels.shape[0] / full[0], pixels.shape[1] / full[1]) if full else (1, 1)
@@ -166,6 +174,12 @@ class CenterCrop(Crop):
 def fusable(transform: object) -> Crop | None:
     """The transform, if it is one of our crops and no subclass expects a PIL image in its `__call__`."""
     return transform if isinstance(transform, Crop) and type(transform).__call__ is Crop.__call__ else None
+
+
+@functools.lru_cache(maxsize=16)
+def _logarithms(*ratios: float) -> list[float]:
+    """In float32, as torchvision has them: a last bit of difference can round a side the other way."""
+    return torch.tensor(ratios).log().tolist()
 
 
 def _as_range(bounds: Sequence[float], name: str, *, may_be_zero: bool) -> tuple[float, float]:
