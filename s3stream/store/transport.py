@@ -1,6 +1,6 @@
 """GETs to one origin, over connections that are kept and reused.
 
-A general HTTP client costs several times as much CPU per request; docs/architecture.md has the figures.
+A general HTTP client costs about twice the CPU per request; docs/architecture.md has the figures.
 """
 
 from __future__ import annotations
