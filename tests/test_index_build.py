@@ -115,8 +115,9 @@ def test_include_and_exclude(s3, options, expected):
 def test_classes_from_keeps_the_labels_of_a_split_that_lacks_classes(s3, tmp_path):
     train = index_of(s3, ["a/1.jpg", "b/1.jpg", "c/1.jpg", "d/1.jpg"], output=tmp_path / "train")
     for other in (train, tmp_path / "train"):
-        index_of(s3, ["a/2.jpg", "c/2.jpg"], classes_from=other, output=tmp_path / "val")
+        built = index_of(s3, ["a/2.jpg", "c/2.jpg"], classes_from=other, output=tmp_path / "val")
         val = Index.open(tmp_path / "val")
+        assert val.table.equals(built.table)
         assert (rows(val), val.classes) == ([("a/2.jpg", 0), ("c/2.jpg", 2)], train.classes)
     with pytest.raises(BadIndexError, match=r"lacks: e.*--exclude"):
         index_of(s3, ["a/1.jpg", "e/1.jpg"], classes_from=train)

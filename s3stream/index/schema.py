@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -78,7 +79,10 @@ def conform(table: pa.Table, name: str) -> Conformed:
     _refuse_rows(pc.less(table["size"], 0), "a negative size", name)
     _refuse_rows(pc.less(table["label"], UNLABELLED), "a label below -1", name)
     _refuse_rows(pc.greater_equal(table["label"], MAX_CLASSES), f"a label of {MAX_CLASSES:,} or more", name)
-    table = table.set_column(table.column_names.index("source"), "source", _as_folders(table["source"], name))
+    try:
+        table = _compacted(_compacted(table, "class_name"), "source", as_folder)
+    except UsageError as error:
+        raise BadIndexError(f"{name}: in the column 'source', {error}") from None
     classes, caveat = _classes(table, stated, name)
     return Conformed(with_classes(table, classes), caveat)
 
@@ -116,17 +120,15 @@ def _refuse_rows(wrong: pa.ChunkedArray, what: str, name: str) -> None:
         )
 
 
-def _as_folders(sources: pa.ChunkedArray, name: str) -> pa.Array:
-    """Each source once, ending in a slash, and none that a filter has left without rows."""
-    column = sources.combine_chunks()
-    used = pc.unique(column.indices)
-    try:
-        folders = pa.array([as_folder(url) for url in column.dictionary.take(used).to_pylist()], pa.string())
-    except UsageError as error:
-        raise BadIndexError(f"{name}: in the column 'source', {error}") from None
-    distinct = folders.dictionary_encode()
-    codes = distinct.indices.take(pc.index_in(column.indices, used))
-    return pa.DictionaryArray.from_arrays(codes, distinct.dictionary)
+def _compacted(table: pa.Table, column: str, tidy: Callable[[str], str] = str) -> pa.Table:
+    """Its dictionary has each value in use once, in the rows' order, so that equal rows give equal tables."""
+    values = table[column].combine_chunks()
+    used = pc.unique(values.indices).drop_null()
+    texts = [None if text is None else tidy(text) for text in values.dictionary.take(used).to_pylist()]
+    distinct = pa.array(texts, pa.string()).dictionary_encode()
+    codes = distinct.indices.take(pc.index_in(values.indices, used))
+    compact = pa.DictionaryArray.from_arrays(codes, distinct.dictionary)
+    return table.set_column(table.column_names.index(column), column, compact)
 
 
 def _classes(table: pa.Table, stated: list[str] | None, name: str) -> tuple[list[str], str]:

@@ -67,11 +67,8 @@ class Client:
         """`ref.key` is the whole key."""
         action = f"read s3://{self._route.bucket}/{ref.key}"
         if ref.size > MAX_OBJECT_BYTES:
-            cause, remedy = (
-                f"it has {ref.size:,} bytes, and the limit is 1 GiB",
-                "Leave it out with --exclude",
-            )
-            raise Failure(cause, remedy, BadSampleError).to_error(action, 0, 0)
+            cause = f"it has {ref.size:,} bytes, and the limit is 1 GiB"
+            raise Failure(cause, "Leave it out with --exclude", BadSampleError).to_error(action, 0, 0)
 
         def on_success(headers: Mapping[str, str]) -> None:
             replies.check_version(ref, headers, self._route)
