@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,16 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ConfigParseError, ProfileNotFound
 from botocore.httpsession import get_cert_path
+from botocore.loaders import create_loader
 
 from s3stream.errors import UsageError, printable
 from s3stream.store.options import S3Options, check_endpoint
 
 _DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")
 _OUTPOST_ALIAS = "--op-s3"
+
+# Parsing S3's model is most of the cost of a route, so a process does it once.
+_shared_loader = functools.cache(create_loader)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ def find_route(bucket: str, options: S3Options, region: str | None = None) -> Ro
 
     try:
         session = botocore.session.Session(profile=options.profile)
+        session.register_component("data_loader", _shared_loader(session.get_config_variable("data_path")))
         # The AWS CLI reads AWS_REGION; botocore knows only AWS_DEFAULT_REGION.
         region = region or options.region or os.environ.get("AWS_REGION")
         region = region or session.get_config_variable("region") or "us-east-1"
