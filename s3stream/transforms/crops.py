@@ -155,20 +155,22 @@ class CenterCrop(Crop):
         return rows, columns, round((rows - self.size[0]) / 2), round((columns - self.size[1]) / 2)
 
     def _choose(self, height: int, width: int) -> Box:
-        rows, columns, top, left = self._layout(height, width)
+        return self._region(self._layout(height, width), height, width)
+
+    def _region(self, layout: tuple[int, int, int, int], height: int, width: int) -> Box:
+        """Where the crop lies in pixels of that height and width."""
+        rows, columns, top, left = layout
         down, across = height / rows, width / columns
         return Box(top * down, left * across, self.size[0] * down, self.size[1] * across)
 
     def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
         height, width = pixels.shape[:2]
-        rows, columns, top, left = self._layout(*(full or (height, width)))
+        rows, columns, top, left = layout = self._layout(*(full or (height, width)))
         if rows * columns <= 8 * math.prod(self.size):
             resized = resize(pixels, (rows, columns), self.interpolation)
             return resized[top : top + self.size[0], left : left + self.size[1]]
         # A long strip, resized whole, could take gigabytes.
-        down, across = height / rows, width / columns
-        part = Box(top * down, left * across, self.size[0] * down, self.size[1] * across)
-        return resize(pixels, self.size, self.interpolation, part)
+        return resize(pixels, self.size, self.interpolation, self._region(layout, height, width))
 
 
 def fusable(transform: object) -> Crop | None:
