@@ -7,7 +7,7 @@ demo: .venv/.demo
 	$(BIN)/s3stream demo $(FOLDER)
 
 test: .venv/.test .tools/minio
-	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest --numprocesses 3 $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check

@@ -5,15 +5,22 @@ from typing import TYPE_CHECKING
 
 from s3stream.errors import S3StreamError, S3StreamWarning
 
-__all__ = ["Index", "S3ImageDataset", "S3Options", "S3StreamError", "S3StreamWarning", "build_index"]
+__all__ = ["Cache", "Index", "S3ImageDataset", "S3Options", "S3StreamError", "S3StreamWarning", "build_index"]
 
 if TYPE_CHECKING:
+    from s3stream.cache import Cache
     from s3stream.dataset import S3ImageDataset
     from s3stream.index import Index, build_index
     from s3stream.store import S3Options
 else:
     # Imported on first use, so that the command line starts without torch.
-    _HOMES = {"Index": "index", "S3ImageDataset": "dataset", "S3Options": "store", "build_index": "index"}
+    _HOMES = {
+        "Cache": "cache",
+        "Index": "index",
+        "S3ImageDataset": "dataset",
+        "S3Options": "store",
+        "build_index": "index",
+    }
 
     def __getattr__(name: str) -> object:
         if name == "transforms":

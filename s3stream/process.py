@@ -40,6 +40,11 @@ class PerProcess(Generic[T]):
                     held = self._held = (pid, resource, weakref.finalize(self, _close, pid, resource))
         return held[1]
 
+    def peek(self) -> T | None:
+        """This process's, if it has been made."""
+        held = self._held
+        return held[1] if held and held[0] == os.getpid() else None
+
     def close(self) -> None:
         held, self._held = self._held, None
         if held is not None:

@@ -1,4 +1,7 @@
-"""Rows in, decoded objects out: fetches what is expected, and decodes while the rest arrives."""
+"""Rows in, decoded objects out: cache, then store, then fill the cache.
+
+It fetches what is expected, and decodes while the rest arrives.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from s3stream.cache import Session, Slot
 from s3stream.errors import DecodeError
 from s3stream.index.index import Rows
 from s3stream.store import Store
@@ -26,14 +30,22 @@ MAX_DECODED_BYTES = 128 << 20
 _SMALLEST_FETCH = 32 << 10
 
 
-class Decoding(NamedTuple):
-    """`decode(data)` gives what `finish(ahead(data))` does."""
+class Packing(NamedTuple):
+    pack: Callable[[Any], bytes | None]
+    unpack: Callable[[bytes | memoryview], Any]
 
-    decode: Callable[[bytes], Any]
-    """Runs in the row's turn, so it may draw random numbers."""
-    ahead: Callable[[bytes], Any] | None
-    """The deterministic part, which may run while an earlier row is awaited."""
+
+class Decoding(NamedTuple):
+    """A row's result is `finish(base(data))`."""
+
+    base: Callable[[bytes], Any] | None
+    """Deterministic, so it may run while an earlier row is awaited."""
     finish: Callable[[Any], Any] | None = None
+    """Runs in the row's turn, so it may draw random numbers."""
+    shortcut: Callable[[bytes], Any] | None = None
+    """Both at once, in the row's turn. Without `base` it is the only way."""
+    packing: Packing | None = None
+    """For `base`'s result, where the cache keeps that."""
 
 
 class _Decoded(NamedTuple):
@@ -42,21 +54,32 @@ class _Decoded(NamedTuple):
     weight: int
 
 
+# The body of a row that the cache seems to hold. It is read only when it is decoded.
+_CACHED: Future[bytes] = Future()
+_CACHED.set_result(b"")
+
+
+class _Unusable(Exception):
+    """The cache does not hold the row after all."""
+
+
 @dataclass(eq=False)
 class _Fetch:
     body: Future[bytes]
+    slot: Slot | None
     hint: int = 0
     """Which call of `prefetch` asked for it, if any."""
     ready: bool = False
     """It has arrived, and no thread has set out to decode it."""
     decoded: _Decoded | None = None
+    checked: bool = False
 
 
 class Reader:
     """One process's reads of one dataset. Safe to use from several threads."""
 
-    def __init__(self, rows: Rows, stores: Mapping[str, Store]) -> None:
-        self._rows, self._stores = rows, stores
+    def __init__(self, rows: Rows, stores: Mapping[str, Store], cache: Session | None) -> None:
+        self._rows, self._stores, self._cache = rows, stores, cache
         self._changed = threading.Condition()
         self._queued: OrderedDict[int, int] = OrderedDict()
         """Rows that wait for room, each with its `hint`."""
@@ -92,6 +115,8 @@ class Reader:
                 self._due.update(rows)
                 self._advance()
             yield
+            if self._cache:
+                self._cache.settle()
         finally:
             with self._changed:
                 for row in rows:
@@ -107,19 +132,15 @@ class Reader:
             if self._due[row] <= 0:
                 del self._due[row]
             self._advance()
-        data = self._wait(fetch, decoding)
-        if row in self._due:
-            with self._changed:  # Again in this batch: the bytes are shared, the decoded object is not.
-                if not self.expects(row):
-                    self._add(row, _Fetch(fetch.body))
-        if fetch.decoded and fetch.decoded.by == decoding.ahead:
-            return decoding.finish(fetch.decoded.value) if decoding.finish else fetch.decoded.value
-        try:
-            return decoding.decode(data)
-        except DecodeError:
-            pass
+        with contextlib.suppress(DecodeError):
+            try:
+                return self._result(row, fetch, decoding)
+            except _Unusable:
+                fetch = self._request(row, fetch.slot)
+                self._doubt_the_cache()
+            return self._result(row, fetch, decoding)
         # A good object can be spoilt on its way, so it gets a second chance before it is called corrupt.
-        return decoding.decode(self._wait(self._start(row), decoding))
+        return self._result(row, self._request(row, fetch.slot), decoding)
 
     def close(self) -> None:
         with self._changed:
@@ -129,16 +150,58 @@ class Reader:
         for store in self._stores.values():
             store.close()
 
-    def _wait(self, fetch: _Fetch, decoding: Decoding) -> bytes:
+    def _result(self, row: int, fetch: _Fetch, decoding: Decoding) -> Any:
+        self._wait(fetch, decoding)
+        if row in self._due:
+            with self._changed:  # Again in this batch: the bytes are shared, the decoded object is not.
+                if not self.expects(row):
+                    self._add(row, _Fetch(fetch.body, fetch.slot))
+        if fetch.decoded and fetch.decoded.by == decoding.base:
+            value = fetch.decoded.value
+        elif decoding.shortcut:
+            return self._decode(fetch, decoding.shortcut, None)
+        else:
+            assert decoding.base is not None
+            value = self._decode(fetch, decoding.base, decoding.packing)
+        return decoding.finish(value) if decoding.finish else value
+
+    def _decode(self, fetch: _Fetch, decode: Callable[[bytes], Any], packing: Packing | None) -> Any:
+        """Only what has been decoded is cached. It is packed at once, as a transform may write to it."""
+        cache, slot = self._cache, fetch.slot
+        if cache is None or slot is None:
+            return decode(fetch.body.result())
+        if fetch.body is not _CACHED:
+            value = decode(fetch.body.result())
+            cache.keep(slot, fetch.body.result(), packing and packing.pack(value))
+            return value
+        hit = cache.read(slot)
+        if hit is None:
+            raise _Unusable
+        value = packing.unpack(hit.body) if packing and hit.is_pixels else decode(bytes(hit.body))
+        cache.used(slot, hit, packing and partial(packing.pack, value))
+        return value
+
+    def _doubt_the_cache(self) -> None:
+        """Where one entry is bad, many may be. Found in their turns, they would be fetched one by one."""
+        assert self._cache is not None
+        with self._changed:
+            for row in self._due:
+                fetch = self._fetches.get(row)
+                if fetch and fetch.body is _CACHED and fetch.slot and not (fetch.decoded or fetch.checked):
+                    fetch.checked = True
+                    if self._cache.read(fetch.slot) is None:
+                        self._fetches[row] = self._request(row, fetch.slot, fetch.hint)
+
+    def _wait(self, fetch: _Fetch, decoding: Decoding) -> None:
         try:
             while not fetch.body.done():
                 with self._changed:
-                    arrived = self._next_to_decode() if decoding.ahead else None
+                    arrived = self._next_to_decode() if decoding.base else None
                     if arrived is None and not fetch.body.done():
                         self._changed.wait(timeout=1)  # Windows delivers Ctrl-C only between waits.
                 if arrived is not None:
                     self._decode_ahead(*arrived, decoding)
-            return fetch.body.result()
+            fetch.body.result()
         finally:
             fetch.body.cancel()
 
@@ -153,12 +216,12 @@ class Reader:
         return None
 
     def _decode_ahead(self, row: int, fetch: _Fetch, decoding: Decoding) -> None:
-        assert decoding.ahead is not None
+        assert decoding.base is not None
         try:
-            value = decoding.ahead(fetch.body.result())
-        except DecodeError:
+            value = self._decode(fetch, decoding.base, decoding.packing)
+        except (DecodeError, _Unusable):
             return  # It comes up again in the row's turn.
-        decoded = _Decoded(decoding.ahead, value, max(_weigh(value), self._rows.size(row)))
+        decoded = _Decoded(decoding.base, value, max(_weigh(value), self._rows.size(row)))
         with self._changed:
             if self._fetches.get(row) is fetch:
                 fetch.decoded = decoded
@@ -193,7 +256,13 @@ class Reader:
         return max(self._rows.size(row), _SMALLEST_FETCH)
 
     def _start(self, row: int, hint: int = 0) -> _Fetch:
-        fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)), hint)
+        slot = self._cache.slot(row) if self._cache else None
+        if self._cache and slot and self._cache.expects_hit(slot):
+            return _Fetch(_CACHED, slot, hint, ready=True)
+        return self._request(row, slot, hint)
+
+    def _request(self, row: int, slot: Slot | None, hint: int = 0) -> _Fetch:
+        fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)), slot, hint)
         # Weakly, or the future and the fetch would keep each other, and the bytes, until a collection.
         fetch.body.add_done_callback(partial(self._arrived, weakref.ref(fetch)))
         return fetch

@@ -8,8 +8,8 @@ from s3stream import errors
 from tests.data import ROOT, python
 
 LAYERS = [
-    *("__main__", "cli", "demo", "dataset", "transforms", "reader", "images", "index", "store"),
-    *("stats", "process", "errors"),
+    *("__main__", "cli", "demo", "dataset", "transforms", "reader", "images", "index", "cache"),
+    *("store", "stats", "machine", "process", "errors"),
 ]
 
 

@@ -4,12 +4,13 @@ import sys
 
 import click
 
+from s3stream.cli.cache import cache
 from s3stream.cli.demo import demo
 from s3stream.cli.index import index
 from s3stream.errors import S3StreamError
 
 
-@click.group(commands=[index, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[index, cache, demo], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="s3stream")
 def _commands() -> None:
     """Train PyTorch models on images where they lie in S3."""

@@ -49,11 +49,15 @@ class BadSamples:
                     self._ledger.add("replaced")
                 return row, result
 
+    def note(self, row: int) -> bool:
+        """True if no process had found it bad before."""
+        return self._ledger.note(_TOPIC, row)
+
     def rows(self) -> list[int]:
         return sorted(self._ledger.noted(_TOPIC))
 
     def _record(self, row: int, error: BadSampleError) -> None:
-        is_new = self._ledger.note(_TOPIC, row)
+        is_new = self.note(row)
         if not self._replace:
             raise type(error)(f'{error} To train past it, pass on_error="replace".') from error.__cause__
         count = len(self._ledger.noted(_TOPIC))

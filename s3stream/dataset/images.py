@@ -8,7 +8,6 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, SupportsIndex
 
@@ -16,18 +15,21 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
+from s3stream.cache import Cache, DatasetCache, Session, resolve
 from s3stream.dataset.bad_samples import BadSamples, check_policy
+from s3stream.dataset.base_step import BaseStep
 from s3stream.dataset.batched import Batched, valid_rows
 from s3stream.dataset.samples import Samples
+from s3stream.dataset.warming import Warmed, Warming
 from s3stream.errors import DecodeError, S3StreamWarning, UsageError, printable
 from s3stream.images import ImageDecoder
 from s3stream.index import Index, build_index
+from s3stream.index.addresses import Addresses
 from s3stream.index.index import Rows, as_row
 from s3stream.process import PerProcess
 from s3stream.reader import Decoding, Reader
 from s3stream.stats import Ledger, Stats
 from s3stream.store import S3Options, S3Store, as_folder
-from s3stream.transforms.crops import fusable
 
 _LONE_READS_TO_WARN = 4
 
@@ -41,7 +43,11 @@ class S3ImageDataset(Batched):
         target_transform: Gets the label, which is -1 where there is none.
         mode: "RGB", "L", "RGBA", or None to keep each image as it is stored.
         exif_transpose: Turn photos upright by their EXIF orientation. ImageFolder does not.
+        short_side: Shrink each image until its shorter side has this many pixels. None is enlarged.
+        preprocess: Your own deterministic step, after `short_side` and before `transform`.
+        preprocess_key: The name under which the cache keeps its results. Change it with the code.
         decoder: Takes an object's bytes, in place of image decoding. It may run out of order.
+        cache: A `Cache`, or True to choose safe budgets from what is free.
         on_error: "replace" swaps a missing or undecodable sample for another, with a warning.
         max_bad: The fraction of bad samples beyond which "replace" raises all the same.
         s3: The endpoint, the profile and so on.
@@ -55,27 +61,29 @@ class S3ImageDataset(Batched):
         *,
         mode: str | None = "RGB",
         exif_transpose: bool = False,
+        short_side: int | None = None,
+        preprocess: Callable[[Any], Any] | None = None,
+        preprocess_key: str | None = None,
         decoder: Callable[[bytes], Any] | None = None,
+        cache: Cache | bool | None = None,
         on_error: Literal["raise", "replace"] = "raise",
         max_bad: float = 0.01,
         s3: S3Options | None = None,
     ) -> None:
         hooks = {"transform": transform, "target_transform": target_transform, "decoder": decoder}
-        for name, hook in hooks.items():
+        for name, hook in (*hooks.items(), ("preprocess", preprocess)):
             if hook is not None and not callable(hook):
                 raise UsageError(
                     f"{name} must be one callable, not a {type(hook).__name__}. Compose several."
                 )
-        if decoder is not None and (mode != "RGB" or exif_transpose):
-            raise UsageError(
-                "mode and exif_transpose shape our own decoding, which decoder replaces. Drop them."
-            )
         check_policy(on_error, max_bad)
         self.transform = transform
         self.target_transform = target_transform
-        self._images = ImageDecoder(mode, exif_transpose)
-        self._decoder = None if decoder is None else _UsersDecoder(decoder)
         self._ledger = Ledger()
+        images = ImageDecoder(mode, exif_transpose)
+        self._base = BaseStep(images, decoder, short_side, preprocess, preprocess_key, self._ledger)
+        budgets = resolve(cache)
+        pixels = self._base.pixel_form(budgets, transform) if budgets else None
         started = time.time()
         if isinstance(index, str) and index.lower().startswith("s3://"):
             if not index.endswith(("/", ".parquet")):
@@ -89,6 +97,11 @@ class S3ImageDataset(Batched):
         self._stores = {source: S3Store(source, s3, self._ledger, started) for source in self._rows.sources}
         self._reader: PerProcess[Reader] = PerProcess()
         self._lone_reads = 0
+        self._cache = None
+        if budgets:
+            addresses = Addresses(self._rows, [store.address for store in self._stores.values()])
+            self._cache = DatasetCache(budgets, addresses, pixels, self._ledger)
+            self._open_cache()
 
     @property
     def index(self) -> Index:
@@ -97,8 +110,7 @@ class S3ImageDataset(Batched):
     @property
     def root(self) -> str:
         """The source's URL, with a closing slash. Of several sources, the part that they share."""
-        shared = os.path.commonprefix(self._rows.sources)  # noqa: RUF071 (cut back to a folder below)
-        return shared[: shared.rfind("/") + 1]
+        return self._rows.root
 
     @cached_property
     def classes(self) -> list[str]:
@@ -134,7 +146,8 @@ class S3ImageDataset(Batched):
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
         row = as_row(index, len(self._rows.labels))
         self._watch_for_serial_use(row)
-        decoding, transform = self._steps()
+        # Chosen on each read, as `transform` is assignable.
+        decoding, transform = self._base.then(self.transform, bool(self._cache and self._cache.keeps_pixels))
         row, image = self._bad.read(row, partial(self._read, decoding))
         label = int(self._rows.labels[row])
         return (
@@ -146,6 +159,21 @@ class S3ImageDataset(Batched):
         """Start fetching rows that this process will read soon, and return at once."""
         self._open_reader().prefetch([as_row(row, len(self._rows.labels)) for row in rows])
 
+    def warm(self, *, workers: int | None = None) -> Warmed:
+        """Fill the cache now, with a progress bar. It skips what is there, and stops once it is full.
+
+        `workers` is the number of processes: by default, one for each core.
+        """
+        if self._cache is None:
+            raise UsageError(
+                'warm() fills the cache, and this dataset has none. Pass cache=Cache(disk="100GB").'
+            )
+        self._open_cache()
+        decoding = (
+            Decoding(self._base, packing=self._base.packing) if self._cache.keeps_pixels else Decoding(len)
+        )
+        return Warming(len(self), self._open_for_warming, decoding, self._bad.note).run(workers)
+
     def bad_keys(self) -> list[str]:
         """The keys, relative to the source, that any worker has found missing or undecodable."""
         return [self._index.key(row) for row in self._bad.rows()]
@@ -155,8 +183,10 @@ class S3ImageDataset(Batched):
         return self._ledger.stats()
 
     def close(self) -> None:
-        """End this process's requests, connections and thread. Reading again opens new ones."""
+        """End this process's requests, connections, threads and hold on the cache. Reading reopens them."""
         self._reader.close()
+        if self._cache:
+            self._cache.close()
 
     def __enter__(self) -> S3ImageDataset:
         return self
@@ -167,12 +197,11 @@ class S3ImageDataset(Batched):
     def __repr__(self) -> str:
         labels = f"in {len(self.classes):,} classes" if self.classes else "unlabelled"
         lines = [f"{type(self).__name__}: {len(self):,} samples {labels}, from {printable(self.root)}"]
-        if self._decoder:
-            lines.append(f"decoder: {self._decoder.decode!r}")
-        else:
-            lines.append(f"mode: {self._images.mode}" + ", upright by EXIF" * self._images.exif_transpose)
+        lines += self._base.describe()
+        if self._cache:
+            lines.append(f"cache: {self._cache.describe()}")
         if self.transform is not None:
-            fused = not self._decoder and fusable(self.transform)
+            fused = self._base.fuses_with(self.transform)
             lines.append(f"transform{' (fused with decoding)' if fused else ''}: {self.transform!r}")
         if self.target_transform is not None:
             lines.append(f"target_transform: {self.target_transform!r}")
@@ -181,24 +210,13 @@ class S3ImageDataset(Batched):
     def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
         return self._open_reader().batch(valid_rows(indices, len(self._rows.labels)))
 
-    def _steps(self) -> tuple[Decoding, Callable[[Any], Any] | None]:
-        """How bytes are decoded, and what follows. Chosen on each read, as `transform` is assignable."""
-        if self._decoder:
-            return Decoding(self._decoder, self._decoder), self.transform
-        crop = fusable(self.transform)
-        if crop is None:
-            return Decoding(self._images.image, self._images.image), self.transform
-        # A reduced scale depends on a random draw, so then nothing can be decoded ahead.
-        ahead = None if crop.reduced_decode else self._images.pixels
-        return Decoding(partial(crop._from_bytes, decoder=self._images), ahead, crop), None
-
     def _read(self, decoding: Decoding, row: int) -> Any:
         try:
             return self._open_reader().take(row, decoding)
         except DecodeError as error:
             problem = printable(f"Cannot decode {self._rows.url(row)}: {error}.")
-            remedy = "Mend the decoder or the object" if self._decoder else "Mend it (or pass a `decoder`)"
-            raise DecodeError(f"{problem} {remedy}, or delete it and index again.") from error.__cause__
+            remedy = f"{self._base.remedy}, or delete it and index again."
+            raise DecodeError(f"{problem} {remedy}") from error.__cause__
 
     def _open_reader(self) -> Reader:
         return self._reader.get(self._make_reader)
@@ -208,7 +226,15 @@ class S3ImageDataset(Batched):
             # A full collection in a forked worker writes to every object of torch's that it inherited,
             # which takes most of a second and copies their pages. Python's docs advise this against it.
             gc.freeze()
-        return Reader(self._rows, self._stores)
+        return Reader(self._rows, self._stores, self._open_cache())
+
+    def _open_cache(self) -> Session | None:
+        return self._cache.open(in_worker=get_worker_info() is not None) if self._cache else None
+
+    def _open_for_warming(self) -> tuple[Reader, Session]:
+        cache = self._open_cache()
+        assert cache is not None
+        return self._open_reader(), cache
 
     def _watch_for_serial_use(self, row: int) -> None:
         if get_worker_info() is None or self._open_reader().expects(row):
@@ -222,16 +248,3 @@ class S3ImageDataset(Batched):
                 S3StreamWarning,
                 stacklevel=3,
             )
-
-
-@dataclass(frozen=True)
-class _UsersDecoder:
-    decode: Callable[[bytes], Any]
-
-    def __call__(self, data: bytes) -> Any:
-        try:
-            return self.decode(data)
-        except (MemoryError, ImportError, NameError):  # These say nothing about the object.
-            raise
-        except Exception as error:
-            raise DecodeError(f"the decoder raised {type(error).__name__}: {error}") from error

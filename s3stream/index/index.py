@@ -105,22 +105,28 @@ class Rows:
         sources = _whole(table["source"])
         self.sources: list[str] = sources.dictionary.to_pylist()
         self.labels: NDArray[np.int64] = _whole(table["label"]).to_numpy()
-        self._source_numbers = sources.indices.to_numpy()
-        self._sizes = _whole(table["size"]).to_numpy()
-        self._keys, self._etags = _whole(table["key"]), _whole(table["etag"])
+        self.source_numbers: NDArray[np.int32] = sources.indices.to_numpy()
+        self.sizes: NDArray[np.int64] = _whole(table["size"]).to_numpy()
+        self.keys, self.etags = _whole(table["key"]), _whole(table["etag"])
         self._index = index
 
+    @property
+    def root(self) -> str:
+        """Of several sources, the part that they share."""
+        shared = os.path.commonprefix(self.sources)  # noqa: RUF071 (cut back to a folder below)
+        return shared[: shared.rfind("/") + 1]
+
     def source(self, row: int) -> str:
-        return self.sources[int(self._source_numbers[row])]
+        return self.sources[int(self.source_numbers[row])]
 
     def size(self, row: int) -> int:
-        return int(self._sizes[row])
+        return int(self.sizes[row])
 
     def ref(self, row: int) -> ObjectRef:
-        return ObjectRef(self._keys[row].as_py(), self.size(row), self._etags[row].as_py())
+        return ObjectRef(self.keys[row].as_py(), self.size(row), self.etags[row].as_py())
 
     def url(self, row: int) -> str:
-        return f"{self.source(row)}{self._keys[row].as_py()}"
+        return f"{self.source(row)}{self.keys[row].as_py()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self._index,)

@@ -28,6 +28,10 @@ class Listed(NamedTuple):
 class Store(Protocol):
     """The objects under one source. Keys are relative to it. A store pickles, and survives a fork."""
 
+    @property
+    def address(self) -> str:
+        """With a key after it, this names one object in the world."""
+
     def get(self, ref: ObjectRef) -> Future[bytes]:
         """Start fetching that very version. Cancelling the future ends the request."""
 

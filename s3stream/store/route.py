@@ -43,6 +43,17 @@ class Route:
         return f"{self.scheme}://{self.host}"
 
     @property
+    def service(self) -> str:
+        """Within which a bucket's name is unique, whatever the region and the style of addressing."""
+        if self.host.endswith(".amazonaws.com.cn"):
+            return "aws-cn"
+        if self.host.endswith(".amazonaws.com"):
+            return "aws-us-gov" if "us-gov-" in self.host.removeprefix(self.bucket) else "aws"
+        if self.path.endswith(f"/{self.bucket}"):
+            return self.host + self.path.removesuffix(f"/{self.bucket}")
+        return self.host.removeprefix(f"{self.bucket}.") + self.path
+
+    @property
     def is_directory_bucket(self) -> bool:
         return self.bucket.endswith(_DIRECTORY_BUCKET)
 

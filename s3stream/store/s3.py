@@ -42,7 +42,9 @@ class S3Store:
         self._source = source
         bucket, self._prefix = split_url(source)
         self._options = options or S3Options()
-        self._contact = Contact(find_route(bucket, self._options), self._options, since or time.time())
+        route = find_route(bucket, self._options)
+        self.address = f"{route.service} {bucket}/{self._prefix}"
+        self._contact = Contact(route, self._options, since or time.time())
         self._ledger = ledger
         self._session: PerProcess[_Session] = PerProcess()
 

@@ -1,0 +1,135 @@
+"""A dataset's cache as it travels to the workers, and the budgets that it really gets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import multiprocessing.util
+import os
+import warnings
+from pathlib import Path
+
+from s3stream.cache import room, upkeep
+from s3stream.cache.folder import Folder
+from s3stream.cache.options import Cache, folder, in_words
+from s3stream.cache.plan import Objects, PixelForm, Plan
+from s3stream.cache.session import Session
+from s3stream.errors import S3StreamWarning, UsageError, printable
+from s3stream.process import PerProcess
+from s3stream.stats import Ledger
+
+log = logging.getLogger("s3stream")
+
+_SMALLEST_BUDGET = 32 << 10  # An empty tier's own files take half of it.
+
+
+class DatasetCache:
+    def __init__(self, cache: Cache, objects: Objects, pixels: PixelForm | None, ledger: Ledger) -> None:
+        self._cache, self._ledger = cache, ledger
+        if count := objects.without_etag():
+            warnings.warn(
+                f"{count:,} rows have no ETag, so nothing would show that they were overwritten, and they "
+                "are not cached. Build the index with `s3stream index`.",
+                S3StreamWarning,
+                stacklevel=3,
+            )
+        self._plan = Plan(objects, cache.store, pixels)
+        self._session: PerProcess[Session] = PerProcess()
+        self._leased_by: tuple[int, list[bool]] | None = None
+
+    @property
+    def keeps_pixels(self) -> bool:
+        return self._plan.pixels is not None
+
+    def open(self, *, in_worker: bool) -> Session:
+        """The training process holds the lease, so the dataset stays open while its workers come and go."""
+        return self._session.get(self._borrow if in_worker else self._join)
+
+    def close(self) -> None:
+        self._leased_by = None
+        self._session.close()
+
+    def describe(self) -> str:
+        session, parts = self._session.peek(), []
+        for name, budget in (("ram", self._cache.ram), ("disk", self._cache.disk)):
+            if budget:
+                tier = session and getattr(session, name)
+                surplus = tier.surplus_now() if tier else self._plan.surplus_alone(budget)
+                where = "of RAM" if name == "ram" else "of disk"
+                parts.append((self._plan.form_in_words(surplus), f"in {in_words(budget)} {where}"))
+        text = ", ".join(" ".join(part) for part in parts)
+        if len(parts) == 2 and parts[0][0] == "bytes" and self.keeps_pixels:
+            text += " (decoded copies where RAM has room to spare)"
+        return text
+
+    def _join(self) -> Session:
+        session = Session(self._cache, self._plan, self._ledger)
+        session.join()
+        self._leased_by = os.getpid(), [tier.has_lease for tier in session.tiers]
+        _free_ram_at_exit(os.getpid())
+        return session
+
+    def _borrow(self) -> Session:
+        session = Session(self._cache, self._plan, self._ledger)
+        parent = multiprocessing.parent_process()
+        if parent and self._leased_by and self._leased_by[0] == parent.pid:
+            for tier, leased in zip(session.tiers, self._leased_by[1], strict=True):
+                tier.expects_lease = leased
+        return session
+
+
+@functools.cache
+def _free_ram_at_exit(_pid: int) -> None:
+    # A negative priority runs once the workers are dead, which may have held leases of their own.
+    multiprocessing.util.Finalize(None, upkeep.free_unused_ram, exitpriority=-10)
+
+
+def resolve(cache: object) -> Cache | None:
+    """The `cache` argument, with the budgets that this machine can bear. None if no tier is left."""
+    if cache is None or cache is False:
+        return None
+    if cache is True:
+        home = folder(None)
+        cache = Cache(ram=_ram_ceiling(home, 0.5)[0], disk=0 if room.is_remote(home) else safe_disk(home))
+        why = " There is no disk tier, as that folder is on no local disk." * room.is_remote(home)
+        log.info("cache=True chose %s.%s", printable(repr(cache)), why)
+    elif not isinstance(cache, Cache):
+        raise UsageError(f'cache must be True, None or a Cache, such as Cache(ram="16GB"), not {cache!r}.')
+    else:
+        cache = _bearable(cache)
+    ram, disk = (budget if budget >= _SMALLEST_BUDGET else 0 for budget in (cache.ram, cache.disk))
+    return Cache(ram=ram, disk=disk, dir=cache.dir, store=cache.store) if ram or disk else None
+
+
+def safe_disk(dir: Path) -> int:
+    """Half of the room, and never so little that what is there would be evicted."""
+    held = _held(Folder.on_disk(dir))
+    try:
+        return max(held, (held + room.spare_disk(dir)) // 2)
+    except OSError:
+        return held
+
+
+def _bearable(cache: Cache) -> Cache:
+    ceiling, limit = _ram_ceiling(cache.dir, 0.8) if cache.ram else (0, "")
+    if tiny := [budget for budget in (cache.ram, cache.disk) if 0 < budget < _SMALLEST_BUDGET]:
+        message = f'A cache budget of {tiny[0]:,} bytes holds nothing. Give it a unit, as in "{tiny[0]}GB".'
+        warnings.warn(message, S3StreamWarning, stacklevel=4)
+    elif cache.ram > ceiling:
+        message = (
+            f"The RAM cache gets {in_words(ceiling)}, not {in_words(cache.ram)}: no more fits in {limit}."
+        )
+        warnings.warn(message, S3StreamWarning, stacklevel=4)
+    return Cache(ram=min(cache.ram, ceiling), disk=cache.disk, dir=cache.dir, store=cache.store)
+
+
+def _ram_ceiling(dir: Path, share: float) -> tuple[int, str]:
+    upkeep.free_unused_ram()
+    return room.ram_ceiling(_held(Folder.in_ram(dir)), share)
+
+
+def _held(tier: Folder) -> int:
+    with contextlib.suppress(OSError):  # Joining will meet the same fault, and report it.
+        return upkeep.usage(tier).bytes
+    return 0

@@ -1,0 +1,147 @@
+"""One entry: its name, and its file. docs/cache-format.md describes both."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest, xxh3_128
+
+VERSION = 1
+BYTES = 0
+"""The form of an object as it is stored. Any other number stands for a recipe for pixels."""
+MOST_BYTES = (1 << 31) - (1 << 20)
+"""What one `read` can return."""
+NAME = re.compile(r"[0-9a-f]{32}")
+VERSION_BITS = 24
+"""The low bits of a mark tell an object's versions apart. The others tell objects apart."""
+
+_MAGIC = b"s3c%d" % VERSION
+TRAILER_BYTES = len(_MAGIC) + 16
+_VERSION_MASK = (1 << VERSION_BITS) - 1
+# Neither a link nor a pipe in an entry's place may lead us elsewhere, or keep us waiting.
+_CAREFULLY = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
+
+Marks = NDArray[np.uint64]
+Body = bytes | memoryview
+
+
+class Damaged(Exception):
+    """The file is not what was written."""
+
+
+class Key(NamedTuple):
+    name: str
+    identity: bytes
+    """All that the name is a digest of. The checksum covers it, so two equal names cannot swap bodies."""
+
+
+class Names(NamedTuple):
+    """Many names, taken apart."""
+
+    marks: Marks
+    forms: NDArray[np.uint32]
+
+
+def form_of(recipe: str) -> int:
+    return xxh3_64_intdigest(recipe.encode()) % 0xFFFF_FFFF + 1
+
+
+def key_of(address: bytes, etag: bytes, size: int, recipe: str = "") -> Key:
+    where, version = xxh3_64_intdigest(address), xxh3_64_intdigest(etag)
+    mark = where & ~_VERSION_MASK | version & _VERSION_MASK
+    rest = (where & _VERSION_MASK) << 8 | version >> 56
+    name = f"{mark:016x}{form_of(recipe) if recipe else BYTES:08x}{rest:08x}"
+    return Key(name, b"%d %d %d %b%b%b" % (size, len(address), len(etag), address, etag, recipe.encode()))
+
+
+def marks_of(addresses: Iterable[bytes], etags: Iterable[bytes]) -> Marks:
+    """What `key_of` begins each name with."""
+    where = np.fromiter(map(xxh3_64_intdigest, addresses), np.uint64)
+    version = np.fromiter(map(xxh3_64_intdigest, etags), np.uint64)
+    return where & ~np.uint64(_VERSION_MASK) | version & np.uint64(_VERSION_MASK)
+
+
+def parse(names: Sequence[str]) -> Names:
+    fields = np.frombuffer(bytes.fromhex("".join(names)), ">u8,>u4,>u4")
+    return Names(fields["f0"].astype(np.uint64), fields["f1"].astype(np.uint32))
+
+
+def as_bytes(name: str) -> str:
+    """The name of the same object in the form `BYTES`."""
+    return f"{name[:16]}{BYTES:08x}{name[24:]}"
+
+
+def reserve(path: str, body_bytes: int) -> None:
+    """Make the file at its full size. It is no entry until `publish` has written its last bytes."""
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _CAREFULLY, 0o600)
+    try:
+        os.ftruncate(file, body_bytes + TRAILER_BYTES)
+    except OSError:
+        os.unlink(path)
+        raise
+    finally:
+        os.close(file)
+
+
+def publish(path: str, key: Key, body: Body) -> None:
+    """Fill a reserved file. It makes none, so it cannot bring back one that was evicted meanwhile."""
+    with open(os.open(path, os.O_WRONLY | _CAREFULLY), "wb") as file:
+        file.write(body)
+        file.write(_trailer(key, body))
+
+
+def read(path: str, key: Key, *, writable: bool) -> Body | None:
+    """The body, in memory of its own. None if it has not been published."""
+    with open(os.open(path, os.O_RDONLY | _CAREFULLY), "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size - TRAILER_BYTES
+        if size == -TRAILER_BYTES:
+            return None
+        if not 0 <= size <= MOST_BYTES:
+            raise Damaged
+        body: Body
+        if writable:
+            body = np.empty(size, np.uint8).data
+            file.readinto(body)
+        else:
+            body = file.read(size)
+        trailer = file.read(TRAILER_BYTES)
+    if trailer == _trailer(key, body):
+        return body
+    if any(trailer):
+        raise Damaged
+    return None
+
+
+def is_published(path: str) -> bool:
+    """Without reading or checking the body."""
+    try:
+        with open(os.open(path, os.O_RDONLY | _CAREFULLY), "rb", buffering=0) as file:
+            file.seek(-TRAILER_BYTES, os.SEEK_END)
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False
+
+
+def read_ahead(path: str) -> bool:
+    """Whether the file is there. The system starts to read it, so that a batch waits for the disk once."""
+    try:
+        file = os.open(path, os.O_RDONLY | _CAREFULLY)
+        try:
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
+        finally:
+            os.close(file)
+    except OSError:
+        return False
+    return True
+
+
+def _trailer(key: Key, body: Body) -> bytes:
+    checksum = xxh3_128(key.identity)
+    checksum.update(body)
+    return _MAGIC + checksum.digest()

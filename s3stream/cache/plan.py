@@ -1,0 +1,103 @@
+"""What one dataset may put in the cache, and under which names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from s3stream.cache import entry, policy
+from s3stream.cache.entry import Key, Marks
+from s3stream.cache.options import Form
+from s3stream.cache.roster import Roster
+
+
+class Objects(Protocol):
+    """A dataset's rows. An address names the endpoint, the bucket and the key."""
+
+    title: str
+
+    def fingerprint(self) -> str:
+        """Changes with any address or ETag."""
+
+    def sizes(self) -> NDArray[np.int64]: ...
+
+    def one(self, row: int) -> tuple[bytes, bytes, int]:
+        """Address, ETag and size."""
+
+    def without_etag(self) -> int: ...
+
+    def chunks(self) -> Iterator[tuple[Iterable[bytes], Iterable[bytes]]]:
+        """All addresses and ETags."""
+
+
+class PixelForm(NamedTuple):
+    recipe: str
+    """Everything that shapes the pixels."""
+    description: str
+    typical_bytes: int
+    """0 where it cannot be told beforehand."""
+
+
+class Slot(NamedTuple):
+    """Where a row may be found. A form that the dataset does not read has no key."""
+
+    pixels: Key | None
+    data: Key
+    size: int
+
+
+class Plan:
+    def __init__(self, objects: Objects, store: Form, pixels: PixelForm | None) -> None:
+        self._objects, self._store = objects, store
+        self.pixels = None if store == "bytes" else pixels
+        self._typical = self.pixels.typical_bytes if self.pixels else 0
+        sizes = objects.sizes()
+        self._usual_size = int(np.median(sizes[:: len(sizes) // 10_000 + 1])) if len(sizes) else 0
+        if store == "pixels" and self._typical:
+            self.demand = policy.Demand(len(sizes) * policy.footprint(self._typical), len(sizes))
+        else:
+            self.demand = policy.demand(sizes, self._typical)
+        forms = {entry.form_of(self.pixels.recipe): self.pixels.description} if self.pixels else {}
+        if store != "pixels":
+            forms[entry.BYTES] = "bytes"
+        name = xxhash.xxh3_128_hexdigest(f"{objects.fingerprint()} {sorted(forms)}".encode())
+        self.roster = Roster(name, objects.title, forms, len(sizes), self._marks)
+
+    def slot(self, row: int) -> Slot | None:
+        """None for a row with no ETag: nothing would tell its versions apart."""
+        address, etag, size = self._objects.one(row)
+        if not etag:
+            return None
+        pixels = self.pixels and entry.key_of(address, etag, size, self.pixels.recipe)
+        return Slot(pixels, entry.key_of(address, etag, size), size)
+
+    def surplus_alone(self, budget: int) -> int:
+        return policy.surplus(budget, [self.demand])
+
+    def room_for_pixels(self, size: int, surplus: int) -> float:
+        if self.pixels is None:
+            return -math.inf
+        return math.inf if self._store == "pixels" else policy.room_for_pixels(size, self._typical, surplus)
+
+    def form_in_words(self, surplus: int) -> str:
+        """For the usual row."""
+        room = self.room_for_pixels(self._usual_size, surplus)
+        if room < 0:
+            return "bytes"
+        return (
+            "pixels" if self._typical or room == math.inf else f"pixels of up to {room / 1000:,.0f} kB each"
+        )
+
+    def _marks(self) -> Marks:
+        marks, filled = np.empty(self.roster.rows, np.uint64), 0
+        for addresses, etags in self._objects.chunks():
+            part = entry.marks_of(addresses, etags)
+            marks[filled : filled + len(part)] = part
+            filled += len(part)
+        marks.sort()
+        return marks

@@ -1,0 +1,184 @@
+"""One process's use of the cache for one dataset. Whatever goes wrong here is a miss and one warning."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import multiprocessing.util
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from filelock import Timeout
+
+from s3stream.cache import entry, upkeep
+from s3stream.cache.entry import Body
+from s3stream.cache.folder import Folder
+from s3stream.cache.options import Cache
+from s3stream.cache.plan import Plan, Slot
+from s3stream.cache.tier import Offer, Tier
+from s3stream.cache.writer import Writer
+from s3stream.errors import S3StreamWarning, printable
+from s3stream.stats import Ledger
+
+log = logging.getLogger("s3stream")
+
+_FLUSH_SECONDS = 30.0
+_SECONDS_TAKEN_FOR_FULL = 1.0
+
+
+class Hit(NamedTuple):
+    body: Body
+    """`bytes` for an object as it is stored; writable memory of its own for pixels."""
+    is_pixels: bool
+    tier: Tier | None
+    """None while it is still queued."""
+    after_damage: bool = False
+
+
+class Session:
+    def __init__(self, cache: Cache, plan: Plan, ledger: Ledger) -> None:
+        self._plan, self._ledger = plan, ledger
+        self.slot = plan.slot
+        self.homeless = 0
+        """Objects that this process fetched and found no room for."""
+        self.disk = self._tier(Folder.on_disk(cache.dir), cache.disk, None)
+        self.ram = self._tier(Folder.in_ram(cache.dir), cache.ram, self.disk.folder if self.disk else None)
+        self.tiers = [tier for tier in (self.ram, self.disk) if tier]
+        self._trusted: list[Tier] = []
+        self._check_ownership()
+        self._writer = Writer(self._write, self._look_after_leases)
+        # A worker ends without running `atexit`, but it does run these.
+        self._at_exit = multiprocessing.util.Finalize(None, self._close, exitpriority=10)
+
+    def join(self) -> None:
+        """Mark the dataset as open, until `close`."""
+        upkeep.free_unused_ram()
+        for tier in self.tiers:
+            with self._forgiving(tier):
+                tier.join()
+        self._check_ownership()
+
+    def expects_hit(self, slot: Slot) -> bool:
+        if self._writer.queued(slot.data.name):
+            return True
+        for tier, key in self._places(slot):
+            path = tier.folder.entry(key.name)
+            if os.access(path, os.F_OK) if tier is self.ram else entry.read_ahead(path):
+                return True
+        return False
+
+    def read(self, slot: Slot) -> Hit | None:
+        if queued := self._writer.queued(slot.data.name):
+            if queued.pixels is not None:
+                return Hit(np.frombuffer(queued.pixels, np.uint8).copy().data, True, None)
+            return Hit(queued.data or b"", False, None)
+        damaged = False
+        for tier, key in self._places(slot):
+            try:
+                body = entry.read(tier.folder.entry(key.name), key, writable=key is slot.pixels)
+            except FileNotFoundError:
+                continue
+            except (entry.Damaged, OSError) as error:
+                damaged, cause = True, "is damaged" if isinstance(error, entry.Damaged) else error.strerror
+                self._complain(tier.folder, f"has an entry that cannot be used ({cause}), and replaces it")
+                continue
+            if body is not None:
+                return Hit(body, key is slot.pixels, tier, damaged)
+        return None
+
+    def used(self, slot: Slot, hit: Hit, pack: Callable[[], bytes | None] | None) -> None:
+        """Count the hit, and copy it to any tier that would gain by it. `pack` gives the pixels of bytes."""
+        self._ledger.add("ram_hits" if (hit.tier or self.tiers[0]) is self.ram else "disk_hits")
+        if hit.tier and (hit.after_damage or any(self._would_gain(tier, slot, hit) for tier in self.tiers)):
+            body = bytes(hit.body)
+            pixels, data = (body, None) if hit.is_pixels else (pack and pack(), body)
+            self._add(Offer(slot, pixels, data, hit.after_damage))
+
+    def keep(self, slot: Slot, data: bytes, pixels: bytes | None) -> None:
+        """What has come from the store, and has been decoded."""
+        self._add(Offer(slot, pixels, data, True))
+
+    def is_warm(self, slot: Slot) -> bool:
+        """Reading the row would add nothing to the cache."""
+        for tier, key in self._places(slot):
+            if entry.is_published(tier.folder.entry(key.name)):
+                hit = Hit(b"", key is slot.pixels, tier)
+                return not any(self._would_gain(each, slot, hit) for each in self.tiers)
+        return False
+
+    def settle(self) -> None:
+        self._writer.settle()
+
+    def flush(self) -> None:
+        self._writer.flush(_FLUSH_SECONDS)
+
+    def close(self) -> None:
+        self._at_exit()
+
+    def _close(self) -> None:
+        self._writer.close(_FLUSH_SECONDS)
+        had_ram_lease = self.ram is not None and self.ram.has_lease
+        for tier in self.tiers:
+            tier.leave()
+        if had_ram_lease:
+            upkeep.free_unused_ram()
+
+    def _tier(self, folder: Folder, budget: int, backing: Folder | None) -> Tier | None:
+        return Tier(folder, budget, self._plan, backing, partial(self._complain, folder)) if budget else None
+
+    def _places(self, slot: Slot) -> list[tuple[Tier, entry.Key]]:
+        """Pixels from the disk come quicker than bytes from RAM can be decoded."""
+        return [(tier, key) for key in (slot.pixels, slot.data) if key for tier in self._trusted]
+
+    def _would_gain(self, tier: Tier, slot: Slot, hit: Hit) -> bool:
+        if time.monotonic() < tier.refused_at + _SECONDS_TAKEN_FOR_FULL:
+            return False
+        if not hit.is_pixels and self._plan.room_for_pixels(slot.size, tier.surplus) > 0:
+            return True
+        return tier is not hit.tier and (tier is self.ram or not tier.has(slot))
+
+    def _add(self, offer: Offer) -> None:
+        if max(len(offer.pixels or b""), len(offer.data or b"")) > entry.MOST_BYTES:
+            self._complain(self.tiers[-1].folder, "skips an entry of more than 2 GB")
+        elif not self._writer.add(offer):
+            self._complain(self.tiers[-1].folder, "has stopped taking writes")
+
+    def _write(self, offers: list[Offer]) -> None:
+        homeless = len(offers)
+        for tier in reversed(self.tiers):  # The disk first, as that makes the copy in RAM a spare one.
+            with self._forgiving(tier):
+                homeless = min(homeless, tier.put(offers))
+        self.homeless += homeless
+        self._check_ownership()
+
+    def _look_after_leases(self) -> None:
+        for tier in self.tiers:
+            with self._forgiving(tier):
+                tier.rejoin_if_deleted()
+
+    def _check_ownership(self) -> None:
+        self._trusted = [tier for tier in self.tiers if tier.folder.is_private()]
+
+    @contextlib.contextmanager
+    def _forgiving(self, tier: Tier) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            tier.refused_at = time.monotonic()
+            log.debug("The cache in %s failed", printable(str(tier.folder.path)), exc_info=True)
+            cause = getattr(error, "strerror", None) or repr(error)
+            cause = "another process does not give up its lock" if isinstance(error, Timeout) else cause
+            self._complain(tier.folder, f"cannot be written ({cause})")
+
+    def _complain(self, folder: Folder, what: str) -> None:
+        message = printable(f"The cache in {folder.path} {what}. Training goes on, from S3 where it must.")
+        if self._ledger.note(f"cache-{folder.path.name}"):
+            try:
+                warnings.warn(message, S3StreamWarning, stacklevel=1)
+            except S3StreamWarning:  # A filter has made it an error, and this may be the writer's thread.
+                log.warning("%s", message)

@@ -1,0 +1,235 @@
+"""One process's share in one tier, for one dataset: its lease, and its writes. Reading needs neither."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from s3stream.cache import entry, eviction, policy, roster
+from s3stream.cache.entry import Key, Marks
+from s3stream.cache.folder import EMPTY_BYTES, PATIENCE_SECONDS, Books, Folder
+from s3stream.cache.leases import Lease, Terms
+from s3stream.cache.options import in_words
+from s3stream.cache.plan import Plan, Slot
+from s3stream.cache.room import spare_disk
+
+_TURN_SECONDS = 0.2
+_CLOSED_ROSTERS = 64
+
+
+class Offer(NamedTuple):
+    slot: Slot
+    pixels: bytes | None
+    data: bytes | None
+    replaces: bool
+    """Whatever lies under these names is of no use."""
+
+
+class _Grant(NamedTuple):
+    key: Key
+    body: bytes
+
+
+class Tier:
+    """Its methods raise OSError. `backing` is the tier below: what that holds is a spare copy here."""
+
+    def __init__(
+        self, folder: Folder, budget: int, plan: Plan, backing: Folder | None, complain: Callable[[str], None]
+    ) -> None:
+        self.folder, self._plan, self._backing, self._complain = folder, plan, backing, complain
+        self.terms = Terms(plan.roster.name, budget, plan.demand)
+        self.surplus = plan.surplus_alone(budget)
+        """As last seen under the lock."""
+        self.refused_at = -float("inf")
+        self.expects_lease = False
+        """A lease on these terms should be there: this process's own, or its parent's."""
+        self._lease: Lease | None = None
+        self._patience = PATIENCE_SECONDS
+
+    @property
+    def has_lease(self) -> bool:
+        return self._lease is not None
+
+    def surplus_now(self) -> int:
+        """Datasets that were opened after this one count too."""
+        with contextlib.suppress(OSError):
+            if self._lease and self._lease.path.exists():
+                with self.folder.locked(1) as books:
+                    self._limit(books)
+        return self.surplus
+
+    def join(self) -> None:
+        header = roster.header_of(self._roster_path) if self.folder.is_private() else None
+        marks = None if header and header.starts else self._marks()  # Slow, so not under the lock.
+        with self.folder.locked(self._patience) as books:
+            books.call_the_roll(now=True)
+            self._take_lease(books)
+            if marks is not None or self.terms.roster not in books.rosters:
+                self._enrol(books, marks)
+            os.utime(self._roster_path)
+            for name in books.closed[_CLOSED_ROSTERS:]:
+                books.delete_roster(name)
+            self._limit(books)
+
+    def rejoin_if_deleted(self) -> None:
+        """Not before someone has made the folder again: its owner may have wanted it gone."""
+        if self._lease and not self._lease.path.exists() and self.folder.is_private():
+            self.join()
+
+    def leave(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease:
+            lease.end()
+            with contextlib.suppress(OSError):
+                os.utime(self._roster_path)
+
+    def put(self, offers: Iterable[Offer]) -> int:
+        """Returns how many found no place, neither here nor below."""
+        waiting, homeless = deque(offers), 0
+        while waiting:
+            patience, self._patience = self._patience, 0.1  # Once the lock seems stuck, we only knock.
+            with self.folder.locked(patience) as books:
+                self._patience = PATIENCE_SECONDS
+                grants, refused = self._take_turn(books, waiting)
+            homeless += refused
+            for key, body in grants:
+                with contextlib.suppress(FileNotFoundError):  # Cleared meanwhile.
+                    entry.publish(self.folder.entry(key.name), key, body)
+            if waiting and not grants:
+                time.sleep(0.005)  # Others poll for the lock.
+        return homeless
+
+    def has(self, slot: Slot) -> bool:
+        return _holds(self.folder, (slot.pixels or slot.data).name)
+
+    def _take_turn(self, books: Books, waiting: deque[Offer]) -> tuple[list[_Grant], int]:
+        ends = time.monotonic() + _TURN_SECONDS
+        self._stay(books)
+        if books.uncounted:
+            while books.uncounted and time.monotonic() < ends:
+                books.count(books.uncounted.pop())
+            return [], 0
+        limit, grants, homeless = self._limit(books), [], 0
+        # If the lock's file is deleted, two may hold "the" lock for a turn. Small turns keep that harmless.
+        allowance = limit // 50
+        while waiting and allowance >= 0 and time.monotonic() < ends:
+            offer = waiting[0]
+            grant = self._choose(offer)
+            if grant and not self._is_reserved(books, grant):
+                cost, is_spare = books.cost(grant.key.name, len(grant.body)), self._is_spare(grant.key.name)
+                is_welcome = cost + EMPTY_BYTES <= limit and not (is_spare and books.progress.crowded)
+                if is_welcome and books.used + cost > limit:
+                    # A little more than is needed, as each step lists a shard.
+                    if eviction.step(
+                        books, limit - cost - limit // 256, None if is_spare else self._is_spare
+                    ):
+                        continue
+                    is_welcome = False
+                if is_welcome and self._reserve(books, grant):
+                    allowance -= cost
+                else:
+                    grant = None
+                    self._refuse(books, limit, cost)
+            waiting.popleft()
+            if grant is None:
+                homeless += not self.has(offer.slot) and not self._is_backed(offer.slot)
+            elif offer.replaces or not entry.is_published(self.folder.entry(grant.key.name)):
+                grants.append(grant)
+        return grants, homeless
+
+    def _choose(self, offer: Offer) -> _Grant | None:
+        slot = offer.slot
+        if slot.pixels and offer.pixels is not None:
+            room = self._plan.room_for_pixels(slot.size, self.surplus)
+            if policy.footprint(len(offer.pixels)) <= room or self._is_backed(slot):
+                return _Grant(slot.pixels, offer.pixels)
+        return None if offer.data is None else _Grant(slot.data, offer.data)
+
+    def _is_reserved(self, books: Books, grant: _Grant) -> bool:
+        """By a process that was killed, or is writing the same right now; or for an entry now damaged."""
+        name, size = grant.key.name, len(grant.body) + entry.TRAILER_BYTES
+        try:
+            if os.lstat(self.folder.entry(name)).st_size == size:
+                return True
+        except FileNotFoundError:
+            return False
+        books.delete(name, at_most=size)
+        books.doubt(name[0])
+        return False
+
+    def _reserve(self, books: Books, grant: _Grant) -> bool:
+        try:
+            books.reserve(grant.key.name, len(grant.body))
+        except OSError as error:  # A quota, or no inode is left. The turn's other entries still count.
+            self._complain(f"cannot be written ({error.strerror})")
+            return False
+        return True
+
+    def _refuse(self, books: Books, limit: int, cost: int) -> None:
+        self.refused_at = time.monotonic()
+        if limit < _budget(books):
+            self._complain("stops growing, as its disk is nearly full")
+        elif cost + EMPTY_BYTES > limit:
+            self._complain(f"has a budget of {in_words(limit)}, and skips an entry of {in_words(cost)}")
+
+    def _is_backed(self, slot: Slot) -> bool:
+        return self._backing is not None and _holds(self._backing, (slot.pixels or slot.data).name)
+
+    def _is_spare(self, name: str) -> bool:
+        """Losing it would cost no GET."""
+        as_bytes = entry.as_bytes(name)
+        if name != as_bytes and os.access(self.folder.entry(as_bytes), os.F_OK):
+            return True
+        return self._backing is not None and _holds(self._backing, name)
+
+    def _limit(self, books: Books) -> int:
+        limit = min(_budget(books), books.used + spare_disk(self.folder.path))
+        demands = {terms.roster: terms.demand for terms in books.leases.values()}
+        self.surplus = policy.surplus(limit, demands.values())
+        return limit
+
+    def _stay(self, books: Books) -> None:
+        """Workers live on their parent's lease, and take their own only if that has gone."""
+        books.call_the_roll(now=False)
+        if self.terms not in books.leases.values():
+            if self.expects_lease:
+                self._complain("was deleted, and starts empty again")
+            self._take_lease(books)
+        if self.terms.roster not in books.rosters:
+            self._enrol(books, self._marks())
+
+    def _take_lease(self, books: Books) -> None:
+        self.leave()
+        self._lease, self.expects_lease = Lease(self.folder.path, self.terms), True
+        books.leases[self._lease.path.name] = self.terms
+        books.call_the_roll(now=False)
+
+    def _marks(self) -> Marks | None:
+        return self._plan.roster.marks() if 8 * self._plan.roster.rows <= self.terms.budget // 4 else None
+
+    def _enrol(self, books: Books, marks: Marks | None) -> None:
+        budget = _budget(books)
+        room = max(budget - books.used, 0) + max(budget // 50, policy.BLOCK)
+        roster.write(
+            self._roster_path, self._plan.roster, marks if 8 * self._plan.roster.rows <= room else None
+        )
+        books.count_roster(self.terms.roster)
+        books.progress.swept = 0
+
+    @property
+    def _roster_path(self) -> Path:
+        return self.folder.roster(self.terms.roster)
+
+
+def _budget(books: Books) -> int:
+    return max((terms.budget for terms in books.leases.values()), default=0)
+
+
+def _holds(folder: Folder, name: str) -> bool:
+    """That entry, or the bytes that it can be made from."""
+    return any(os.access(folder.entry(each), os.F_OK) for each in {name, entry.as_bytes(name)})

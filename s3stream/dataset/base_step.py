@@ -1,0 +1,191 @@
+"""A sample is `transform(base(bytes))`. This is `base`: all that is the same in every epoch."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import random
+import warnings
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import PIL
+import simplejpeg
+import torch
+from PIL import Image
+
+from s3stream.cache import Cache, PixelForm
+from s3stream.errors import DecodeError, S3StreamWarning, UsageError
+from s3stream.images import ImageDecoder, packing, shrinking
+from s3stream.reader import Decoding, Packing
+from s3stream.stats import Ledger
+from s3stream.transforms.crops import fusable
+
+# Raise this whenever the same settings come to give other pixels, or `packing` another layout.
+_REVISION = 1
+
+
+class BaseStep:
+    def __init__(
+        self,
+        images: ImageDecoder,
+        decoder: Callable[[bytes], Any] | None,
+        short_side: int | None,
+        preprocess: Callable[[Any], Any] | None,
+        preprocess_key: str | None,
+        ledger: Ledger,
+    ) -> None:
+        if decoder is not None and images != ImageDecoder():
+            raise UsageError(
+                "mode and exif_transpose shape our own decoding, which decoder replaces. Drop them."
+            )
+        if short_side is not None and (
+            not isinstance(short_side, Integral) or short_side is True or short_side < 1
+        ):
+            raise UsageError(f"short_side must be a whole number of pixels from 1 up, not {short_side!r}.")
+        if preprocess_key is not None and not (isinstance(preprocess_key, str) and preprocess_key):
+            raise UsageError(f'preprocess_key must be a name, such as "gray-v1", not {preprocess_key!r}.')
+        if preprocess_key is not None and preprocess is None and decoder is None:
+            raise UsageError("preprocess_key names a `preprocess` or a `decoder`, and there is neither.")
+        self._images, self._decoder, self._preprocess, self._key = images, decoder, preprocess, preprocess_key
+        self._short_side = short_side and int(short_side)
+        self._ledger = ledger
+        self._is_watched = False
+        # Our crops take an array, which is also the quickest to shrink and to cache.
+        self._gives_array = bool(short_side) and images.mode == "RGB" and not decoder and not preprocess
+
+    def __call__(self, data: bytes) -> Any:
+        if self._decoder is None and self._short_side and self._images.mode == "RGB":
+            value = shrinking.shrunk_rgb(data, self._images, self._short_side)
+            if self._gives_array:
+                return value
+            value = Image.fromarray(value)
+        else:
+            value = self._images.image(data) if self._decoder is None else _decode(self._decoder, data)
+            if self._short_side:
+                value = shrinking.shrunk(value, self._short_side)
+        return value if self._preprocess is None else self._run(self._preprocess, value)
+
+    def then(
+        self, transform: Callable[[Any], Any] | None, keeps_pixels: bool
+    ) -> tuple[Decoding, Callable[[Any], Any] | None]:
+        """The quickest way to `transform(base(bytes))`: what the reader does, and what is left to do."""
+        crop = fusable(transform)
+        if keeps_pixels and crop and crop.reduced_decode:
+            raise _reduced_decode_error()
+        if crop and self._only_decodes and not keeps_pixels:
+            # A reduced scale depends on a random draw, so then nothing can be decoded ahead.
+            ahead = None if crop.reduced_decode else self._images.pixels
+            return Decoding(ahead, crop, shortcut=partial(crop._from_bytes, decoder=self._images)), None
+        finish = Image.fromarray if self._gives_array and not crop else None
+        return Decoding(self, finish, packing=self.packing if keeps_pixels else None), transform
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self._pack, packing.unpack)
+
+    def pixel_form(self, cache: Cache, transform: object) -> PixelForm | None:
+        """None where the cache is to hold bytes alone."""
+        crop, insists = fusable(transform), cache.store == "pixels"
+        if cache.store == "bytes":
+            return None
+        if self._key is None and (self._preprocess or (insists and self._decoder)):
+            raise UsageError(
+                f"To cache what your {'preprocess' if self._preprocess else 'decoder'} returns, name it with "
+                'preprocess_key="...", and change the name with the code. Or pass Cache(store="bytes").'
+            )
+        if crop and crop.reduced_decode:
+            if insists:
+                raise _reduced_decode_error()
+            return None
+        # Full-size pixels are several times the bytes, so a disk may read them slower than we decode.
+        if not insists and not (self._key or (self._short_side and not self._decoder)):
+            return None
+        settings: dict[str, object] = {"short_side": self._short_side, "preprocess_key": self._key}
+        if self._decoder is None:
+            settings |= {"mode": self._images.mode, "exif_transpose": self._images.exif_transpose}
+        else:
+            settings["decoder"] = _name_of(self._decoder)
+        libraries = [PIL.__version__, simplejpeg.__version__] if self._decoder is None else []
+        libraries += [PIL.__version__, torch.__version__.partition("+")[0]] if self._short_side else []
+        recipe = json.dumps([_REVISION, settings, bool(self._preprocess), libraries], sort_keys=True)
+        described = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
+        channels = len(self._images.mode or "RGB")
+        typical = 0 if self._key or not self._short_side else self._short_side**2 * 4 // 3 * channels + 256
+        return PixelForm(recipe, f"pixels ({described})", typical)
+
+    def describe(self) -> list[str]:
+        if self._decoder:
+            lines = [f"decoder: {self._decoder!r}"]
+        else:
+            lines = [f"mode: {self._images.mode}" + ", upright by EXIF" * self._images.exif_transpose]
+        lines += [f"short_side: {self._short_side}"] if self._short_side else []
+        lines += [f"preprocess: {self._preprocess!r}"] if self._preprocess else []
+        return lines + ([f"preprocess_key: {self._key!r}"] if self._key else [])
+
+    def fuses_with(self, transform: object) -> bool:
+        return fusable(transform) is not None and self._decoder is None and self._preprocess is None
+
+    @property
+    def remedy(self) -> str:
+        return "Mend the decoder or the object" if self._decoder else "Mend it (or pass a `decoder`)"
+
+    @property
+    def _only_decodes(self) -> bool:
+        return self._decoder is None and self._preprocess is None and not self._short_side
+
+    def _run(self, preprocess: Callable[[Any], Any], value: Any) -> Any:
+        if self._is_watched:
+            return preprocess(value)
+        self._is_watched, before = True, _generators()
+        result = preprocess(value)
+        if _generators() != before:
+            self._warn_once(
+                "random",
+                "preprocess seems to draw random numbers. It runs out of order, and a cache would repeat one "
+                "draw in every epoch. Move the random part to `transform`.",
+            )
+        return result
+
+    def _pack(self, value: object) -> bytes | None:
+        try:
+            return packing.pack(value)
+        except packing.Unpackable as kind:
+            self._warn_once(
+                "unpackable",
+                f"The cache cannot keep a {kind}, so it keeps such objects' bytes. It takes PIL images, "
+                "plain arrays and tensors, numbers and text, and tuples, lists and dicts of those.",
+            )
+            return None
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if self._ledger.note(topic):
+            warnings.warn(message, S3StreamWarning, stacklevel=2)
+
+
+def _decode(decoder: Callable[[bytes], Any], data: bytes) -> Any:
+    try:
+        return decoder(data)
+    except (MemoryError, ImportError, NameError):  # These say nothing about the object.
+        raise
+    except Exception as error:
+        raise DecodeError(f"the decoder raised {type(error).__name__}: {error}") from error
+
+
+def _name_of(function: object) -> str:
+    """Without its module, which is `__main__` in one script and imported in the next."""
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def _generators() -> object:
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
+
+
+def _reduced_decode_error() -> UsageError:
+    return UsageError(
+        "reduced_decode=True decodes anew for each crop, so the cache cannot keep pixels. Drop it "
+        '(short_side decodes at a reduced scale too), or pass Cache(store="bytes").'
+    )

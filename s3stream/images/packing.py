@@ -1,0 +1,127 @@
+"""Decoded samples as bytes for the cache, and back. docs/cache-format.md describes the layout.
+
+Not pickle: that would run whatever a file says, and its layout changes with the libraries' versions.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from PIL.TiffImagePlugin import IFDRational
+
+_ALIGNMENT = 64
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class Unpackable(Exception):
+    """Names the part that would not come back as it is."""
+
+
+def pack(value: object) -> bytes:
+    blocks: list[Any] = []
+    outline = json.dumps(_outline(value, blocks)).encode()
+    parts = [len(outline).to_bytes(4, "little"), outline, bytes(-(4 + len(outline)) % _ALIGNMENT)]
+    for block in blocks:
+        parts += [block, bytes(-len(block) % _ALIGNMENT)]
+    return b"".join(parts[:-1] if blocks else parts)
+
+
+def unpack(body: bytes | memoryview) -> Any:
+    """Arrays and tensors are views of `body`."""
+    return _Unpacking(memoryview(body)).value()
+
+
+def _outline(value: Any, blocks: list[Any]) -> Any:
+    """Exact types only, since a subclass would come back as its base."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind in (tuple, list):
+        return [kind.__name__, *(_outline(each, blocks) for each in value)]
+    if kind is dict:
+        return ["dict", *(_outline(each, blocks) for pair in value.items() for each in pair)]
+    if kind is bytes:
+        blocks.append(value)
+        return ["bytes", len(value)]
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
+        blocks.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        return ["array" if kind is np.ndarray else "scalar", value.dtype.str, value.shape]
+    if kind is torch.Tensor and _is_ordinary(value):
+        flat = torch.empty(value.numel(), dtype=value.dtype)
+        flat.view(value.shape).copy_(value)
+        blocks.append(flat.view(torch.uint8).numpy().data)
+        return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape)]
+    if isinstance(value, Image.Image) and not (
+        value.format == "GIF" and getattr(value, "is_animated", False)
+    ):
+        palette = value.palette and (value.palette.mode, bytes(value.getpalette(value.palette.mode) or ()))
+        fields = (value.mode, value.size, value.tobytes(), palette, value.info, value.format)
+        return ["image", *(_outline(each, blocks) for each in fields)]
+    if kind is IFDRational:  # Pillow keeps resolutions so.
+        return ["rational", _outline(value.numerator, blocks), _outline(value.denominator, blocks)]
+    raise Unpackable(f"{kind.__module__}.{kind.__qualname__}")
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_cpu and tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_quantized)
+    )
+
+
+class _Unpacking:
+    def __init__(self, body: memoryview) -> None:
+        self._body, self._at = body, 0
+        self._outline = json.loads(bytes(self._block(4 + int.from_bytes(body[:4], "little"))[4:]))
+
+    def value(self) -> Any:
+        return self._build(self._outline)
+
+    def _block(self, size: int) -> memoryview:
+        start, self._at = self._at, self._at + size + -size % _ALIGNMENT
+        return self._body[start : start + size]
+
+    def _array(self, dtype: np.dtype[Any], shape: list[int]) -> Any:
+        return np.ndarray(shape, dtype, self._block(dtype.itemsize * math.prod(shape)))
+
+    def _build(self, outline: Any) -> Any:
+        match outline:
+            case ["array", dtype, shape]:
+                return self._array(np.dtype(dtype), shape)
+            case ["scalar", dtype, shape]:
+                return self._array(np.dtype(dtype), shape)[()]
+            case ["tensor", name, shape]:
+                dtype = getattr(torch, name)
+                raw = self._array(np.dtype(np.uint8), [dtype.itemsize * math.prod(shape)])
+                return (
+                    torch.from_numpy(raw).view(dtype).view(shape)
+                    if raw.size
+                    else torch.empty(shape, dtype=dtype)
+                )
+            case ["bytes", size]:
+                return bytes(self._block(size))
+            case [kind, *parts]:
+                return _MAKERS[kind]([self._build(part) for part in parts])
+        return outline
+
+
+def _image(fields: list[Any]) -> Image.Image:
+    mode, size, data, palette, info, format = fields
+    image = Image.frombytes(mode, size, data)
+    if palette:
+        image.putpalette(palette[1], palette[0])
+    image.info, image.format = info, format
+    return image
+
+
+_MAKERS: dict[str, Any] = {
+    "tuple": tuple,
+    "list": list,
+    "dict": lambda parts: dict(zip(parts[::2], parts[1::2], strict=True)),
+    "rational": lambda parts: IFDRational(*parts),
+    "image": _image,
+}

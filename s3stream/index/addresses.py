@@ -1,0 +1,63 @@
+"""An index's rows as the cache knows them: by where each object really lies, whatever prefix was indexed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from s3stream.index.index import Rows
+
+_CHUNK = 1 << 14
+
+
+class Addresses:
+    """`prefixes` has the address of each of the rows' sources."""
+
+    def __init__(self, rows: Rows, prefixes: list[str]) -> None:
+        self._rows, self._prefixes = rows, [prefix.encode() for prefix in prefixes]
+        self.title = rows.root
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128(repr(self._prefixes).encode())
+        for column in (
+            self._rows.source_numbers,
+            *text_parts(self._rows.keys),
+            *text_parts(self._rows.etags),
+        ):
+            digest.update(column.data)
+        return digest.hexdigest()
+
+    def sizes(self) -> NDArray[np.int64]:
+        return self._rows.sizes
+
+    def one(self, row: int) -> tuple[bytes, bytes, int]:
+        key, size, etag = self._rows.ref(row)
+        return self._prefixes[self._rows.source_numbers[row]] + key.encode(), etag.encode(), size
+
+    def chunks(self) -> Iterator[tuple[Iterable[bytes], Iterable[bytes]]]:
+        binary = pa.large_binary()
+        prefixes, nothing = pa.array(self._prefixes, binary), pa.scalar(b"", binary)
+        for start in range(0, len(self._rows.sizes), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            keys, etags = self._rows.keys[part].cast(binary), self._rows.etags[part].cast(binary)
+            joined = pc.binary_join_element_wise(
+                prefixes.take(self._rows.source_numbers[part]), keys, nothing
+            )
+            yield joined.to_numpy(zero_copy_only=False), etags.to_numpy(zero_copy_only=False)
+
+    def without_etag(self) -> int:
+        return int(np.count_nonzero(text_parts(self._rows.etags)[0] == 0))
+
+
+def text_parts(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """The lengths of a column's texts, and their bytes end to end."""
+    if not len(column):
+        return np.zeros(0, np.int64), np.zeros(0, np.uint8)
+    _, offsets, text = column.buffers()
+    ends = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
+    return np.diff(ends), np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]]

@@ -1,0 +1,58 @@
+"""The cores and the memory that this process may really use, inside a container too."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMORY_V2 = ("memory.max", "memory.current", "inactive_file")
+_MEMORY_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *core_quotas(_membership(), _CGROUPS)])
+
+
+def free_memory() -> int:
+    return min([int(psutil.virtual_memory().available), *memory_left(_membership(), _CGROUPS)])
+
+
+def core_quotas(membership: str, root: Path) -> Iterator[int]:
+    for group, is_v1 in _groups("cpu", membership, root):
+        with contextlib.suppress(OSError, ValueError):  # No such group here, or its quota is "max".
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+            quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def memory_left(membership: str, root: Path) -> Iterator[int]:
+    for group, is_v1 in _groups("memory", membership, root):
+        limit, usage, droppable = _MEMORY_V1 if is_v1 else _MEMORY_V2
+        with contextlib.suppress(OSError, ValueError):
+            figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            used = int((group / usage).read_text()) - int(figures.get(droppable, 0))
+            yield max(int((group / limit).read_text()) - used, 0)
+
+
+def _membership() -> str:
+    try:
+        return Path("/proc/self/cgroup").read_text()
+    except OSError:
+        return ""
+
+
+def _groups(controller: str, membership: str, root: Path) -> Iterator[tuple[Path, bool]]:
+    """This process's control group and those above it. A container may see only the top one."""
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from ((root / controllers / level, bool(controllers)) for level in (own, *own.parents))

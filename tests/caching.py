@@ -1,0 +1,81 @@
+"""Short ways to use the cache, and to look at it from outside."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from torch.utils.data import DataLoader
+
+from s3stream import S3ImageDataset, build_index
+from s3stream.cache.folder import Folder
+from tests.data import ROOT, numbered
+
+ENTRY = 96 * 1024
+"""What a body of `blobs` takes in the cache."""
+OVERHEAD = 100_000
+"""More than a small tier's own files take, but never by a whole entry."""
+
+
+def blobs(count):
+    return numbered(count, ENTRY - 100)
+
+
+def number(data):
+    """A decoder for `blobs` that checks every byte."""
+    assert data[20:] == b"." * (ENTRY - 120)
+    return int(data[:20])
+
+
+def upload(s3, count, prefix="train/"):
+    s3.put(blobs(count), prefix)
+    return build_index(f"s3://data/{prefix}", include="*")
+
+
+def cached(index, cache, **options):
+    return S3ImageDataset(index, cache=cache, **{"decoder": number, **options})
+
+
+def epoch(dataset, workers=0, **options):
+    """Read each row once, shuffled, and return how many had to be fetched. Hedges do not count."""
+    before = dataset.stats()
+    loader = DataLoader(dataset, 16, shuffle=True, num_workers=workers, collate_fn=list, **options)
+    assert sum(map(len, loader)) == len(dataset)
+    after = dataset.stats()
+    return after.requests - after.hedges - before.requests + before.hedges
+
+
+def entries(folder):
+    return sorted(folder.path.glob("?/*"))
+
+
+def on_disk(dir):
+    return Folder.on_disk(dir.resolve())
+
+
+def in_ram(dir):
+    return Folder.in_ram(dir.resolve())
+
+
+def du(path):
+    """What `du` counts. Files may come and go meanwhile."""
+    total = 0
+    for folder, _, files in os.walk(path):
+        for each in (folder, *(os.path.join(folder, file) for file in files)):
+            try:
+                total += os.lstat(each).st_blocks * 512
+            except FileNotFoundError:
+                continue
+    return total
+
+
+def with_small_mount(path, options, code, *arguments):
+    """Run a program that sees a tmpfs of its own at `path`, and return what it printed."""
+    private = ["unshare", "--map-root-user", "--mount"]
+    if sys.platform != "linux" or subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    script = 'mount -t tmpfs -o "$0" tmpfs "$1" && shift && exec "$@"'
+    command = [*private, "sh", "-c", script, options, path, sys.executable, "-c", code, *arguments]
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=110)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, done.stderr

@@ -1,0 +1,308 @@
+"""`short_side`, `preprocess`, the stored forms, and that the cache never changes a sample."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from PIL import Image
+from torchvision import transforms
+
+from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index
+from s3stream.errors import UsageError
+from s3stream.images import packing
+from s3stream.transforms import CenterCrop, RandomResizedCrop
+from tests.caching import epoch
+from tests.data import SOURCE, class_folders, dataset_of, encode, picture
+
+
+def sideways():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return encode(picture(1, (90, 60)), exif=exif, dpi=(300, 300))
+
+
+ZOO = {
+    "a/large.jpg": encode(picture(0, (403, 301))),
+    "a/sideways.jpg": sideways(),
+    "a/small.jpg": encode(picture(2, (20, 12))),
+    "a/grey.jpg": encode(picture(3, mode="L")),
+    "a/cmyk.jpg": encode(picture(4, mode="CMYK")),
+    "b/alpha.png": encode(picture(5, mode="RGBA"), "PNG"),
+    "b/palette.png": encode(picture(6).quantize(16), "PNG", transparency=3),
+    "b/bits.png": encode(picture(7, mode="1"), "PNG"),
+    "b/deep.png": encode(Image.fromarray(np.arange(64 * 48, dtype=np.uint16).reshape(48, 64) * 20), "PNG"),
+    "b/scan.tiff": encode(picture(8), "TIFF", dpi=(72, 72)),
+    "b/web.webp": encode(picture(9), "WEBP"),
+}
+
+
+def pair(image):
+    return {"low": np.array(image.reduce(2)), "high": (transforms.functional.to_tensor(image), image.size)}
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def load(data):
+    return np.load(io.BytesIO(data))
+
+
+def facts(value):
+    """All that a transform could see of it."""
+    if isinstance(value, Image.Image):
+        return value.mode, value.size, value.tobytes(), value.getpalette(), repr(value.info), value.format
+    if isinstance(value, torch.Tensor):
+        return "tensor", value.dtype, value.shape, value.flatten().tolist()
+    if isinstance(value, np.ndarray | np.generic):
+        return type(value), value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return dict, facts(list(value.items()))
+    return (
+        (type(value), [*map(facts, value)]) if isinstance(value, tuple | list) else (type(value), repr(value))
+    )
+
+
+def samples(dataset):
+    torch.manual_seed(0)
+    return facts(dataset.__getitems__(range(len(dataset))))
+
+
+SETTINGS = {
+    "plain": {},
+    "as stored": {"mode": None},
+    "crop": {"transform": RandomResizedCrop(16, flip=True)},
+    "shrunk": {"short_side": 24},
+    "shrunk crop": {"short_side": 24, "transform": RandomResizedCrop(16, flip=True), "exif_transpose": True},
+    "shrunk grey": {"short_side": 24, "mode": "L", "transform": CenterCrop(16)},
+    "shrunk alpha": {"short_side": 24, "mode": "RGBA"},
+    "shrunk as stored": {"short_side": 24, "mode": None},
+    "preprocessed": {"short_side": 24, "preprocess": pair, "preprocess_key": "pair"},
+}
+
+
+@pytest.mark.parametrize("store", ["bytes", "pixels", "auto"])
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_samples_are_the_same_from_s3_disk_and_ram(s3, tmp_path, settings, store):
+    uncached = dataset_of(s3, ZOO, **settings)
+    expected, cache = samples(uncached), Cache(ram="50MB", disk="50MB", dir=tmp_path, store=store)
+    with S3ImageDataset(uncached.index, cache=cache, **settings) as first:
+        assert samples(first) == samples(first) == expected
+        assert first.stats().ram_hits == len(ZOO)
+    with S3ImageDataset(uncached.index, cache=cache, **settings) as second:
+        assert samples(second) == expected
+        assert (second.stats().requests, second.stats().disk_hits) == (0, len(ZOO))
+
+
+def test_any_setting_that_shapes_the_pixels_gives_a_miss(s3, tmp_path):
+    index, cache = dataset_of(s3, class_folders(3)).index, Cache(disk="50MB", dir=tmp_path, store="pixels")
+
+    def fetched(**settings):
+        with S3ImageDataset(index, cache=cache, **settings) as dataset:
+            return epoch(dataset)
+
+    different = [
+        {}, {"mode": "L"}, {"mode": None}, {"exif_transpose": True}, {"short_side": 20}, {"short_side": 21},
+        {"short_side": 20, "mode": "RGBA"}, {"preprocess": pair, "preprocess_key": "a"},
+        {"preprocess": pair, "preprocess_key": "b"},
+        {"preprocess": pair, "preprocess_key": "a", "short_side": 20},
+        {"decoder": len, "preprocess_key": "a"}, {"decoder": bytes, "preprocess_key": "a"},
+        {"decoder": len, "preprocess": str, "preprocess_key": "a"},
+    ]  # fmt: skip
+    assert [fetched(**settings) for settings in different] == [3] * len(different)
+    assert [fetched(**settings, transform=id) for settings in different] == [0] * len(different)
+
+
+def test_cached_bytes_serve_every_form_and_cached_pixels_are_not_made_again(s3, tmp_path):
+    calls = []
+    with dataset_of(s3, class_folders(5), cache=Cache(disk="9MB", dir=tmp_path)) as dataset:
+        epoch(dataset)
+    settings = {"preprocess": lambda image: calls.append(1) or image, "preprocess_key": "count"}
+    with S3ImageDataset(dataset.index, cache=Cache(disk="9MB", dir=tmp_path), **settings) as dataset:
+        assert [epoch(dataset), epoch(dataset), len(calls)] == [0, 0, 5]
+
+
+def test_a_transform_that_writes_to_its_input_spoils_nothing(s3, tmp_path):
+    def add_one(array):
+        array += 1
+        return array.sum()
+
+    cache = Cache(ram="9MB", disk="9MB", dir=tmp_path)
+    options = {"decoder": load, "preprocess": np.copy, "preprocess_key": "copy", "cache": cache}
+    for _ in range(2):
+        with dataset_of(s3, {"c/0.npy": npy(np.zeros(4))}, add_one, **options) as dataset:
+            assert [dataset[0][0] for _ in range(3)] == [4, 4, 4]
+            assert [total for total, _ in dataset.__getitems__([0, 0, 0])] == [4, 4, 4]
+
+
+@pytest.mark.parametrize("size", [(403, 301), (301, 403), (1600, 1200), (130, 65)])
+def test_short_side_is_torchvisions_resize(s3, size):
+    image = picture(0, size)
+    dataset = dataset_of(s3, {"c/0.jpg": encode(image), "c/1.png": encode(image, "PNG")}, short_side=64)
+    for row, most in enumerate([2.5, 0.1]):  # A large JPEG is decoded at a reduced scale.
+        expected = transforms.Resize(64)(S3ImageDataset(dataset.index)[row][0])
+        assert dataset[row][0].size == expected.size
+        assert np.abs(np.asarray(dataset[row][0], int) - np.asarray(expected)).mean() < most
+
+
+def test_short_side_never_enlarges_and_keeps_a_palettes_numbers(s3):
+    shrunk = dataset_of(s3, ZOO, short_side=24, mode=None)
+    whole = S3ImageDataset(shrunk.index, mode=None)
+    for (small, _), (large, _) in zip(shrunk, whole, strict=True):
+        assert small.mode == large.mode and min(small.size) == min(24, *large.size)
+        assert small.mode != "P" or set(small.tobytes()) <= set(large.tobytes())
+    assert S3ImageDataset(shrunk.index, short_side=24)[4][0].tobytes() == whole[4][0].tobytes()
+
+
+def test_our_crop_gives_the_same_fused_and_on_the_shrunk_image(s3):
+    crop = CenterCrop(16)
+    fused = dataset_of(s3, ZOO, crop, short_side=24)
+    assert samples(fused) == samples(S3ImageDataset(fused.index, lambda image: crop(image), short_side=24))
+
+
+def test_short_side_shrinks_what_a_decoder_gives(s3):
+    ramp = np.linspace(0, 255, 40 * 60).reshape(40, 60)
+    given = [
+        ramp.astype(np.uint8),
+        np.dstack([ramp] * 3).astype(np.float16),
+        ramp[..., None],
+        ramp.astype(int),
+    ]
+    dataset = dataset_of(
+        s3, {f"c/{n}.npy": npy(each) for n, each in enumerate(given)}, decoder=load, short_side=20
+    )
+    for row, array in enumerate(given[:3]):
+        small = dataset[row][0]
+        assert (small.shape, small.dtype) == ((20, 30, *array.shape[2:]), array.dtype)
+        assert abs(small.astype(float).mean() - ramp.mean()) < 1
+    with pytest.raises(UsageError, match=r"ndarray int64 \(40, 60\).*preprocess"):
+        dataset[3]
+    tensors = S3ImageDataset(
+        dataset.index, decoder=lambda data: torch.from_numpy(load(data))[None], short_side=20
+    )
+    assert np.array_equal(tensors[0][0][0], dataset[0][0])
+
+
+def photos(s3, count, size, prefix="train/"):
+    body = encode(picture(0, size))
+    s3.put({f"c/{n:03d}.jpg": body for n in range(count)}, prefix)
+    return build_index(f"s3://data/{prefix}")
+
+
+@pytest.mark.parametrize(
+    ("ram", "disk", "said"),
+    [
+        (0, "3MB", "pixels in 3.0 MB of disk"),
+        ("3MB", 0, "pixels in 3.0 MB of RAM"),
+        (0, "1MB", "bytes in 1.0 MB of disk"),
+        ("1MB", 0, "bytes in 1.0 MB of RAM"),
+        ("3MB", "1MB", "pixels in 3.0 MB of RAM, bytes in 1.0 MB of disk"),
+        ("1MB", "1MB", "bytes in 1.0 MB of RAM, bytes in 1.0 MB of disk (decoded copies"),
+    ],
+)
+def test_auto_keeps_pixels_where_they_fit(s3, tmp_path, ram, disk, said):
+    index, cache = photos(s3, 40, (160, 120)), Cache(ram=ram, disk=disk, dir=tmp_path)  # 2 MB as pixels.
+    with S3ImageDataset(index, short_side=110, cache=cache) as dataset:
+        assert f"cache: {said}" in repr(dataset)
+        assert [epoch(dataset), epoch(dataset)] == [40, 0]
+    if disk:
+        with S3ImageDataset(index, short_side=100, cache=cache) as other_size:
+            assert epoch(other_size) == (40 if "pixels in 3.0 MB of disk" in said else 0)
+
+
+def test_auto_pays_no_get_for_a_wrong_guess_at_the_shape(s3, tmp_path):
+    index = photos(s3, 30, (600, 60))  # 0.5 MB as pixels at 4:3, but 3.2 MB in truth.
+    with S3ImageDataset(index, short_side=60, cache=Cache(disk="1MB", dir=tmp_path)) as dataset:
+        assert [epoch(dataset), epoch(dataset)] == [30, 0]
+
+
+def test_auto_pays_no_get_for_a_preprocess_that_swells(s3, tmp_path):
+    swell = {"preprocess": transforms.ToTensor(), "preprocess_key": "floats"}
+    with S3ImageDataset(photos(s3, 30, (160, 120)), cache=Cache(ram="2MB", dir=tmp_path), **swell) as dataset:
+        assert [epoch(dataset), epoch(dataset)] == [30, 0] and "pixels of up to" in repr(dataset)
+
+
+def test_auto_leaves_room_for_a_dataset_that_is_opened_later(s3, tmp_path):
+    options = {"short_side": 110, "cache": Cache(disk="2.3MB", dir=tmp_path)}
+    with S3ImageDataset(photos(s3, 40, (160, 120)), **options) as train:
+        assert "cache: pixels" in repr(train)
+        with S3ImageDataset(photos(s3, 40, (160, 120), "val/"), **options) as val:
+            assert "cache: bytes" in repr(train)
+            assert [epoch(each, 2) for each in (train, val, train, val)] == [40, 40, 0, 0]
+
+
+def test_auto_keeps_pixels_that_are_smaller_than_the_bytes(s3, tmp_path):
+    index = photos(s3, 40, (900, 600))
+    with S3ImageDataset(index, short_side=32, cache=Cache(disk="600kB", dir=tmp_path)) as dataset:
+        assert [epoch(dataset), epoch(dataset)] == [40, 0] and "cache: pixels" in repr(dataset)
+
+
+def test_settings_that_cannot_work_are_refused_at_once(s3, tmp_path):
+    index = dataset_of(s3, class_folders(1)).index
+    auto, pixels = (Cache(disk="9MB", dir=tmp_path, store=store) for store in ("auto", "pixels"))
+    reduced = RandomResizedCrop(8, reduced_decode=True)
+    for settings, said in [
+        *(({"short_side": wrong}, "short_side must") for wrong in (0, -1, 2.5, "256", True)),
+        ({"preprocess": [pair]}, "preprocess must be one callable"),
+        ({"preprocess": pair, "preprocess_key": 1}, "preprocess_key must"),
+        ({"preprocess_key": "a"}, "there is neither"),
+        ({"preprocess": pair, "cache": auto}, "your preprocess returns.*preprocess_key"),
+        ({"decoder": load, "cache": pixels}, "your decoder returns.*preprocess_key"),
+        ({"transform": reduced, "cache": pixels}, "reduced_decode"),
+    ]:
+        with pytest.raises(UsageError, match=said):
+            S3ImageDataset(index, **settings)
+    assert "cache: bytes" in repr(S3ImageDataset(index, reduced, short_side=9, cache=auto))
+    with S3ImageDataset(index, cache=pixels) as dataset, pytest.raises(UsageError, match="reduced_decode"):
+        dataset.transform = reduced
+        dataset[0]
+
+
+def test_what_cannot_be_packed_is_kept_as_bytes_with_one_warning(s3, tmp_path):
+    options = {"preprocess": lambda image: {image.size}, "preprocess_key": "set"}
+    with dataset_of(s3, class_folders(4), cache=Cache(disk="9MB", dir=tmp_path), **options) as dataset:
+        with pytest.warns(S3StreamWarning, match="cannot keep a builtins.set") as warned:
+            assert [epoch(dataset), epoch(dataset)] == [4, 0]
+        assert len(warned) == 1
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
+def test_a_random_preprocess_is_noticed(s3, draw):
+    s3.put(class_folders(2))
+    with pytest.warns(S3StreamWarning, match="random numbers"):
+        S3ImageDataset(SOURCE, preprocess=lambda image: draw())[0]
+
+
+ARRAYS = arrays.arrays(
+    arrays.boolean_dtypes()
+    | arrays.integer_dtypes()
+    | arrays.floating_dtypes()
+    | arrays.complex_number_dtypes(),
+    arrays.array_shapes(min_dims=0, min_side=0, max_side=3),
+)
+TENSORS = st.builds(
+    lambda shape, dtype: torch.arange(int(np.prod(shape))).reshape(shape).to(dtype).transpose(0, -1),
+    arrays.array_shapes(min_dims=0, min_side=0, max_side=3),
+    st.sampled_from([torch.uint8, torch.bool, torch.bfloat16, torch.float64]),
+)
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+
+
+@given(
+    st.recursive(
+        LEAVES | TENSORS | ARRAYS | ARRAYS.map(lambda array: array.T[()]),
+        lambda inner: (
+            st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner)
+        ),
+        max_leaves=6,
+    )
+)
+def test_whatever_is_packed_comes_back_the_same(value):
+    assert facts(packing.unpack(memoryview(bytearray(packing.pack(value))))) == facts(value)
