@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-decoders
+.PHONY: demo test lint bench bench-decoders bench-entries
 
 demo: .venv/.demo
 	$(BIN)/s3stream demo $(FOLDER)
@@ -19,6 +19,9 @@ bench: .venv/.bench
 
 bench-decoders: .venv/.bench
 	$(BIN)/python -m benchmarks.decoders $(ARGS)
+
+bench-entries: .venv/.bench
+	$(BIN)/python -m benchmarks.entries $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -9,7 +9,7 @@ import io
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow.parquet as pq
 from PIL import Image
@@ -30,6 +30,7 @@ class Job:
     index: str
     local: str
     scratch: str
+    cache: str
     workers: int
     batch_size: int
     hedge_delay: float
@@ -142,17 +143,18 @@ def litdata_raw(job: Job) -> Dataset:
     )
 
 
-def drop_in(job: Job) -> Dataset:
-    from s3stream import S3ImageDataset
-
-    return S3ImageDataset(job.index, TRANSFORM)
-
-
-def fused(job: Job) -> Dataset:
-    from s3stream import S3ImageDataset
+def ours(job: Job, *, crop: bool = False, short_side: int | None = None, tier: str = "") -> Dataset:
+    from s3stream import Cache, S3ImageDataset
     from s3stream.transforms import RandomResizedCrop
 
-    return S3ImageDataset(job.index, RandomResizedCrop(224, flip=True))
+    transform = RandomResizedCrop(224, flip=True) if crop else TRANSFORM
+    # Room for everything, in a folder that starts empty.
+    budget = 1_000_000 * pq.read_metadata(job.index).num_rows + 10_000_000
+    cache = Cache(**{tier: budget}, dir=job.cache) if tier else None
+    return S3ImageDataset(job.index, transform, short_side=short_side, cache=cache)
+
+
+_shrunk = partial(ours, crop=True, short_side=256)
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,8 @@ class Contender:
     make: Callable[[Job], Dataset]
     is_slow: bool = False
     """It waits for each image in turn, and reads a tenth of the keys."""
+    is_warm: bool = False
+    """Its cache is filled before the clock starts."""
 
 
 CONTENDERS = {
@@ -169,6 +173,11 @@ CONTENDERS = {
     "connector": Contender("AWS s3torchconnector", aws_connector, is_slow=True),
     "s3fs": Contender("s3fs, a batch at once", S3fs),
     "litdata": Contender("litData StreamingRawDataset, hedged", litdata_raw),
-    "s3stream": Contender("s3stream, same transform", drop_in),
-    "s3stream-crop": Contender("s3stream, its own crop", fused),
+    "s3stream": Contender("s3stream, same transform", ours),
+    "s3stream-crop": Contender("s3stream, its own crop", partial(ours, crop=True)),
+    "s3stream-fill": Contender("same transform, filling the disk cache", partial(ours, tier="disk")),
+    "s3stream-disk": Contender("same transform, bytes from disk", partial(ours, tier="disk"), is_warm=True),
+    "s3stream-256": Contender("own crop, `short_side=256`, no cache", _shrunk),
+    "s3stream-256-fill": Contender("own crop, filling RAM with pixels", partial(_shrunk, tier="ram")),
+    "s3stream-256-ram": Contender("own crop, pixels from RAM", partial(_shrunk, tier="ram"), is_warm=True),
 }

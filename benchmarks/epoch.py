@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+import urllib.request
 
 import torch
 from torch.utils.data import DataLoader
@@ -17,9 +18,20 @@ def _cpu_seconds() -> float:
     return sum(os.times()[:4])  # Workers count once they have ended.
 
 
-def main(name: str, job: Job, seed: int) -> None:
+def _requests_so_far() -> int:
+    with urllib.request.urlopen(f"{os.environ['AWS_ENDPOINT_URL']}/_counts") as reply:
+        counts = json.load(reply)
+    return sum(counts.get(kind, 0) for kind in ("get", "head", "list"))
+
+
+def main(name: str, job: Job, seed: int, counted: bool) -> None:
     contender = CONTENDERS[name]
     dataset = contender.make(job)
+    if contender.is_warm:
+        dataset.warm()
+    if hasattr(os, "sync"):
+        os.sync()  # Or the epoch would share the machine with the writing of earlier files.
+    requests = _requests_so_far() if counted else 0
     torch.manual_seed(seed)
     rows = torch.randperm(len(dataset)).tolist()
     if contender.is_slow:
@@ -35,8 +47,8 @@ def main(name: str, job: Job, seed: int) -> None:
     seconds = time.perf_counter() - started
     assert images == len(rows)
     figures = {"images": images, "seconds": seconds, "first_batch": first_batch, "cpu": _cpu_seconds() - cpu}
-    print(json.dumps(figures))
+    print(json.dumps({**figures, "requests": _requests_so_far() - requests if counted else None}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Job(**json.loads(sys.argv[2])), int(sys.argv[3]))
+    main(sys.argv[1], Job(**json.loads(sys.argv[2])), int(sys.argv[3]), sys.argv[4] == "True")

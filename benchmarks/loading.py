@@ -7,10 +7,10 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -66,12 +66,6 @@ def index_and_copy(source: str, keys: int, path: Path, copy: Path) -> None:
             (copy / str(label) / f"{row}.jpg").write_bytes(data)
 
 
-def requests_so_far() -> int:
-    with urllib.request.urlopen(f"{os.environ['AWS_ENDPOINT_URL']}/_counts") as reply:
-        counts = json.load(reply)
-    return sum(counts.get(kind, 0) for kind in ("get", "head", "list"))
-
-
 def memory_of(process: psutil.Process) -> int:
     """With its workers. Proportional sizes count shared pages once; only Linux has them."""
     total = 0
@@ -83,8 +77,15 @@ def memory_of(process: psutil.Process) -> int:
 
 
 def run_epoch(name: str, job: Job, seed: int, counted: bool) -> report.Run:
-    before = requests_so_far() if counted else 0
-    command = [sys.executable, "-m", "benchmarks.epoch", name, json.dumps(dataclasses.asdict(job)), str(seed)]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.epoch",
+        name,
+        json.dumps(dataclasses.asdict(job)),
+        str(seed),
+        str(counted),
+    ]
     peak = 0
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         while True:
@@ -93,6 +94,7 @@ def run_epoch(name: str, job: Job, seed: int, counted: bool) -> report.Run:
                 break
             except subprocess.TimeoutExpired:
                 peak = max(peak, memory_of(process))
+    shutil.rmtree(job.cache, ignore_errors=True)
     if process.returncode:
         raise SystemExit(f"{name} failed. Install the `bench` extra, or leave it out with --only.")
     figures = json.loads(output.splitlines()[-1])
@@ -100,7 +102,7 @@ def run_epoch(name: str, job: Job, seed: int, counted: bool) -> report.Run:
         images_per_second=figures["images"] / figures["seconds"],
         first_batch_seconds=figures["first_batch"],
         cpu_ms=1000 * figures["cpu"] / figures["images"],
-        requests=(requests_so_far() - before) / figures["images"] if counted else None,
+        requests=figures["requests"] / figures["images"] if counted else None,
         peak_mb=peak / 1e6,
     )
 
@@ -118,9 +120,7 @@ def main() -> None:
             source = stack.enter_context(simulated_bucket(arguments, local.parent))
             setting = f"simulated S3 at {arguments.latency_ms:g} ms"
             build_index(source, index)
-        if hasattr(os, "sync"):
-            os.sync()  # Or the first contender would share the machine with the writing of these files.
-        paths = map(str, (index, local, scratch))
+        paths = map(str, (index, local, scratch, scratch / "cache"))
         job = Job(source, *paths, arguments.workers, arguments.batch_size, arguments.hedge_delay)
         setting += f", {len(Index.open(index)):,} keys, {job.workers} workers, batch {job.batch_size}"
         for repeat in range(arguments.repeats):

@@ -19,6 +19,10 @@ TARGETS = [
     ("s3stream", "litdata", 1.1),
     ("s3stream", "connector", 7),
     ("s3stream-crop", "local", 1.15),
+    ("s3stream-256-ram", "local", 4),
+    ("s3stream-disk", "local", 0.95),
+    ("s3stream-fill", "s3stream", 0.9),
+    ("s3stream-256-fill", "s3stream-256", 0.9),
 ]
 MOST_REQUESTS = 1.05
 _PACKAGES = {"torch", "torchvision", "pillow", "boto3", "s3fs", "s3torchconnector", "litdata", "simplejpeg"}

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import photos
+from benchmarks import entries, photos
 from tests.data import ROOT, SOURCE, class_folders
 
 
@@ -19,7 +19,7 @@ def test_every_key_has_its_own_bytes(tmp_path):
 def test_the_loading_benchmark(s3, tmp_path, real_bucket):
     s3.put(class_folders(40))
     arguments = (
-        ["--bucket", SOURCE, "--only", "local"] if real_bucket else ["--only", "boto3", "s3stream-crop"]
+        ["--bucket", SOURCE, "--only", "local"] if real_bucket else ["--only", "boto3", "s3stream-256-ram"]
     )
     arguments += ["--keys", "16", "--repeats", "1", "--batch-size", "4", "--out", tmp_path]
     subprocess.run([sys.executable, "-m", "benchmarks.loading", *arguments], cwd=ROOT, check=True)
@@ -27,5 +27,11 @@ def test_the_loading_benchmark(s3, tmp_path, real_bucket):
     if real_bucket:
         assert runs["local"][0]["requests"] is None and s3.counts["get"] >= 16
     else:
-        assert runs["boto3"][0]["requests"] == 1 <= runs["s3stream-crop"][0]["requests"] < 1.2
+        assert runs["boto3"][0]["requests"] == 1 and runs["s3stream-256-ram"][0]["requests"] == 0
     assert "Images/s" in (tmp_path / "loading.md").read_text() and (tmp_path / "loading.png").stat().st_size
+
+
+def test_the_entries_benchmark(tmp_path):
+    entries.fill(tmp_path / "cache", 20)
+    figures = entries.measure(tmp_path / "cache", seed=0, reads=1000)
+    assert figures["read"] > 0 < figures["heap"]

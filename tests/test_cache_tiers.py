@@ -13,7 +13,7 @@ from s3stream.cache import upkeep
 from s3stream.errors import UsageError
 from s3stream.store.route import find_route
 from tests.caching import ENTRY, OVERHEAD, cached, du, entries, epoch, in_ram, on_disk, upload
-from tests.data import SOURCE, numbered, python
+from tests.data import ROOT, SOURCE, numbered, python
 from tests.servers import ThreadedS3
 
 
@@ -283,3 +283,23 @@ def test_true_picks_budgets_and_logs_them(s3, tmp_path, monkeypatch, caplog):
         assert "cache=True chose Cache(ram=" in caplog.text and "of RAM" in repr(dataset)
         assert 0 < upkeep.usage(in_ram(tmp_path / "s3stream")).budget < shutil.disk_usage("/dev/shm").total
         assert (upkeep.usage(on_disk(tmp_path / "s3stream")).budget or 0) < shutil.disk_usage(tmp_path).free
+
+
+def test_a_cache_in_format_1_still_opens_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    stored = ROOT / "tests" / "formats" / "cache-v1"
+    shutil.copytree(stored / "tier", on_disk(tmp_path).path)
+    cache = Cache(disk="1MB", dir=tmp_path)
+    assert [data for data, _ in S3ImageDataset(stored / "index.parquet", decoder=bytes, cache=cache)] == [
+        b"1",
+        b"22",
+    ]
+    options = {"decoder": int, "preprocess": lambda _: 1 / 0, "preprocess_key": "v1", "cache": cache}
+    value = S3ImageDataset(stored / "index.parquet", **options)[1][0]
+    assert (value["array"].tolist(), value["tensor"].tolist(), value["rest"]) == (
+        [[22, 1]],
+        [22.0],
+        (b"x", [None]),
+    )
+    assert (value["image"].mode, value["image"].tobytes()) == ("L", bytes([22, 22]))
+    assert sorted(sum(each.entries.values()) for each in upkeep.datasets(on_disk(tmp_path))) == [2, 4]

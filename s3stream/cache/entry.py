@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -47,6 +49,7 @@ class Names(NamedTuple):
     forms: NDArray[np.uint32]
 
 
+@functools.lru_cache(maxsize=64)
 def form_of(recipe: str) -> int:
     return xxh3_64_intdigest(recipe.encode()) % 0xFFFF_FFFF + 1
 
@@ -90,14 +93,19 @@ def reserve(path: str, body_bytes: int) -> None:
 
 def publish(path: str, key: Key, body: Body) -> None:
     """Fill a reserved file. It makes none, so it cannot bring back one that was evicted meanwhile."""
-    with open(os.open(path, os.O_WRONLY | _CAREFULLY), "wb") as file:
-        file.write(body)
-        file.write(_trailer(key, body))
+    file = os.open(path, os.O_WRONLY | _CAREFULLY)
+    try:
+        for part in (body, _trailer(key, body)):
+            written = os.write(file, part)
+            while written < len(part):
+                written += os.write(file, memoryview(part)[written:])
+    finally:
+        os.close(file)
 
 
 def read(path: str, key: Key, *, writable: bool) -> Body | None:
     """The body, in memory of its own. None if it has not been published."""
-    with open(os.open(path, os.O_RDONLY | _CAREFULLY), "rb", buffering=0) as file:
+    with io.FileIO(os.open(path, os.O_RDONLY | _CAREFULLY)) as file:
         size = os.fstat(file.fileno()).st_size - TRAILER_BYTES
         if size == -TRAILER_BYTES:
             return None
@@ -120,7 +128,7 @@ def read(path: str, key: Key, *, writable: bool) -> Body | None:
 def is_published(path: str) -> bool:
     """Without reading or checking the body."""
     try:
-        with open(os.open(path, os.O_RDONLY | _CAREFULLY), "rb", buffering=0) as file:
+        with io.FileIO(os.open(path, os.O_RDONLY | _CAREFULLY)) as file:
             file.seek(-TRAILER_BYTES, os.SEEK_END)
             return file.read(len(_MAGIC)) == _MAGIC
     except OSError:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from s3stream.cache import entry, eviction, policy, roster
 from s3stream.cache.entry import Key, Marks
@@ -120,27 +120,44 @@ class Tier:
         while waiting and allowance >= 0 and time.monotonic() < ends:
             offer = waiting[0]
             grant = self._choose(offer)
-            if grant and not self._is_reserved(books, grant):
-                cost, is_spare = books.cost(grant.key.name, len(grant.body)), self._is_spare(grant.key.name)
-                is_welcome = cost + EMPTY_BYTES <= limit and not (is_spare and books.progress.crowded)
-                if is_welcome and books.used + cost > limit:
-                    # A little more than is needed, as each step lists a shard.
-                    if eviction.step(
-                        books, limit - cost - limit // 256, None if is_spare else self._is_spare
-                    ):
-                        continue
-                    is_welcome = False
-                if is_welcome and self._reserve(books, grant):
-                    allowance -= cost
-                else:
-                    grant = None
-                    self._refuse(books, limit, cost)
+            place = self._find_place(books, grant, limit) if grant else "none"
+            if place == "later":
+                continue
             waiting.popleft()
-            if grant is None:
+            if grant is None or place == "none":
                 homeless += not self.has(offer.slot) and not self._is_backed(offer.slot)
-            elif offer.replaces or not entry.is_published(self.folder.entry(grant.key.name)):
+            elif (
+                place == "new" or offer.replaces or not entry.is_published(self.folder.entry(grant.key.name))
+            ):
                 grants.append(grant)
+                allowance -= len(grant.body)
         return grants, homeless
+
+    def _find_place(self, books: Books, grant: _Grant, limit: int) -> Literal["new", "old", "later", "none"]:
+        """Reserve a file, find one that is reserved, or take one step towards making room."""
+        name = grant.key.name
+        if self._is_reserved(books, grant):
+            return "old"
+        cost = books.cost(name, len(grant.body))
+        fits = books.used + cost <= limit
+        is_spare = (books.progress.crowded or not fits) and self._is_spare(name)
+        if cost + EMPTY_BYTES > limit:
+            self._complain(f"has room for {in_words(max(limit, 0))}, and skips an entry of {in_words(cost)}")
+        elif is_spare and books.progress.crowded:
+            pass
+        elif fits:
+            try:
+                books.reserve(name, len(grant.body))
+                return "new"
+            except OSError as error:  # A quota, or no inode is left. The turn's other entries still count.
+                self._complain(f"cannot be written ({error.strerror})")
+        # A little more than is needed, as each step lists a shard.
+        elif eviction.step(books, limit - cost - limit // 256, None if is_spare else self._is_spare):
+            return "later"
+        elif limit < _budget(books):
+            self._complain("stops growing, as its disk is nearly full")
+        self.refused_at = time.monotonic()
+        return "none"
 
     def _choose(self, offer: Offer) -> _Grant | None:
         slot = offer.slot
@@ -161,21 +178,6 @@ class Tier:
         books.delete(name, at_most=size)
         books.doubt(name[0])
         return False
-
-    def _reserve(self, books: Books, grant: _Grant) -> bool:
-        try:
-            books.reserve(grant.key.name, len(grant.body))
-        except OSError as error:  # A quota, or no inode is left. The turn's other entries still count.
-            self._complain(f"cannot be written ({error.strerror})")
-            return False
-        return True
-
-    def _refuse(self, books: Books, limit: int, cost: int) -> None:
-        self.refused_at = time.monotonic()
-        if limit < _budget(books):
-            self._complain("stops growing, as its disk is nearly full")
-        elif cost + EMPTY_BYTES > limit:
-            self._complain(f"has a budget of {in_words(limit)}, and skips an entry of {in_words(cost)}")
 
     def _is_backed(self, slot: Slot) -> bool:
         return self._backing is not None and _holds(self._backing, (slot.pixels or slot.data).name)

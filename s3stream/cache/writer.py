@@ -9,7 +9,7 @@ from s3stream.cache.tier import Offer
 
 MAX_QUEUED_BYTES = 64 << 20
 """Per dataset and process."""
-_GATHER_SECONDS = 0.1  # Each turn at the lock costs about a millisecond, so entries go in groups.
+_GATHER_SECONDS = 0.25  # Each turn at the lock costs about a millisecond, so entries go in groups.
 _IDLE_SECONDS = 2.0
 _ROOM_SECONDS = 5.0
 _SETTLE_SECONDS = 0.25

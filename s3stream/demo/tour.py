@@ -13,6 +13,7 @@ import boto3
 import torch
 from torch.utils.data import DataLoader
 
+from s3stream.cache import Cache
 from s3stream.dataset import S3ImageDataset
 from s3stream.demo import pictures, server, training
 from s3stream.index import build_index
@@ -44,7 +45,14 @@ def run(folder: Path | None, say: Say) -> None:
         crop = RandomResizedCrop(training.SIDE, scale=(0.5, 1), flip=True, reduced_decode=True)
         with S3ImageDataset(index, crop, on_error="replace", max_bad=0.5, s3=s3) as dataset:
             _compare(dataset, say)
-            _train(dataset, say)
+        crop = RandomResizedCrop(training.SIDE, scale=(0.5, 1), flip=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            cache = Cache(disk="100MB", dir=scratch, store="pixels")
+            with S3ImageDataset(
+                index, crop, short_side=64, cache=cache, on_error="replace", max_bad=0.5, s3=s3
+            ) as dataset:
+                _cache(dataset, say)
+                _train(dataset, say)
 
 
 def _upload(images: dict[str, bytes], endpoint: str) -> None:
@@ -67,6 +75,16 @@ def _compare(dataset: S3ImageDataset, say: Say) -> None:
     say(f"   s3stream      {batched:6.0f} images/s, {batched / serial:.1f} times as fast (moto limits it)")
 
 
+def _cache(dataset: S3ImageDataset, say: Say) -> None:
+    say('5. With short_side=64 and cache=Cache(disk="100MB"):')
+    for name in ("first epoch", "second epoch"):
+        requests, started = dataset.stats().requests, time.monotonic()
+        rate = sum(len(labels) for _, labels in DataLoader(dataset, batch_size=64)) / (
+            time.monotonic() - started
+        )
+        say(f"   {name:13} {rate:6.0f} images/s, {dataset.stats().requests - requests} GETs")
+
+
 def _images_per_second(counts: Iterable[int]) -> float:
     started, total = time.monotonic(), 0
     for count in counts:
@@ -82,7 +100,7 @@ def _train(dataset: S3ImageDataset, say: Say) -> None:
         if len(dataset.classes) > 1
         else "to spot a tint, as there are no classes to tell apart"
     )
-    say(f"5. Training a small network from S3 {task}:")
+    say(f"6. Training a small network {task}:")
     losses = []
     for loss in training.train(dataset, seconds=20):
         losses.append(loss)
