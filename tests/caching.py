@@ -42,7 +42,9 @@ def epoch(dataset, workers=0, **options):
     loader = DataLoader(dataset, 16, shuffle=True, num_workers=workers, collate_fn=list, **options)
     assert sum(map(len, loader)) == len(dataset)
     after = dataset.stats()
-    return after.requests - after.hedges - before.requests + before.hedges
+    misses = len(dataset) - (after.ram_hits + after.disk_hits - before.ram_hits - before.disk_hits)
+    assert misses <= after.requests - before.requests <= misses + after.hedges - before.hedges
+    return misses
 
 
 def entries(folder):

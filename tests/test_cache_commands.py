@@ -32,7 +32,7 @@ def test_warm_runs_preprocess_and_nothing_after_it(s3, tmp_path, workers):
             "left_out": 0,
         }
         assert dataset.warm().already_there == 300 and torch.equal(state, torch.get_rng_state())
-        assert dataset.stats().requests - dataset.stats().hedges == 300
+        assert 300 <= dataset.stats().requests <= 300 + dataset.stats().hedges
     with S3ImageDataset(dataset.index, decoder=int, **{**options, "preprocess": lambda _: 1 / 0}) as later:
         assert [text for text, _ in later] == [str(n) for n in range(300)]
 

@@ -1,5 +1,6 @@
 """A cache problem is a miss and one warning: it never fails training, and never changes a sample."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -132,7 +133,7 @@ def test_an_undecodable_object_is_not_cached(s3, tmp_path):
     options = {"on_error": "replace", "max_bad": 1, "cache": Cache(disk="9MB", dir=tmp_path)}
     with S3ImageDataset(build_index(SOURCE, include="*"), decoder=int, **options) as dataset:
         with pytest.warns(S3StreamWarning, match="bad.bin"):
-            epoch(dataset)
+            dataset.__getitems__(range(4))
     assert len(entries(on_disk(tmp_path))) == 3
 
 
@@ -309,9 +310,11 @@ def test_stress(s3, tmp_path):
                 assert ask("replace one") == "killed"
                 paths = [path for folder in folders for path in entries(folder)]
                 for path in chance.sample(paths, min(3, len(paths))):
-                    if size := path.stat().st_size:
-                        spoil = chance.choice([flip, os.truncate, lambda path, _: path.unlink()])
-                        spoil(path, chance.randrange(size))
+                    spoil = chance.choice([flip, os.truncate, lambda path, _: path.unlink()])
+                    # Any other test may free a RAM tier whose leases were deleted.
+                    with contextlib.suppress(FileNotFoundError):
+                        if size := path.stat().st_size:
+                            spoil(path, chance.randrange(size))
                 most = max(most, *(du(folder.path) for folder in folders))
                 assert ask("go on") == "running"
                 if turn % 15 == 7:

@@ -89,6 +89,7 @@ def resolve(cache: object) -> Cache | None:
     """The `cache` argument, with the budgets that this machine can bear. None if no tier is left."""
     if cache is None or cache is False:
         return None
+    upkeep.free_unused_ram()
     if cache is True:
         home = folder(None)
         cache = Cache(ram=_ram_ceiling(home, 0.5)[0], disk=0 if room.is_remote(home) else safe_disk(home))
@@ -125,7 +126,6 @@ def _bearable(cache: Cache) -> Cache:
 
 
 def _ram_ceiling(dir: Path, share: float) -> tuple[int, str]:
-    upkeep.free_unused_ram()
     return room.ram_ceiling(_held(Folder.in_ram(dir)), share)
 
 

@@ -57,7 +57,6 @@ class Session:
 
     def join(self) -> None:
         """Mark the dataset as open, until `close`."""
-        upkeep.free_unused_ram()
         for tier in self.tiers:
             with self._forgiving(tier):
                 tier.join()
@@ -122,11 +121,11 @@ class Session:
 
     def _close(self) -> None:
         self._writer.close(_FLUSH_SECONDS)
-        had_ram_lease = self.ram is not None and self.ram.has_lease
+        leased_ram = self.ram.folder if self.ram and self.ram.has_lease else None
         for tier in self.tiers:
             tier.leave()
-        if had_ram_lease:
-            upkeep.free_unused_ram()
+        if leased_ram:
+            upkeep.free_unused_ram(leased_ram)
 
     def _tier(self, folder: Folder, budget: int, backing: Folder | None) -> Tier | None:
         return Tier(folder, budget, self._plan, backing, partial(self._complain, folder)) if budget else None

@@ -77,12 +77,15 @@ def clear(folder: Folder) -> Usage:
     return before
 
 
-def free_unused_ram() -> None:
-    """Of any `dir`: after a crash, the next job of this user may be the only one to come by."""
+def free_unused_ram(own: Folder | None = None) -> None:
+    """Of any `dir`: after a crash, the next job of this user may be the only one to come by.
+
+    A tier that is locked is in use, so only the one that this process has left is waited for.
+    """
     for folder in Folder.all_in_ram():
         try:
             if folder.is_private():
-                _remove_if_unused(folder, patience=2)
+                _remove_if_unused(folder, patience=2 if own and own.path == folder.path else 0.02)
         except OSError:
             log.debug("Could not free a RAM tier", exc_info=True)
 
