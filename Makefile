@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-decoders bench-entries
+.PHONY: demo test lint bench bench-decoders bench-entries bench-feeding
 
 demo: .venv/.demo
 	$(BIN)/s3stream demo $(FOLDER)
@@ -22,6 +22,9 @@ bench-decoders: .venv/.bench
 
 bench-entries: .venv/.bench
 	$(BIN)/python -m benchmarks.entries $(ARGS)
+
+bench-feeding: .venv/.bench
+	$(BIN)/python -m benchmarks.feeding $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -165,6 +165,7 @@ class Contender:
     """It waits for each image in turn, and reads a tenth of the keys."""
     is_warm: bool = False
     """Its cache is filled before the clock starts."""
+    has_our_loader: bool = False
 
 
 CONTENDERS = {
@@ -175,9 +176,16 @@ CONTENDERS = {
     "litdata": Contender("litData StreamingRawDataset, hedged", litdata_raw),
     "s3stream": Contender("s3stream, same transform", ours),
     "s3stream-crop": Contender("s3stream, its own crop", partial(ours, crop=True)),
+    "s3stream-loader": Contender("same transform, our DataLoader", ours, has_our_loader=True),
     "s3stream-fill": Contender("same transform, filling the disk cache", partial(ours, tier="disk")),
     "s3stream-disk": Contender("same transform, bytes from disk", partial(ours, tier="disk"), is_warm=True),
     "s3stream-256": Contender("own crop, `short_side=256`, no cache", _shrunk),
     "s3stream-256-fill": Contender("own crop, filling RAM with pixels", partial(_shrunk, tier="ram")),
     "s3stream-256-ram": Contender("own crop, pixels from RAM", partial(_shrunk, tier="ram"), is_warm=True),
+    "s3stream-256-ram-loader": Contender(
+        "own crop, pixels from RAM, our DataLoader",
+        partial(_shrunk, tier="ram"),
+        is_warm=True,
+        has_our_loader=True,
+    ),
 }

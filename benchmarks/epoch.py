@@ -38,6 +38,12 @@ def main(name: str, job: Job, seed: int, counted: bool) -> None:
         rounds = max(1, job.workers) * job.batch_size  # Whole rounds, so that no worker idles at the end.
         rows = rows[: max(1, round(len(rows) / 10 / rounds)) * rounds]
     loader = DataLoader(dataset, batch_size=job.batch_size, sampler=rows, num_workers=job.workers)
+    if contender.has_our_loader:
+        import s3stream
+
+        # Its workers end with the epoch, like everyone else's.
+        options = {"shuffle": True, "seed": seed, "num_workers": job.workers, "persistent_workers": False}
+        loader = s3stream.DataLoader(dataset, job.batch_size, **options)
     cpu, started = _cpu_seconds(), time.perf_counter()
     images, first_batch = 0, 0.0
     for batch, _ in loader:

@@ -129,7 +129,11 @@ def main() -> None:
             for name in [*runs][turn:] + [*runs][:turn]:
                 runs[name].append(run_epoch(name, job, repeat, counted=not arguments.bucket))
                 print(f"{repeat + 1}/{arguments.repeats} {name}: {runs[name][-1]}", file=sys.stderr)
-    print(report.write(runs, f"{setting}, median of {arguments.repeats}", arguments.out))
+    print(
+        report.write(
+            runs, f"{setting}, median of {arguments.repeats}", arguments.latency_ms >= 150, arguments.out
+        )
+    )
 
 
 if __name__ == "__main__":

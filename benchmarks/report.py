@@ -19,11 +19,14 @@ TARGETS = [
     ("s3stream", "litdata", 1.1),
     ("s3stream", "connector", 7),
     ("s3stream-crop", "local", 1.15),
+    ("s3stream-loader", "local", 0.9),
     ("s3stream-256-ram", "local", 4),
     ("s3stream-disk", "local", 0.95),
     ("s3stream-fill", "s3stream", 0.9),
     ("s3stream-256-fill", "s3stream-256", 0.9),
 ]
+FAR_TARGETS = [("s3stream-loader", "local", 0.85)]
+"""From 150 ms on."""
 MOST_REQUESTS = 1.05
 _PACKAGES = {"torch", "torchvision", "pillow", "boto3", "s3fs", "s3torchconnector", "litdata", "simplejpeg"}
 
@@ -39,13 +42,24 @@ class Run(NamedTuple):
         return f"{self.images_per_second:.0f} images/s, {self.cpu_ms:.2f} ms of CPU each"
 
 
-def write(runs: dict[str, list[Run]], setting: str, folder: Path) -> str:
+def write(runs: dict[str, list[Run]], setting: str, is_far: bool, folder: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     middle = {
         name: Run(*(None if None in figures else median(figures) for figures in zip(*each, strict=True)))
         for name, each in runs.items()
     }
-    text = "\n".join([f"{setting}.", "", *_table(runs, middle), "", *_targets(middle), "", _machine(), ""])
+    text = "\n".join(
+        [
+            f"{setting}.",
+            "",
+            *_table(runs, middle),
+            "",
+            *_targets(middle, FAR_TARGETS if is_far else TARGETS),
+            "",
+            _machine(),
+            "",
+        ]
+    )
     (folder / "loading.md").write_text(text, encoding="utf-8")
     raw = {name: [run._asdict() for run in each] for name, each in runs.items()}
     (folder / "loading.json").write_text(json.dumps({"setting": setting, "runs": raw}, indent=1))
@@ -79,9 +93,9 @@ def _table(runs: dict[str, list[Run]], middle: dict[str, Run]) -> list[str]:
     return lines
 
 
-def _targets(middle: dict[str, Run]) -> list[str]:
+def _targets(middle: dict[str, Run], targets: list[tuple[str, str, float]]) -> list[str]:
     rows = []
-    for ours, peer, least in TARGETS:
+    for ours, peer, least in targets:
         if ours in middle and peer in middle:
             ratio = middle[ours].images_per_second / middle[peer].images_per_second
             what = f"{CONTENDERS[ours].title}, against {CONTENDERS[peer].title}"

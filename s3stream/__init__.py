@@ -5,17 +5,32 @@ from typing import TYPE_CHECKING
 
 from s3stream.errors import S3StreamError, S3StreamWarning
 
-__all__ = ["Cache", "Index", "S3ImageDataset", "S3Options", "S3StreamError", "S3StreamWarning", "build_index"]
+__all__ = [
+    "Cache",
+    "DataLoader",
+    "GPUPrefetcher",
+    "Index",
+    "S3ImageDataset",
+    "S3Options",
+    "S3StreamError",
+    "S3StreamWarning",
+    "Sampler",
+    "build_index",
+]
 
 if TYPE_CHECKING:
     from s3stream.cache import Cache
     from s3stream.dataset import S3ImageDataset
     from s3stream.index import Index, build_index
+    from s3stream.loading import DataLoader, GPUPrefetcher, Sampler
     from s3stream.store import S3Options
 else:
     # Imported on first use, so that the command line starts without torch.
     _HOMES = {
         "Cache": "cache",
+        "DataLoader": "loading",
+        "GPUPrefetcher": "loading",
+        "Sampler": "loading",
         "Index": "index",
         "S3ImageDataset": "dataset",
         "S3Options": "store",

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -80,12 +81,18 @@ class Reader:
 
     def __init__(self, rows: Rows, stores: Mapping[str, Store], cache: Session | None) -> None:
         self._rows, self._stores, self._cache = rows, stores, cache
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        # Apart from that lock, under which the cache is read: a slow disk must not hold up the network.
+        self._arrival = threading.Condition()
+        self._arrivals = 0
         self._queued: OrderedDict[int, int] = OrderedDict()
         """Rows that wait for room, each with its `hint`."""
         self._fetches: dict[int, _Fetch] = {}
         self._due: Counter[int] = Counter()
         """How many more times the open batches will take each row. Other fetches are mere hints."""
+        self._awaited: set[_Fetch] = set()
+        self.seconds_waited = 0.0
+        """For objects, with nothing to decode meanwhile."""
         self._held_bytes = self._decoded_bytes = 0
         self._hints_given = self._hints_reached = 0
         """Once a row of a later `prefetch` is taken, what is left of earlier ones is probably forgotten."""
@@ -94,7 +101,7 @@ class Reader:
         return row in self._fetches or row in self._queued
 
     def prefetch(self, rows: Iterable[int]) -> None:
-        with self._changed:
+        with self._lock:
             self._hints_given += 1
             for row in rows:
                 if self._is_under_way(row):
@@ -107,7 +114,7 @@ class Reader:
     def batch(self, rows: list[int]) -> Iterator[None]:
         """Fetch `rows`, before any hint. What is not taken within the block is cancelled."""
         try:
-            with self._changed:
+            with self._lock:
                 for row in reversed(rows):
                     if not self._is_under_way(row):
                         self._queued.setdefault(row, 0)
@@ -118,13 +125,13 @@ class Reader:
             if self._cache:
                 self._cache.settle()
         finally:
-            with self._changed:
+            with self._lock:
                 for row in rows:
                     if self._due.pop(row, None):
                         self._discard(row)
 
     def take(self, row: int, decoding: Decoding) -> Any:
-        with self._changed:
+        with self._lock:
             hint = self._queued.pop(row, 0)
             fetch = self._remove(row) if self._is_under_way(row) else self._start(row, hint)
             self._hints_reached = max(self._hints_reached, fetch.hint)
@@ -142,18 +149,23 @@ class Reader:
         # A good object can be spoilt on its way, so it gets a second chance before it is called corrupt.
         return self._result(row, self._request(row, fetch.slot), decoding)
 
-    def close(self) -> None:
-        with self._changed:
+    def drop_requests(self, *, awaited_too: bool = False) -> None:
+        with self._lock:
             self._queued.clear()
             for row in list(self._fetches):
                 self._discard(row)
+            for fetch in list(self._awaited) if awaited_too else ():
+                fetch.body.cancel()
+
+    def close(self) -> None:
+        self.drop_requests()
         for store in self._stores.values():
             store.close()
 
     def _result(self, row: int, fetch: _Fetch, decoding: Decoding) -> Any:
         self._wait(fetch, decoding)
         if row in self._due:
-            with self._changed:  # Again in this batch: the bytes are shared, the decoded object is not.
+            with self._lock:  # Again in this batch: the bytes are shared, the decoded object is not.
                 if not self.expects(row):
                     self._add(row, _Fetch(fetch.body, fetch.slot))
         if fetch.decoded and fetch.decoded.by == decoding.base:
@@ -172,7 +184,7 @@ class Reader:
             return decode(fetch.body.result())
         if fetch.body is not _CACHED:
             value = decode(fetch.body.result())
-            cache.keep(slot, fetch.body.result(), packing and packing.pack(value))
+            cache.keep(slot, fetch.body.result(), packing and partial(packing.pack, value))
             return value
         hit = cache.read(slot)
         if hit is None:
@@ -184,7 +196,7 @@ class Reader:
     def _doubt_the_cache(self) -> None:
         """Where one entry is bad, many may be. Found in their turns, they would be fetched one by one."""
         assert self._cache is not None
-        with self._changed:
+        with self._lock:
             for row in self._due:
                 fetch = self._fetches.get(row)
                 if fetch and fetch.body is _CACHED and fetch.slot and not (fetch.decoded or fetch.checked):
@@ -194,15 +206,24 @@ class Reader:
 
     def _wait(self, fetch: _Fetch, decoding: Decoding) -> None:
         try:
-            while not fetch.body.done():
-                with self._changed:
+            while True:
+                seen = self._arrivals
+                if fetch.body.done():
+                    break
+                with self._lock:
+                    self._awaited.add(fetch)
                     arrived = self._next_to_decode() if decoding.base else None
-                    if arrived is None and not fetch.body.done():
-                        self._changed.wait(timeout=1)  # Windows delivers Ctrl-C only between waits.
                 if arrived is not None:
                     self._decode_ahead(*arrived, decoding)
+                    continue
+                started = time.perf_counter()
+                with self._arrival:
+                    if self._arrivals == seen:
+                        self._arrival.wait(timeout=1)  # Windows delivers Ctrl-C only between waits.
+                self.seconds_waited += time.perf_counter() - started
             fetch.body.result()
         finally:
+            self._awaited.discard(fetch)
             fetch.body.cancel()
 
     def _next_to_decode(self) -> tuple[int, _Fetch] | None:
@@ -222,7 +243,7 @@ class Reader:
         except (DecodeError, _Unusable):
             return  # It comes up again in the row's turn.
         decoded = _Decoded(decoding.base, value, max(_weigh(value), self._rows.size(row)))
-        with self._changed:
+        with self._lock:
             if self._fetches.get(row) is fetch:
                 fetch.decoded = decoded
                 self._decoded_bytes += decoded.weight
@@ -272,10 +293,11 @@ class Reader:
         self._held_bytes += self._room_for(row)
 
     def _arrived(self, owner: weakref.ref[_Fetch], body: Future[bytes]) -> None:
-        with self._changed:
-            if fetch := owner():
-                fetch.ready = not body.cancelled() and body.exception() is None
-            self._changed.notify_all()
+        if fetch := owner():
+            fetch.ready = not body.cancelled() and body.exception() is None
+        with self._arrival:
+            self._arrivals += 1
+            self._arrival.notify_all()
 
     def _remove(self, row: int) -> _Fetch:
         fetch = self._fetches.pop(row)

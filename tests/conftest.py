@@ -33,6 +33,7 @@ def _away_from_aws(tmp_path_factory):
             AWS_ACCESS_KEY_ID=ACCESS_KEY,
             AWS_SECRET_ACCESS_KEY=SECRET_KEY,
             AWS_ENDPOINT_URL="http://127.0.0.1:1",  # So that no slip in a test can reach AWS.
+            OMP_NUM_THREADS="1",  # Tests run side by side, and spinning threads would slow them all.
             XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")),
         )
         yield

@@ -68,7 +68,7 @@ def test_warm_info_and_clear(s3, tmp_path):
     assert (done.returncode, done.stderr.count("\n")) == (
         1,
         1,
-    ) and "undecodable: cat/bad\\x1b.jpg" in done.stderr
+    ) and "undecodable (1): cat/bad\\x1b.jpg" in done.stderr
 
     cache = Cache(ram="9MB", disk="9MB", dir=dir)
     with S3ImageDataset(index, short_side=20, mode="L", exif_transpose=True, cache=cache) as running:
@@ -119,10 +119,24 @@ def test_warm_shows_a_bar_and_carries_on_after_ctrl_c(s3, tmp_path):
     assert (done.returncode, done.stderr) == (0, "") and "144 added, 256 already there" in done.stdout
 
 
-def test_a_wrong_budget_is_one_line(tmp_path):
-    done = cli("cache", "warm", "index", "--disk", "16 gigs", "--dir", tmp_path)
-    assert (
-        done.returncode == 1
-        and done.stderr.startswith("Error: --disk must be")
-        and done.stderr.count("\n") == 1
-    )
+def test_what_cannot_be_warmed_is_one_line(tmp_path):
+    (tmp_path / "file").touch()
+    for disk, dir, said in [
+        ("16 gigs", "", "must be"),
+        ("200", "", "holds nothing"),
+        ("1GB", "file", "Cannot use"),
+    ]:
+        done = cli("cache", "warm", "index", "--disk", disk, "--dir", tmp_path / dir)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1) and said in done.stderr
+
+
+def test_warm_says_what_it_evicted_and_keeps_bytes_where_pixels_would_not_fit(s3, tmp_path):
+    with cached(upload(s3, 10, "old/"), Cache(disk="9MB", dir=tmp_path)) as old:
+        old.warm()
+    s3.put(class_folders(30))
+    build_index(SOURCE, tmp_path / "index")
+    said = cli(
+        "cache", "warm", tmp_path / "index", "--dir", tmp_path, "--disk", "1MB", "--short-side", 256
+    ).stdout
+    assert "30 of 30" in said and "The pixels would not fit" in said and "older entries made way" in said
+    assert "are left of datasets being evicted" in cli("cache", "info", "--dir", tmp_path).stdout

@@ -153,7 +153,9 @@ def test_an_idle_dataset_is_open_again_once_the_deleted_folder_is_back(s3, tmp_p
     with cached(upload(s3, 2, "val/"), cache):
         shutil.rmtree(on_disk(tmp_path).path)
         with cached(upload(s3, 2), cache):
-            wait_until(lambda: [each.is_open for each in upkeep.datasets(on_disk(tmp_path))] == [True, True])
+            wait_until(
+                lambda: [each.is_open for each in upkeep.datasets(on_disk(tmp_path))[0]] == [True, True]
+            )
 
 
 def test_a_dir_that_is_a_file(s3, tmp_path):
@@ -330,3 +332,28 @@ def test_stress(s3, tmp_path):
         warnings.simplefilter("ignore", S3StreamWarning)
         assert [epoch(dataset) for _ in range(3)][-1] <= 22  # No room has leaked.
     assert not folders[1].path.exists()
+
+
+def test_a_disk_that_is_full_from_the_start(s3, tmp_path):
+    upload(s3, 5).save(tmp_path / "index")
+    (tmp_path / "disk").mkdir()
+    program = """
+import threading
+open(sys.argv[2] + "/other", "wb").write(bytes(9_900_000))
+with cached(sys.argv[1], Cache(disk="1GB", dir=sys.argv[2])) as dataset:
+    print(epoch(dataset), epoch(dataset))
+print(threading.active_count())
+"""
+    disk = tmp_path / "disk"
+    printed, warned = with_small_mount(disk, "size=10000000", OPENING + program, tmp_path / "index", disk)
+    assert printed.split() == ["5", "5", "1"] and "nearly full" in warned
+
+
+def test_a_file_in_the_wrong_shard_is_left_alone(s3, tmp_path):
+    cache = Cache(disk=10 * ENTRY + OVERHEAD, dir=tmp_path)
+    with cached(upload(s3, 10, "old/"), cache) as old:
+        epoch(old)
+    shard = entries(on_disk(tmp_path))[0].parent
+    (stray := shard / ("f" * 32)).touch()
+    with cached(upload(s3, 10), cache) as new:
+        assert [epoch(new), epoch(new)] == [10, 0] and stray.exists()

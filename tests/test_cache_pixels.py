@@ -16,7 +16,7 @@ from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index
 from s3stream.errors import UsageError
 from s3stream.images import packing
 from s3stream.transforms import CenterCrop, RandomResizedCrop
-from tests.caching import epoch
+from tests.caching import ENTRY, OVERHEAD, cached, epoch, upload
 from tests.data import SOURCE, class_folders, dataset_of, encode, picture
 
 
@@ -226,7 +226,7 @@ def test_auto_pays_no_get_for_a_wrong_guess_at_the_shape(s3, tmp_path):
 def test_auto_pays_no_get_for_a_preprocess_that_swells(s3, tmp_path):
     swell = {"preprocess": transforms.ToTensor(), "preprocess_key": "floats"}
     with S3ImageDataset(photos(s3, 30, (160, 120)), cache=Cache(ram="2MB", dir=tmp_path), **swell) as dataset:
-        assert [epoch(dataset), epoch(dataset)] == [30, 0] and "pixels of up to" in repr(dataset)
+        assert [epoch(dataset), epoch(dataset)] == [30, 0] and "take at most" in repr(dataset)
 
 
 def test_auto_leaves_room_for_a_dataset_that_is_opened_later(s3, tmp_path):
@@ -306,3 +306,38 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | s
 )
 def test_whatever_is_packed_comes_back_the_same(value):
     assert facts(packing.unpack(memoryview(bytearray(packing.pack(value))))) == facts(value)
+
+
+def test_an_image_with_several_frames_keeps_them(s3, tmp_path):
+    pages = encode(picture(0), "TIFF", save_all=True, append_images=[picture(1), picture(2)])
+    cache = Cache(disk="9MB", dir=tmp_path, store="pixels")
+    with dataset_of(s3, {"c/0.tif": pages}, mode=None, cache=cache) as dataset:
+        with pytest.warns(S3StreamWarning, match="cannot keep"):
+            assert [dataset[0][0].n_frames for _ in range(2)] == [3, 3]
+
+
+def test_auto_pays_no_get_for_two_recipes_of_the_same_objects(s3, tmp_path):
+    index = upload(s3, 30)
+    options = {"decoder": bytes, "preprocess": lambda data: data[:80_000]}
+    cache = Cache(disk=31 * ENTRY + OVERHEAD, dir=tmp_path)
+    with cached(index, cache, preprocess_key="a", **options) as one:
+        with cached(index, cache, preprocess_key="b", **options) as other:
+            assert [epoch(each) for each in (one, other, one, other)] == [30, 0, 0, 0]
+
+
+def test_pixels_take_the_place_of_their_bytes_where_both_do_not_fit(s3, tmp_path):
+    index, calls = upload(s3, 30), []
+    cache = Cache(disk=34 * ENTRY + OVERHEAD, dir=tmp_path)
+    with cached(index, cache) as dataset:
+        epoch(dataset)
+    with cached(
+        index, cache, preprocess=lambda n: calls.append(n) or bytes(90_000), preprocess_key="a"
+    ) as dataset:
+        assert dataset.warm().added == 30
+        assert [epoch(dataset), len(calls)] == [0, 30]
+
+
+def test_warming_ends_for_pixels_that_will_never_fit(s3, tmp_path):
+    swell = {"preprocess": lambda _: bytes(900_000), "preprocess_key": "a"}
+    with cached(upload(s3, 10), Cache(disk="2MB", dir=tmp_path), **swell) as dataset:
+        assert [dataset.warm().added, dataset.warm().added] == [10, 0]

@@ -1,5 +1,6 @@
 """Budgets, sharing, and what is kept when there is not room for everything."""
 
+import logging
 import os
 import pickle
 import shutil
@@ -302,4 +303,34 @@ def test_a_cache_in_format_1_still_opens_whole(tmp_path, monkeypatch):
         (b"x", [None]),
     )
     assert (value["image"].mode, value["image"].tobytes()) == ("L", bytes([22, 22]))
-    assert sorted(sum(each.entries.values()) for each in upkeep.datasets(on_disk(tmp_path))) == [2, 4]
+    assert sorted(
+        sum(form.entries for form in each.forms) for each in upkeep.datasets(on_disk(tmp_path))[0]
+    ) == [2, 4]
+
+
+def test_a_pickled_dataset_holds_ram_between_epochs_and_a_closed_one_says_that_it_does_not(
+    s3, tmp_path, capfd
+):
+    with cached(upload(s3, 20), Cache(ram="9MB", dir=tmp_path)) as original:
+        pickled = pickle.dumps(original)
+    with pickle.loads(pickled) as copy:
+        assert [epoch(copy, 2), epoch(copy, 2)] == [20, 0]
+    epoch(
+        original,
+        1,
+        worker_init_fn=lambda _: logging.getLogger("s3stream").addHandler(logging.StreamHandler()),
+    )
+    assert "the dataset was closed" in capfd.readouterr().err
+
+
+def test_a_cache_with_no_budget_warns(s3, tmp_path):
+    with pytest.warns(S3StreamWarning, match="no budget"):
+        assert epoch(cached(upload(s3, 1), Cache(dir=tmp_path))) == 1
+
+
+def test_a_full_cache_takes_entries_again_as_soon_as_a_dataset_closes(s3, tmp_path):
+    cache = Cache(disk=room_for(10), dir=tmp_path)
+    with cached(upload(s3, 10, "val/"), cache) as val, cached(upload(s3, 10), cache) as train:
+        assert [epoch(val), epoch(train), epoch(train)] == [10, 10, 10]
+        val.close()
+        assert [epoch(train), epoch(train)] == [10, 0]

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import multiprocessing.context
 import multiprocessing.util
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 from s3stream.cache import room, upkeep
 from s3stream.cache.folder import Folder
@@ -21,7 +23,7 @@ from s3stream.stats import Ledger
 
 log = logging.getLogger("s3stream")
 
-_SMALLEST_BUDGET = 32 << 10  # An empty tier's own files take half of it.
+SMALLEST_BUDGET = 32 << 10  # An empty tier's own files take half of it.
 
 
 class DatasetCache:
@@ -55,13 +57,23 @@ class DatasetCache:
         for name, budget in (("ram", self._cache.ram), ("disk", self._cache.disk)):
             if budget:
                 tier = session and getattr(session, name)
-                surplus = tier.surplus_now() if tier else self._plan.surplus_alone(budget)
+                outlook = tier.outlook_now() if tier else self._plan.outlook_alone(budget)
                 where = "of RAM" if name == "ram" else "of disk"
-                parts.append((self._plan.form_in_words(surplus), f"in {in_words(budget)} {where}"))
+                parts.append((self._plan.form_in_words(outlook), f"in {in_words(budget)} {where}"))
         text = ", ".join(" ".join(part) for part in parts)
         if len(parts) == 2 and parts[0][0] == "bytes" and self.keeps_pixels:
             text += " (decoded copies where RAM has room to spare)"
         return text
+
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        return vars(self), multiprocessing.context.get_spawning_popen() is not None
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        """A copy is open like a new dataset, unless it goes to a child, whose parent holds the lease."""
+        attributes, is_for_child = state
+        vars(self).update(attributes)
+        if not is_for_child:
+            self.open(in_worker=False)
 
     def _join(self) -> Session:
         session = Session(self._cache, self._plan, self._ledger)
@@ -99,7 +111,7 @@ def resolve(cache: object) -> Cache | None:
         raise UsageError(f'cache must be True, None or a Cache, such as Cache(ram="16GB"), not {cache!r}.')
     else:
         cache = _bearable(cache)
-    ram, disk = (budget if budget >= _SMALLEST_BUDGET else 0 for budget in (cache.ram, cache.disk))
+    ram, disk = (budget if budget >= SMALLEST_BUDGET else 0 for budget in (cache.ram, cache.disk))
     return Cache(ram=ram, disk=disk, dir=cache.dir, store=cache.store) if ram or disk else None
 
 
@@ -114,7 +126,10 @@ def safe_disk(dir: Path) -> int:
 
 def _bearable(cache: Cache) -> Cache:
     ceiling, limit = _ram_ceiling(cache.dir, 0.8) if cache.ram else (0, "")
-    if tiny := [budget for budget in (cache.ram, cache.disk) if 0 < budget < _SMALLEST_BUDGET]:
+    if not cache.ram and not cache.disk:
+        message = "The Cache has no budget, so nothing is cached. Give it ram= or disk=, or pass cache=None."
+        warnings.warn(message, S3StreamWarning, stacklevel=4)
+    elif tiny := [budget for budget in (cache.ram, cache.disk) if 0 < budget < SMALLEST_BUDGET]:
         message = f'A cache budget of {tiny[0]:,} bytes holds nothing. Give it a unit, as in "{tiny[0]}GB".'
         warnings.warn(message, S3StreamWarning, stacklevel=4)
     elif cache.ram > ceiling:

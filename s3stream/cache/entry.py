@@ -74,9 +74,9 @@ def parse(names: Sequence[str]) -> Names:
     return Names(fields["f0"].astype(np.uint64), fields["f1"].astype(np.uint32))
 
 
-def as_bytes(name: str) -> str:
-    """The name of the same object in the form `BYTES`."""
-    return f"{name[:16]}{BYTES:08x}{name[24:]}"
+def in_form(name: str, form: int) -> str:
+    """The name of the same object in another form."""
+    return f"{name[:16]}{form:08x}{name[24:]}"
 
 
 def reserve(path: str, body_bytes: int) -> None:

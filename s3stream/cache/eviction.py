@@ -21,8 +21,9 @@ def step(books: Books, down_to: int, is_spare: Callable[[str], bool] | None) -> 
     if progress.doubted:
         books.count(progress.doubted[0])
     elif progress.swept < len(SHARDS):
-        finished = _delete(books, _unwanted(books, SHARDS[progress.swept]), down_to)
-        progress.swept += finished
+        swept = progress.swept
+        if _delete(books, _unwanted(books, SHARDS[swept]), down_to):
+            progress.swept = swept + 1
     elif books.closed:
         books.delete_roster(books.closed[-1])
     elif is_spare and progress.thinned < len(SHARDS):
@@ -40,10 +41,12 @@ def _unwanted(books: Books, shard: str) -> Iterable[str]:
         books.doubt(shard)
     if not names:
         return names
-    opened, closed = (
-        [roster.members(books.folder.roster(name), shard) for name in group]
-        for group in (books.opened, books.closed)
-    )
+    members = {
+        name: roster.members(books.folder.roster(name), shard) for name in {*books.opened, *books.rosters}
+    }
+    opened, closed = ([members[name] for name in group] for group in (books.opened, books.closed))
+    for name in [name for name in books.rosters if members[name].forms is None]:
+        books.delete_roster(name)  # It is damaged. If it is open, its dataset writes it again.
     return itertools.compress(names, policy.unwanted(entry.parse(names), opened, closed))
 
 

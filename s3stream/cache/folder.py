@@ -65,7 +65,9 @@ class Folder:
                 return [
                     file.name
                     for file in files
-                    if entry.NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False)
+                    if entry.NAME.fullmatch(file.name)
+                    and file.name[0] == shard
+                    and file.is_file(follow_symlinks=False)
                 ]
         except (FileNotFoundError, NotADirectoryError):
             return []
@@ -81,11 +83,18 @@ class Folder:
     @contextlib.contextmanager
     def locked(self, patience: float = PATIENCE_SECONDS) -> Iterator[Books]:
         """Makes the folder if need be. Raises OSError, which covers a lock that is not given up in time."""
-        self._make()
-        with (
-            self._lock.acquire(timeout=patience, poll_interval=0.003),
-            open(os.open(self.path / _BOOKS, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file,
-        ):
+        with contextlib.ExitStack() as stack:
+            for tries_left in (2, 1, 0):  # Another job may free a RAM tier just as we come to it.
+                try:
+                    self._make()
+                    stack.enter_context(self._lock.acquire(timeout=patience, poll_interval=0.003))
+                    opened = os.open(self.path / _BOOKS, os.O_RDWR | os.O_CREAT, 0o600)
+                    break
+                except FileNotFoundError:
+                    stack.close()
+                    if not tries_left:
+                        raise
+            file = stack.enter_context(open(opened, "r+b", buffering=0))
             books = Books(self, file)
             try:
                 yield books
@@ -111,7 +120,7 @@ class Folder:
                 if parent.parent.stat().st_mode & 0o1002 == 0o1002:
                     parent.chmod(0o1777)
             self.path.mkdir(mode=0o700, exist_ok=True)
-            if not self.is_private():
+            if not self.is_private() and os.path.lexists(self.path):
                 raise PermissionError(0, "it is a link, or belongs to another user")
         if _USER is not None and self.path.stat().st_mode & 0o077:
             self.path.chmod(0o700)

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from s3stream.cache import entry, policy
+from s3stream.cache import entry, policy, roster
 from s3stream.cache.entry import Key, Marks
-from s3stream.cache.options import Form
+from s3stream.cache.options import Form, in_words
 from s3stream.cache.roster import Roster
 
 
@@ -62,10 +61,11 @@ class Plan:
             self.demand = policy.Demand(len(sizes) * policy.footprint(self._typical), len(sizes))
         else:
             self.demand = policy.demand(sizes, self._typical)
-        forms = {entry.form_of(self.pixels.recipe): self.pixels.description} if self.pixels else {}
+        self.form = entry.form_of(self.pixels.recipe) if self.pixels else entry.BYTES
+        forms = {self.form: self.pixels.description} if self.pixels else {}
         if store != "pixels":
             forms[entry.BYTES] = "bytes"
-        name = xxhash.xxh3_128_hexdigest(f"{objects.fingerprint()} {sorted(forms)}".encode())
+        name = roster.name_of(objects.fingerprint(), list(forms))
         self.roster = Roster(name, objects.title, forms, len(sizes), self._marks)
 
     def slot(self, row: int) -> Slot | None:
@@ -76,22 +76,23 @@ class Plan:
         pixels = self.pixels and entry.key_of(address, etag, size, self.pixels.recipe)
         return Slot(pixels, entry.key_of(address, etag, size), size)
 
-    def surplus_alone(self, budget: int) -> int:
-        return policy.surplus(budget, [self.demand])
+    def outlook_alone(self, budget: int) -> policy.Outlook:
+        return policy.Outlook(policy.surplus(budget, [self.demand]), recipes=1)
 
-    def room_for_pixels(self, size: int, surplus: int) -> float:
+    def room_for_pixels(self, size: int, outlook: policy.Outlook) -> float:
         if self.pixels is None:
             return -math.inf
-        return math.inf if self._store == "pixels" else policy.room_for_pixels(size, self._typical, surplus)
+        return math.inf if self._store == "pixels" else policy.room_for_pixels(size, self._typical, outlook)
 
-    def form_in_words(self, surplus: int) -> str:
+    def form_in_words(self, outlook: policy.Outlook) -> str:
         """For the usual row."""
-        room = self.room_for_pixels(self._usual_size, surplus)
+        room = self.room_for_pixels(self._usual_size, outlook)
         if room < 0:
             return "bytes"
-        return (
-            "pixels" if self._typical or room == math.inf else f"pixels of up to {room / 1000:,.0f} kB each"
-        )
+        # Nothing is known of a `preprocess`'s results, so a limit that they might meet is named.
+        if self._typical or room > max(100 * self._usual_size, 10**7):
+            return "pixels"
+        return f"pixels (where a sample's take at most {in_words(int(room))})"
 
     def _marks(self) -> Marks:
         marks, filled = np.empty(self.roster.rows, np.uint64), 0

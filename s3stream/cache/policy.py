@@ -26,6 +26,14 @@ class Demand(NamedTuple):
     rows: int
 
 
+class Outlook(NamedTuple):
+    """What the open datasets leave each other in a tier."""
+
+    surplus: int
+    recipes: int
+    """How many different forms they read. Each may keep its own pixels of one object."""
+
+
 def footprint(body_bytes: int) -> int:
     return -(-(body_bytes + TRAILER_BYTES) // BLOCK) * BLOCK
 
@@ -42,14 +50,15 @@ def surplus(budget: int, demands: Iterable[Demand]) -> int:
     return (budget - size) // max(rows, 1) - _BYTES_PER_ROW
 
 
-def room_for_pixels(size: int, typical_pixels: int, surplus: int) -> float:
+def room_for_pixels(size: int, typical_pixels: int, outlook: Outlook) -> float:
     """The most that the pixels of an object of `size` may take, so that no other row is left without a place.
 
     An image's shape is unknown until it has been fetched, so no estimate could promise that.
     """
-    if surplus >= 0:
-        return footprint(max(size, typical_pixels)) + surplus
-    return footprint(size) if size >= typical_pixels else -math.inf
+    if outlook.surplus >= 0:
+        return footprint(max(size, typical_pixels)) + outlook.surplus
+    recipes = max(outlook.recipes, 1)
+    return footprint(size) // recipes if size >= typical_pixels * recipes else -math.inf
 
 
 def unwanted(names: Names, opened: Sequence[Members], closed: Sequence[Members]) -> Mask:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from s3stream.cache.entry import Marks
 
@@ -44,6 +44,15 @@ class Header(NamedTuple):
     """Where each shard's marks begin, and the last one's end, in bytes. Empty without marks."""
 
 
+def name_of(objects: str, forms: list[int]) -> str:
+    return "".join(xxhash.xxh3_64_hexdigest(part.encode()) for part in (objects, repr(sorted(forms))))
+
+
+def forms_in(name: str) -> str:
+    """Equal for rosters with the same forms."""
+    return name[16:]
+
+
 def write(path: Path, roster: Roster, marks: Marks | None) -> None:
     ends = [] if marks is None else [0, *np.bincount((marks >> np.uint64(60)).astype(int), minlength=16)]
     counts = np.cumsum(ends).tolist()
@@ -59,7 +68,7 @@ def write(path: Path, roster: Roster, marks: Marks | None) -> None:
 
 
 def header_of(path: Path) -> Header | None:
-    """None if it is gone. A damaged one is deleted, so that its dataset writes it again."""
+    """None if it is gone or damaged; and, without the lock, while it is being written."""
     try:
         with open(path, "rb") as file:
             line = file.readline(1 << 20)
@@ -70,12 +79,8 @@ def header_of(path: Path) -> Header | None:
             raise ValueError("cut short")
         forms = {int(form): str(description) for form, description in said["forms"].items()}
         return Header(str(said["title"]), forms, int(said["rows"]), starts)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        with contextlib.suppress(OSError):
-            path.unlink()
-    except OSError:
-        pass
-    return None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
 
 
 def members(path: Path, shard: str) -> Members:

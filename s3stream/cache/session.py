@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from filelock import Timeout
 
-from s3stream.cache import entry, upkeep
+from s3stream.cache import entry, policy, upkeep
 from s3stream.cache.entry import Body
 from s3stream.cache.folder import Folder
 from s3stream.cache.options import Cache
@@ -48,6 +48,10 @@ class Session:
         """Objects that this process fetched and found no room for."""
         self.disk = self._tier(Folder.on_disk(cache.dir), cache.disk, None)
         self.ram = self._tier(Folder.in_ram(cache.dir), cache.ram, self.disk.folder if self.disk else None)
+        if self.ram:
+            self.ram.is_freed_with_its_users = True
+        self._smallest_pixels = 0
+        """Of those that this process has packed."""
         self.tiers = [tier for tier in (self.ram, self.disk) if tier]
         self._trusted: list[Tier] = []
         self._check_ownership()
@@ -83,7 +87,7 @@ class Session:
             except FileNotFoundError:
                 continue
             except (entry.Damaged, OSError) as error:
-                damaged, cause = True, "is damaged" if isinstance(error, entry.Damaged) else error.strerror
+                damaged, cause = True, "it is damaged" if isinstance(error, entry.Damaged) else error.strerror
                 self._complain(tier.folder, f"has an entry that cannot be used ({cause}), and replaces it")
                 continue
             if body is not None:
@@ -98,9 +102,13 @@ class Session:
             pixels, data = (body, None) if hit.is_pixels else (pack and pack(), body)
             self._add(Offer(slot, pixels, data, hit.after_damage))
 
-    def keep(self, slot: Slot, data: bytes, pixels: bytes | None) -> None:
+    def keep(self, slot: Slot, data: bytes, pack: Callable[[], bytes | None] | None) -> None:
         """What has come from the store, and has been decoded."""
-        self._add(Offer(slot, pixels, data, True))
+        least = min(len(data), self._smallest_pixels) if pack else len(data)
+        if all(tier.is_too_full_for(least) and not tier.has(slot) for tier in self.tiers):
+            self.homeless += 1
+        else:
+            self._add(Offer(slot, pack and pack(), data, True))
 
     def is_warm(self, slot: Slot) -> bool:
         """Reading the row would add nothing to the cache."""
@@ -137,11 +145,14 @@ class Session:
     def _would_gain(self, tier: Tier, slot: Slot, hit: Hit) -> bool:
         if time.monotonic() < tier.refused_at + _SECONDS_TAKEN_FOR_FULL:
             return False
-        if not hit.is_pixels and self._plan.room_for_pixels(slot.size, tier.surplus) > 0:
+        if not hit.is_pixels and self._plan.room_for_pixels(slot.size, tier.outlook) > self._smallest_pixels:
             return True
         return tier is not hit.tier and (tier is self.ram or not tier.has(slot))
 
     def _add(self, offer: Offer) -> None:
+        if offer.pixels is not None:
+            size = policy.footprint(len(offer.pixels)) - policy.BLOCK + 1
+            self._smallest_pixels = min(self._smallest_pixels or size, size)
         if max(len(offer.pixels or b""), len(offer.data or b"")) > entry.MOST_BYTES:
             self._complain(self.tiers[-1].folder, "skips an entry of more than 2 GB")
         elif not self._writer.add(offer):
@@ -158,7 +169,7 @@ class Session:
     def _look_after_leases(self) -> None:
         for tier in self.tiers:
             with self._forgiving(tier):
-                tier.rejoin_if_deleted()
+                tier.rejoin_if_need_be()
 
     def _check_ownership(self) -> None:
         self._trusted = [tier for tier in self.tiers if tier.folder.is_private()]
@@ -175,7 +186,7 @@ class Session:
             self._complain(tier.folder, f"cannot be written ({cause})")
 
     def _complain(self, folder: Folder, what: str) -> None:
-        message = printable(f"The cache in {folder.path} {what}. Training goes on, from S3 where it must.")
+        message = printable(f"The cache in {folder.path} {what}. What it lacks comes from S3.")
         if self._ledger.note(f"cache-{folder.path.name}"):
             try:
                 warnings.warn(message, S3StreamWarning, stacklevel=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
 from collections import deque
@@ -19,6 +20,7 @@ from s3stream.cache.plan import Plan, Slot
 from s3stream.cache.room import spare_disk
 
 _TURN_SECONDS = 0.2
+_SECONDS_TAKEN_FOR_FULL = 10.0
 _CLOSED_ROSTERS = 64
 
 
@@ -35,6 +37,13 @@ class _Grant(NamedTuple):
     body: bytes
 
 
+class _Full(NamedTuple):
+    room: int
+    at: float
+    stamp: int
+    """Of the folder. It changes when a dataset opens or closes, and when the cache is cleared."""
+
+
 class Tier:
     """Its methods raise OSError. `backing` is the tier below: what that holds is a spare copy here."""
 
@@ -43,9 +52,12 @@ class Tier:
     ) -> None:
         self.folder, self._plan, self._backing, self._complain = folder, plan, backing, complain
         self.terms = Terms(plan.roster.name, budget, plan.demand)
-        self.surplus = plan.surplus_alone(budget)
+        self.outlook = plan.outlook_alone(budget)
         """As last seen under the lock."""
-        self.refused_at = -float("inf")
+        self.refused_at = -math.inf
+        self._full: _Full | None = None
+        self._joins_left = 0
+        self.is_freed_with_its_users = False
         self.expects_lease = False
         """A lease on these terms should be there: this process's own, or its parent's."""
         self._lease: Lease | None = None
@@ -55,15 +67,26 @@ class Tier:
     def has_lease(self) -> bool:
         return self._lease is not None
 
-    def surplus_now(self) -> int:
+    def outlook_now(self) -> policy.Outlook:
         """Datasets that were opened after this one count too."""
         with contextlib.suppress(OSError):
             if self._lease and self._lease.path.exists():
                 with self.folder.locked(1) as books:
                     self._limit(books)
-        return self.surplus
+        return self.outlook
 
-    def join(self) -> None:
+    def is_too_full_for(self, size: int) -> bool:
+        """Without the lock, for which the workers of a full cache would otherwise queue all epoch."""
+        full = self._full
+        if full is None or size <= full.room or time.monotonic() > full.at + _SECONDS_TAKEN_FOR_FULL:
+            return False
+        try:
+            return os.stat(self.folder.path).st_mtime_ns == full.stamp
+        except OSError:
+            return False
+
+    def join(self, tries: int = 3) -> None:
+        self._joins_left = tries - 1
         header = roster.header_of(self._roster_path) if self.folder.is_private() else None
         marks = None if header and header.starts else self._marks()  # Slow, so not under the lock.
         with self.folder.locked(self._patience) as books:
@@ -75,10 +98,13 @@ class Tier:
             for name in books.closed[_CLOSED_ROSTERS:]:
                 books.delete_roster(name)
             self._limit(books)
+        self._joins_left = 0
 
-    def rejoin_if_deleted(self) -> None:
-        """Not before someone has made the folder again: its owner may have wanted it gone."""
-        if self._lease and not self._lease.path.exists() and self.folder.is_private():
+    def rejoin_if_need_be(self) -> None:
+        """After a deletion, only once the folder is back: its owner may have wanted it gone."""
+        if self._joins_left:
+            self.join(self._joins_left)
+        elif self._lease and not self._lease.path.exists() and self.folder.is_private():
             self.join()
 
     def leave(self) -> None:
@@ -141,28 +167,37 @@ class Tier:
         cost = books.cost(name, len(grant.body))
         fits = books.used + cost <= limit
         is_spare = (books.progress.crowded or not fits) and self._is_spare(name)
-        if cost + EMPTY_BYTES > limit:
-            self._complain(f"has room for {in_words(max(limit, 0))}, and skips an entry of {in_words(cost)}")
+        if cost + EMPTY_BYTES > _budget(books):
+            self._complain(
+                f"has a budget of {in_words(_budget(books))}, and skips an entry of {in_words(cost)}"
+            )
         elif is_spare and books.progress.crowded:
             pass
         elif fits:
             try:
                 books.reserve(name, len(grant.body))
+                if books.progress.crowded and self._is_superseded(entry.in_form(name, entry.BYTES)):
+                    books.delete(entry.in_form(name, entry.BYTES))
                 return "new"
             except OSError as error:  # A quota, or no inode is left. The turn's other entries still count.
                 self._complain(f"cannot be written ({error.strerror})")
         # A little more than is needed, as each step lists a shard.
         elif eviction.step(books, limit - cost - limit // 256, None if is_spare else self._is_spare):
             return "later"
-        elif limit < _budget(books):
-            self._complain("stops growing, as its disk is nearly full")
+        else:
+            if limit < _budget(books):
+                self._complain("stops growing, as its disk is nearly full")
+            if not is_spare:
+                self._full = _Full(
+                    limit - books.used, time.monotonic(), os.stat(self.folder.path).st_mtime_ns
+                )
         self.refused_at = time.monotonic()
         return "none"
 
     def _choose(self, offer: Offer) -> _Grant | None:
         slot = offer.slot
         if slot.pixels and offer.pixels is not None:
-            room = self._plan.room_for_pixels(slot.size, self.surplus)
+            room = self._plan.room_for_pixels(slot.size, self.outlook)
             if policy.footprint(len(offer.pixels)) <= room or self._is_backed(slot):
                 return _Grant(slot.pixels, offer.pixels)
         return None if offer.data is None else _Grant(slot.data, offer.data)
@@ -183,16 +218,31 @@ class Tier:
         return self._backing is not None and _holds(self._backing, (slot.pixels or slot.data).name)
 
     def _is_spare(self, name: str) -> bool:
-        """Losing it would cost no GET."""
-        as_bytes = entry.as_bytes(name)
-        if name != as_bytes and os.access(self.folder.entry(as_bytes), os.F_OK):
+        """Losing it would cost no GET. Of pixels and their bytes, one is spare."""
+        as_bytes = entry.in_form(name, entry.BYTES)
+        if self._is_superseded(as_bytes) if name == as_bytes else self._has_bytes_to_fall_back_on(as_bytes):
             return True
         return self._backing is not None and _holds(self._backing, name)
 
+    def _is_superseded(self, as_bytes: str) -> bool:
+        """These bytes are here beside their pixels, which are all that any open dataset needs."""
+        return self._pixels_suffice and all(
+            os.access(self.folder.entry(name), os.F_OK)
+            for name in (as_bytes, entry.in_form(as_bytes, self._plan.form))
+        )
+
+    def _has_bytes_to_fall_back_on(self, as_bytes: str) -> bool:
+        return not self._pixels_suffice and os.access(self.folder.entry(as_bytes), os.F_OK)
+
+    @property
+    def _pixels_suffice(self) -> bool:
+        return self._plan.pixels is not None and self.outlook.recipes == 1
+
     def _limit(self, books: Books) -> int:
-        limit = min(_budget(books), books.used + spare_disk(self.folder.path))
+        limit = max(min(_budget(books), books.used + spare_disk(self.folder.path)), 0)
         demands = {terms.roster: terms.demand for terms in books.leases.values()}
-        self.surplus = policy.surplus(limit, demands.values())
+        recipes = len({roster.forms_in(name) for name in demands})
+        self.outlook = policy.Outlook(policy.surplus(limit, demands.values()), recipes)
         return limit
 
     def _stay(self, books: Books) -> None:
@@ -201,6 +251,10 @@ class Tier:
         if self.terms not in books.leases.values():
             if self.expects_lease:
                 self._complain("was deleted, and starts empty again")
+            elif self.is_freed_with_its_users and not self._joins_left:
+                self._complain(
+                    "is freed whenever the workers end, as the dataset was closed. Make a new dataset"
+                )
             self._take_lease(books)
         if self.terms.roster not in books.rosters:
             self._enrol(books, self._marks())
@@ -216,7 +270,8 @@ class Tier:
 
     def _enrol(self, books: Books, marks: Marks | None) -> None:
         budget = _budget(books)
-        room = max(budget - books.used, 0) + max(budget // 50, policy.BLOCK)
+        # Closed datasets will make way at the first write, which they cannot without the marks.
+        room = budget if books.closed else max(budget - books.used, 0) + max(budget // 50, policy.BLOCK)
         roster.write(
             self._roster_path, self._plan.roster, marks if 8 * self._plan.roster.rows <= room else None
         )
@@ -234,4 +289,4 @@ def _budget(books: Books) -> int:
 
 def _holds(folder: Folder, name: str) -> bool:
     """That entry, or the bytes that it can be made from."""
-    return any(os.access(folder.entry(each), os.F_OK) for each in {name, entry.as_bytes(name)})
+    return any(os.access(folder.entry(each), os.F_OK) for each in {name, entry.in_form(name, entry.BYTES)})

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from s3stream.cache import entry, policy, roster
 from s3stream.cache.folder import Books, Folder
 from s3stream.cache.roster import SHARDS
@@ -14,11 +16,18 @@ from s3stream.cache.roster import SHARDS
 log = logging.getLogger("s3stream")
 
 
+class FormUse(NamedTuple):
+    form: str
+    """Either "bytes" or "pixels", for programs."""
+    description: str
+    entries: int
+
+
 class DatasetUse(NamedTuple):
     source: str
     objects: int
-    entries: dict[str, int] | None
-    """By form. None where the budget left no room to list the dataset's objects."""
+    forms: list[FormUse]
+    """Empty where the budget left no room to list the dataset's objects."""
     is_open: bool
     last_used: float
 
@@ -38,32 +47,40 @@ def usage(folder: Folder) -> Usage:
         return Usage(books.entries, books.used, max(budgets, default=None))
 
 
-def datasets(folder: Folder) -> list[DatasetUse]:
-    """The most recently used first. Entries that several of them list count for each."""
+def datasets(folder: Folder) -> tuple[list[DatasetUse], int]:
+    """The most recently used first, and how many entries none lists. A shared entry counts for each."""
     if not folder.is_private():
-        return []
+        return [], 0
     with _counted(folder) as books:
         opened, last_used = books.opened, books.rosters
     found = {}
     for name in [*sorted(opened & last_used.keys()), *books.closed]:
         if header := roster.header_of(folder.roster(name)):
             found[name] = header, dict.fromkeys(header.forms, 0)
+    unlisted = 0
     for shard in SHARDS:
         names = entry.parse(folder.names(shard))
+        by_any = np.zeros(len(names.forms), bool)
         for name, (_, counts) in found.items():
-            forms = names.forms[policy.listed_by(names, roster.members(folder.roster(name), shard))]
+            listed = policy.listed_by(names, roster.members(folder.roster(name), shard))
+            by_any |= listed
             for form in counts:
-                counts[form] += int((forms == form).sum())
+                counts[form] += int((names.forms[listed] == form).sum())
+        unlisted += int((~by_any).sum())
     return [
         DatasetUse(
             header.title,
             header.rows,
-            {header.forms[form]: count for form, count in counts.items()} if header.starts else None,
+            [
+                FormUse("pixels" if form else "bytes", header.forms[form], count)
+                for form, count in counts.items()
+                if header.starts
+            ],
             name in opened,
             last_used[name],
         )
         for name, (header, counts) in found.items()
-    ]
+    ], unlisted
 
 
 def clear(folder: Folder) -> Usage:

@@ -12,9 +12,10 @@ from pathlib import Path
 import click
 
 from s3stream.cache import Cache, upkeep
-from s3stream.cache.dataset_cache import safe_disk
+from s3stream.cache.dataset_cache import SMALLEST_BUDGET, safe_disk
 from s3stream.cache.folder import Folder
 from s3stream.cache.options import budget, folder, in_words
+from s3stream.cache.room import is_remote
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadSampleError, UsageError, printable
 from s3stream.index.build import some_of
@@ -38,19 +39,29 @@ def info(home: str | None, as_json: bool) -> None:
     report = {}
     for name, tier in _tiers(home).items():
         with _translating(tier):
-            report[name] = tier.path, upkeep.usage(tier), upkeep.datasets(tier)
-    if as_json:
-        tiers = {
-            name: {"path": str(path), **usage._asdict(), "datasets": [each._asdict() for each in datasets]}
-            for name, (path, usage, datasets) in report.items()
-        }
-        click.echo(json.dumps(tiers, indent=2))
-        return
-    for name, (path, usage, datasets) in report.items():
+            usage, (datasets, unlisted) = upkeep.usage(tier), upkeep.datasets(tier)
+        if as_json:
+            described = [
+                {**use._asdict(), "forms": [each._asdict() for each in use.forms]} for use in datasets
+            ]
+            report[name] = {
+                "path": str(tier.path),
+                **usage._asdict(),
+                "datasets": described,
+                "unlisted": unlisted,
+            }
+            continue
         held = f"{usage.entries:,} entries, {in_words(usage.bytes)}" if usage.entries else "empty"
         limit = f", of a budget of {in_words(usage.budget)}" if usage.budget else ""
-        lines = [f"{name}: {held}{limit} ({path})", *(line for each in datasets for line in _describe(each))]
+        lines = [
+            f"{name}: {held}{limit} ({tier.path})",
+            *(line for use in datasets for line in _describe(use)),
+        ]
+        if unlisted:
+            lines.append(f"  {unlisted:,} are left of datasets being evicted. They serve until they go.")
         click.echo("\n".join(map(printable, lines)))
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
 
 
 @cache.command()
@@ -93,15 +104,13 @@ def warm(
 ) -> None:
     """Fetch INDEX's objects into the disk cache. Run it again to carry on where it stopped.
 
-    It keeps the objects' bytes, which serve every dataset. With --short-side it keeps pixels instead,
-    which serve a dataset with the same short_side, mode and exif_transpose.
+    It keeps the objects' bytes, which serve every dataset. With --short-side it keeps pixels instead, if
+    they fit. Those serve a dataset with the same short_side, mode and exif_transpose.
     """
     dir = folder(home)
-    room = safe_disk(dir) if disk is None else budget(disk, "--disk")
-    if not room:
-        raise UsageError(
-            printable(f"There is no room to warm a cache in {dir}. Give another --dir or --disk.")
-        )
+    room, tier = _budget_for_warming(dir, disk), Folder.on_disk(dir)
+    with _translating(tier), tier.locked():
+        pass  # So that an unusable folder is an error, before anything is fetched.
     from s3stream.dataset import S3ImageDataset  # Here, since it imports torch.
 
     with warnings.catch_warnings():
@@ -111,26 +120,48 @@ def warm(
             mode=None if mode == "None" else mode,
             exif_transpose=exif_transpose,
             short_side=short_side,
-            cache=Cache(disk=room, dir=dir, store="pixels" if short_side else "bytes"),
+            cache=Cache(disk=room, dir=dir),
             s3=s3,
         ) as dataset:
-            warmed = dataset.warm(workers=workers)
-            with _translating(Folder.on_disk(dir)):
-                held = upkeep.usage(Folder.on_disk(dir)).bytes
+            assert dataset._cache is not None
+            form = dataset._cache.describe()
+            with _translating(tier):
+                before = upkeep.usage(tier)
+                warmed = dataset.warm(workers=workers)
+                after = upkeep.usage(tier)
     click.echo(
         f"{warmed.added + warmed.already_there:,} of {len(dataset):,} objects are cached: "
         f"{warmed.added:,} added, {warmed.already_there:,} already there. "
-        f"The cache takes {in_words(held)} of {in_words(room)}."
+        f"The cache keeps {form}, and takes {in_words(after.bytes)}."
     )
+    if short_side and form.startswith("bytes"):
+        click.echo("The pixels would not fit, and bytes save more GETs. --disk gives more room.")
+    if (evicted := before.entries + warmed.added - after.entries) > 0:
+        click.echo(f"About {evicted:,} older entries made way. `s3stream cache info` shows what is left.")
     if warmed.left_out:
-        click.echo(
-            f"{warmed.left_out:,} found no place. Training fetches those from S3; --disk gives more room."
-        )
+        click.echo(f"{warmed.left_out:,} found no place, and will come from S3. --disk gives more room.")
     if warmed.bad:
+        others = " If they are no images, leave out --short-side." * bool(short_side)
         raise BadSampleError(
-            f"{warmed.bad:,} objects are missing or undecodable: {some_of(dataset.bad_keys())}. "
-            "Mend or delete them, and index again."
+            f"Missing or undecodable ({warmed.bad:,}): {some_of(dataset.bad_keys())}.{others} "
+            "Index again once the bucket is as it should be."
         )
+
+
+def _budget_for_warming(dir: Path, disk: str | None) -> int:
+    if disk is not None:
+        if (given := budget(disk, "--disk")) < SMALLEST_BUDGET:
+            raise UsageError(
+                f"--disk {printable(disk)} holds nothing. Give a size with its unit, such as 200GB."
+            )
+        return given
+    if is_remote(dir):
+        raise UsageError(
+            printable(f"{dir} is on no local disk. Give another --dir, or a budget with --disk.")
+        )
+    if (room := safe_disk(dir)) < SMALLEST_BUDGET:
+        raise UsageError(printable(f"The disk of {dir} is full. Give another --dir."))
+    return room
 
 
 def _tiers(home: str | None) -> dict[str, Folder]:
@@ -142,10 +173,10 @@ def _describe(use: upkeep.DatasetUse) -> Iterator[str]:
     when = (
         "in use" if use.is_open else time.strftime("last used %Y-%m-%d %H:%M", time.localtime(use.last_used))
     )
-    held = {form: count for form, count in (use.entries or {}).items() if count}
+    held = [each for each in use.forms if each.entries]
     if held or use.is_open:
         yield f"  {use.source}  {use.objects:,} objects, {when}"
-        yield from (f"    {count:,} as {form}" for form, count in held.items())
+        yield from (f"    {each.entries:,} as {each.description}" for each in held)
 
 
 @contextlib.contextmanager

@@ -7,15 +7,14 @@ A batch is announced to the datasets underneath, then read one item at a time th
 from __future__ import annotations
 
 import abc
-import bisect
 import contextlib
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from s3stream.dataset.routing import read_through, route
 from s3stream.errors import RowError, S3StreamWarning
 from s3stream.index.index import as_row
 
@@ -50,24 +49,10 @@ class Concat(Batched, ConcatDataset[Any]):
                 )
                 return
 
-    def __getitem__(self, index: SupportsIndex) -> Any:
-        part, row = _step_into(self, as_row(index, len(self)))
-        return part[row]
+    __getitem__ = read_through
 
     def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
-        parts: dict[int, Batched] = {}
-        rows: defaultdict[int, list[int]] = defaultdict(list)
-        for row in valid_rows(indices, len(self)):
-            part: Any = self
-            while type(part) in (Concat, ConcatDataset, Subset):
-                part, row = _step_into(part, as_row(row, len(part)))
-            if isinstance(part, Batched):
-                parts[id(part)] = part
-                rows[id(part)].append(row)
-        with contextlib.ExitStack() as stack:
-            for number, part in parts.items():
-                stack.enter_context(part._expecting(rows[number]))
-            return stack.pop_all()
+        return route(self, indices).expecting()
 
 
 def valid_rows(indices: Iterable[SupportsIndex], length: int) -> list[int]:
@@ -88,10 +73,3 @@ def _class_lists(dataset: Dataset[Any]) -> Iterator[Sequence[str]]:
     elif getattr(dataset, "target_transform", None) is None:
         classes = getattr(dataset, "classes", None)
         yield classes if isinstance(classes, list) else ()
-
-
-def _step_into(whole: ConcatDataset[Any] | Subset[Any], row: int) -> tuple[Dataset[Any], int]:
-    if isinstance(whole, Subset):
-        return whole.dataset, whole.indices[row]
-    number = bisect.bisect_right(whole.cumulative_sizes, row)
-    return whole.datasets[number], row - (whole.cumulative_sizes[number - 1] if number else 0)

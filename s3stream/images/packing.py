@@ -56,9 +56,9 @@ def _outline(value: Any, blocks: list[Any]) -> Any:
         flat.view(value.shape).copy_(value)
         blocks.append(flat.view(torch.uint8).numpy().data)
         return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape)]
-    if isinstance(value, Image.Image) and not (
-        value.format == "GIF" and getattr(value, "is_animated", False)
-    ):
+    if isinstance(value, Image.Image) and not getattr(
+        value, "is_animated", False
+    ):  # Any with several frames.
         palette = value.palette and (value.palette.mode, bytes(value.getpalette(value.palette.mode) or ()))
         fields = (value.mode, value.size, value.tobytes(), palette, value.info, value.format)
         return ["image", *(_outline(each, blocks) for each in fields)]

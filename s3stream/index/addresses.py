@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 from numpy.typing import NDArray
 
-from s3stream.index.index import Rows
+from s3stream.index.index import Rows, text_parts
 
 _CHUNK = 1 << 14
 
@@ -23,14 +22,7 @@ class Addresses:
         self.title = rows.root
 
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_128(repr(self._prefixes).encode())
-        for column in (
-            self._rows.source_numbers,
-            *text_parts(self._rows.keys),
-            *text_parts(self._rows.etags),
-        ):
-            digest.update(column.data)
-        return digest.hexdigest()
+        return f"{self._prefixes} {self._rows.fingerprint()}"
 
     def sizes(self) -> NDArray[np.int64]:
         return self._rows.sizes
@@ -52,12 +44,3 @@ class Addresses:
 
     def without_etag(self) -> int:
         return int(np.count_nonzero(text_parts(self._rows.etags)[0] == 0))
-
-
-def text_parts(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-    """The lengths of a column's texts, and their bytes end to end."""
-    if not len(column):
-        return np.zeros(0, np.int64), np.zeros(0, np.uint8)
-    _, offsets, text = column.buffers()
-    ends = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
-    return np.diff(ends), np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]]

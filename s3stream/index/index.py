@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import operator
 import os
 import warnings
@@ -11,6 +12,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError
@@ -109,12 +111,22 @@ class Rows:
         self.sizes: NDArray[np.int64] = _whole(table["size"]).to_numpy()
         self.keys, self.etags = _whole(table["key"]), _whole(table["etag"])
         self._index = index
+        self._fingerprint: str | None = None
 
     @property
     def root(self) -> str:
         """Of several sources, the part that they share."""
         shared = os.path.commonprefix(self.sources)  # noqa: RUF071 (cut back to a folder below)
         return shared[: shared.rfind("/") + 1]
+
+    def fingerprint(self) -> str:
+        """Of each row's source, key, ETag and label. Saved states hold it, so it must never change."""
+        if self._fingerprint is None:
+            digest = xxhash.xxh3_128(json.dumps(self.sources).encode())
+            for column in (self.source_numbers, self.labels, *text_parts(self.keys), *text_parts(self.etags)):
+                digest.update(np.ascontiguousarray(column, column.dtype.newbyteorder("<")).data)
+            self._fingerprint = digest.hexdigest()
+        return self._fingerprint
 
     def source(self, row: int) -> str:
         return self.sources[int(self.source_numbers[row])]
@@ -141,6 +153,15 @@ def as_row(index: SupportsIndex, length: int) -> int:
     if not -length <= row < length:
         raise RowError(f"Row {row} is out of range: there are {length:,} rows.")
     return row % length
+
+
+def text_parts(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """The lengths of a column's texts, and their bytes end to end."""
+    if not len(column):
+        return np.zeros(0, np.int64), np.zeros(0, np.uint8)
+    _, offsets, text = column.buffers()
+    ends = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
+    return np.diff(ends), np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]]
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:

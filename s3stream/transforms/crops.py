@@ -15,6 +15,7 @@ from PIL import Image
 
 from s3stream.errors import UsageError
 from s3stream.images import Box, ImageDecoder, Pixels, filter_name, pixels_of, resize
+from s3stream.transforms.batch_memory import new_image
 
 Size = int | Sequence[int]
 Then = Callable[[torch.Tensor], Any] | None
@@ -67,7 +68,11 @@ class Crop(abc.ABC):
 
     def _finish(self, pixels: Pixels) -> Any:
         # Stacking a batch of channels-last views costs several times as much as this copy.
-        tensor = torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+        planes = pixels.transpose(2, 0, 1)
+        if self.then is None and (place := new_image(planes.shape)) is not None:
+            np.copyto(place.numpy(), planes)
+            return place
+        tensor = torch.from_numpy(planes.copy())
         return tensor if self.then is None else self.then(tensor)
 
     def __repr__(self) -> str:

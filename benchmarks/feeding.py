@@ -1,0 +1,162 @@
+"""How our DataLoader feeds a training loop: its waiting, its memory, its start, and with a GPU ResNet-50."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import psutil
+import torch
+import torchvision
+
+from benchmarks.contenders import TRANSFORM
+from benchmarks.loading import simulated_bucket
+from s3stream import Cache, DataLoader, Index, S3ImageDataset, build_index
+from s3stream.transforms import Normalize, RandomResizedCrop
+
+BATCH, WORKERS = 64, 2
+
+
+def _loader(index: Path, transform: Callable = TRANSFORM) -> DataLoader:
+    # A process that was spawned would spawn its workers too.
+    start = multiprocessing.get_all_start_methods()[0]
+    dataset = S3ImageDataset(index, transform)
+    return DataLoader(dataset, BATCH, shuffle=True, num_workers=WORKERS, multiprocessing_context=start)
+
+
+def _heap_mb() -> float:
+    """Of this process and its workers, each page counted once. The index's map is no part of it."""
+    members = (psutil.Process(), *psutil.Process().children())
+    maps = (each for member in members for each in member.memory_maps(grouped=False))
+    return sum(min(each.anonymous, each.pss) for each in maps) / 1e6
+
+
+def waiting(index: Path, epochs: int) -> float:
+    """`wait_fraction` with a step that sleeps 1.25 times as long as a batch takes to load."""
+    with _loader(index) as loader:
+        sum(1 for _ in loader)
+        started = time.perf_counter()
+        batches = sum(1 for _ in range(2) for _ in loader)
+        step = 1.25 * (time.perf_counter() - started) / batches
+    with _loader(index) as loader:
+        for _ in itertools.chain.from_iterable(itertools.repeat(loader, epochs)):
+            time.sleep(step)
+        return loader.stats().wait_fraction
+
+
+def memory_by_epoch(index: Path, epochs: int) -> list[float]:
+    with _loader(index, RandomResizedCrop(224, flip=True)) as loader:
+        after_each = []
+        for _ in range(epochs):
+            sum(1 for _ in loader)
+            after_each.append(_heap_mb())
+        return after_each
+
+
+def start_and_memory(index: Path, batches: int) -> tuple[float, float, float]:
+    """Seconds to make the dataset and the loader, seconds from there to the first batch, and MB later on."""
+    started = time.perf_counter()
+    with _loader(index, RandomResizedCrop(224, flip=True)) as loader:
+        made, loop = time.perf_counter(), iter(loader)
+        next(loop)
+        first = time.perf_counter()
+        sum(1 for _ in itertools.islice(loop, batches))
+        return made - started, first - made, _heap_mb()
+
+
+def resnet50(index: Path, cache: Path, repeats: int) -> tuple[float, float]:
+    """Images per second from a warm pixel cache, and on a batch that stays on the GPU."""
+    torch.backends.cudnn.benchmark = True
+    crop = RandomResizedCrop(224, flip=True)
+    dataset = S3ImageDataset(index, crop, short_side=256, cache=Cache(ram="8GB", dir=cache))
+    dataset.warm()
+    normalize = Normalize("imagenet", channels_last=True)
+    options = {"shuffle": True, "drop_last": True, "device": "cuda", "batch_transform": normalize}
+    loader = DataLoader(
+        dataset, 256, multiprocessing_context=multiprocessing.get_all_start_methods()[0], **options
+    )
+    model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    def rate(batches: Iterable) -> float:
+        torch.cuda.synchronize()
+        started, count = time.perf_counter(), 0
+        for images, labels in batches:
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(model(images), labels)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            count += len(labels)
+        torch.cuda.synchronize()
+        return count / (time.perf_counter() - started)
+
+    resident = [next(iter(loader))] * (5 * len(loader))
+    rate(loader)
+    pairs = [(rate(itertools.chain.from_iterable([loader] * 5)), rate(resident)) for _ in range(repeats)]
+    return median(fed for fed, _ in pairs), median(alone for _, alone in pairs)
+
+
+def _apart(measure: Callable, *arguments: object):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(measure, *arguments).result()
+
+
+def _repeat_rows(index: Path, rows: int, path: Path) -> None:
+    table = Index.open(index).table
+    Index.from_table(table.take(np.arange(rows) % len(table))).save(path)
+    Index.open(path)  # Makes the mapped copy, as a machine does once.
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--images", type=Path, help="a folder of photos to serve, in place of generated ones")
+    parser.add_argument("--keys", type=int, default=1280, help="images in an epoch")
+    parser.add_argument("--latency-ms", type=float, default=30, help="the server's median")
+    parser.add_argument("--epochs", type=int, default=20, help="over which memory is followed")
+    parser.add_argument("--rows", type=int, default=10_000_000, help="of the large index")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, simulated_bucket(arguments, Path(name, "files")) as source:
+        os.environ["XDG_CACHE_HOME"] = name
+        index, repeats = Path(name, "index"), range(arguments.repeats)
+        build_index(source, index)
+        fractions = sorted(_apart(waiting, index, 5) for _ in repeats)
+        print(
+            f"wait_fraction: {median(fractions):.2%} ({fractions[0]:.2%} to {fractions[-1]:.2%}); target 2%"
+        )
+        memory = _apart(memory_by_epoch, index, arguments.epochs)
+        print(f"memory after each epoch, in MB: {' '.join(f'{each:.0f}' for each in memory)}")
+        sizes = {rows: Path(name, str(rows)) for rows in (arguments.rows // 10, arguments.rows)}
+        for rows, path in sizes.items():
+            _apart(_repeat_rows, index, rows, path)
+        runs = [{rows: _apart(start_and_memory, path, 40) for rows, path in sizes.items()} for _ in repeats]
+        for rows in sizes:
+            made, first, heap = map(median, zip(*(run[rows] for run in runs), strict=True))
+            print(
+                f"{rows:,} rows: made in {made:.2f} s, first batch {first:.2f} s later (target 3 s), "
+                f"{heap:.0f} MB"
+            )
+        if torch.cuda.is_available():
+            fed, alone = _apart(resnet50, index, Path(name, "cache"), arguments.repeats)
+            print(
+                f"ResNet-50: {fed:.0f} images/s fed, {alone:.0f} on resident data: {fed / alone:.2f}×; "
+                "target 0.95×"
+            )
+        else:
+            print("ResNet-50: not measured, as there is no GPU")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""ResNet-18 from S3 under Accelerate. The loader stays out of `prepare`: it shards by itself.
+
+accelerate launch examples/train_accelerate.py train.parquet
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import torchvision
+from accelerate import Accelerator
+
+from s3stream import DataLoader, S3ImageDataset
+from s3stream.transforms import Normalize, RandomResizedCrop
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("train")
+    parser.add_argument("--epochs", type=int, default=90)
+    parser.add_argument("--batch-size", type=int, default=256, help="on each device")
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument(
+        "--checkpoint", type=Path, default=Path("resnet18"), help="a folder; resumed if it is there"
+    )
+    arguments = parser.parse_args()
+
+    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    crop = RandomResizedCrop(arguments.size, flip=True)
+    train = S3ImageDataset(arguments.train, crop, short_side=round(arguments.size / 0.875), cache=True)
+    normalize = Normalize("imagenet")
+    loader = DataLoader(
+        train, arguments.batch_size, shuffle=True, device=accelerator.device, batch_transform=normalize
+    )
+    model = torchvision.models.resnet18(num_classes=len(train.classes))
+    model, optimiser = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    accelerator.register_for_checkpointing(loader)
+    if arguments.checkpoint.exists():
+        accelerator.load_state(arguments.checkpoint, map_location="cpu")
+
+    for epoch in range(loader.epoch, arguments.epochs):
+        seen = torch.zeros((), dtype=torch.int64, device=accelerator.device)
+        for images, labels in loader:
+            optimiser.zero_grad()
+            accelerator.backward(torch.nn.functional.cross_entropy(model(images), labels))
+            optimiser.step()
+            seen += len(labels)
+        accelerator.save_state(arguments.checkpoint)
+        accelerator.print(f"epoch {epoch}: {accelerator.reduce(seen).item()} samples")
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()

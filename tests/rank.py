@@ -1,0 +1,64 @@
+"""One rank of the torchrun job in test_resume.py."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from s3stream import DataLoader, S3ImageDataset, S3StreamError, S3StreamWarning, Sampler
+from tests.loading import augment, rows, run
+
+
+def main(folder, leg):
+    dataset = S3ImageDataset(folder / "index", augment, decoder=int)
+    loader = DataLoader(dataset, 4, shuffle=True, num_workers=0 if leg == "more" else 1)  # Before the group.
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+
+    def write(name, batches):
+        (folder / f"{name}-{rank}.json").write_text(json.dumps(batches))
+
+    def steps():
+        for batch, _ in loader:
+            dist.all_reduce(torch.ones(1))  # It would hang if the ranks' step counts differed.
+            yield batch.tolist()
+
+    if leg == "first":
+        loader.set_epoch(2)
+        write("whole", list(steps()))
+        loader.set_epoch(2)
+        running = steps()
+        write("killed", [next(running) for _ in range(5)])
+        if rank == 0:
+            (folder / "state.json").write_text(json.dumps(loader.state_dict()))
+        next(running)
+        (folder / "kill me").touch()
+        time.sleep(300)
+    loader.load_state_dict(json.loads((folder / "state.json").read_text()))
+    write(leg, list(steps()))
+    if leg == "more":
+        write("val", run(DataLoader(dataset, 4, sampler=Sampler(dataset, pad=False), num_workers=0)))
+    else:
+        check_the_guards(dataset, rank)
+        (folder / "checked").touch()
+    dist.destroy_process_group()
+
+
+def check_the_guards(dataset, rank):
+    with pytest.raises(S3StreamError, match="different seeds"):
+        iter(DataLoader(dataset, shuffle=True, seed=rank, num_workers=0))
+    with pytest.raises(S3StreamError, match="different datasets"):
+        iter(DataLoader(torch.utils.data.Subset(dataset, [rank, 5]), shuffle=True, num_workers=0))
+    with pytest.warns(S3StreamWarning, match="does not shard your own sampler"):
+        run(DataLoader(dataset, sampler=[0], num_workers=0))
+    if rank == 0:  # Neither needs the other rank.
+        assert len(rows(run(DataLoader(dataset, 50, shuffle=True, distributed=False, num_workers=0)))) == 101
+        assert len(rows(run(DataLoader(dataset, 50, num_workers=0)))) == 51
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
