@@ -30,7 +30,12 @@ def main():
     train = S3ImageDataset(arguments.train, crop, short_side=round(arguments.size / 0.875), cache=True)
     normalize = Normalize("imagenet")
     loader = DataLoader(
-        train, arguments.batch_size, shuffle=True, device=accelerator.device, batch_transform=normalize
+        train,
+        arguments.batch_size,
+        shuffle=True,
+        drop_last=True,
+        device=accelerator.device,
+        batch_transform=normalize,
     )
     model = torchvision.models.resnet18(num_classes=len(train.classes))
     model, optimiser = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))

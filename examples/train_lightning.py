@@ -23,7 +23,12 @@ class Classifier(lightning.LightningModule):
         # Made here, as each rank knows its device by now. Lightning leaves the loader's sharding alone.
         normalize = Normalize("imagenet")
         return DataLoader(
-            self.dataset, self.batch_size, shuffle=True, device=self.device, batch_transform=normalize
+            self.dataset,
+            self.batch_size,
+            shuffle=True,
+            drop_last=True,
+            device=self.device,
+            batch_transform=normalize,
         )
 
     def training_step(self, batch):

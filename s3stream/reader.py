@@ -91,6 +91,8 @@ class Reader:
         self._due: Counter[int] = Counter()
         """How many more times the open batches will take each row. Other fetches are mere hints."""
         self._awaited: set[_Fetch] = set()
+        self.unannounced = 0
+        """Rows that were taken with no `batch` or `prefetch` before."""
         self.seconds_waited = 0.0
         """For objects, with nothing to decode meanwhile."""
         self._held_bytes = self._decoded_bytes = 0
@@ -132,6 +134,7 @@ class Reader:
 
     def take(self, row: int, decoding: Decoding) -> Any:
         with self._lock:
+            self.unannounced += not self.expects(row)
             hint = self._queued.pop(row, 0)
             fetch = self._remove(row) if self._is_under_way(row) else self._start(row, hint)
             self._hints_reached = max(self._hints_reached, fetch.hint)

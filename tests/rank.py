@@ -53,6 +53,8 @@ def check_the_guards(dataset, rank):
         iter(DataLoader(dataset, shuffle=True, seed=rank, num_workers=0))
     with pytest.raises(S3StreamError, match="different datasets"):
         iter(DataLoader(torch.utils.data.Subset(dataset, [rank, 5]), shuffle=True, num_workers=0))
+    with pytest.raises(S3StreamError, match="batch sizes"):
+        iter(DataLoader(dataset, 1 + rank, shuffle=True, num_workers=0))
     with pytest.warns(S3StreamWarning, match="does not shard your own sampler"):
         run(DataLoader(dataset, sampler=[0], num_workers=0))
     if rank == 0:  # Neither needs the other rank.

@@ -58,10 +58,12 @@ def test_the_accelerate_example(index, tmp_path):
 
 def test_a_loader_that_accelerate_rebuilds_is_sharded_once(tmp_path):
     (tmp_path / "job.py").write_text("""
-import json, accelerate, s3stream
+import json, accelerate, pytest, s3stream
 accelerator = accelerate.Accelerator(cpu=True)
 loader = accelerator.prepare(s3stream.DataLoader(range(24), 3, shuffle=True, num_workers=0))
 epochs = [[row for batch in loader for row in accelerator.gather(batch).tolist()] for _ in range(2)]
+with pytest.raises(s3stream.S3StreamError, match="lose its sharding"):
+    list(accelerator.skip_first_batches(s3stream.DataLoader(range(24), num_workers=0), 2))
 accelerator.print(json.dumps(epochs))
 accelerator.end_training()
 """)

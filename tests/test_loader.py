@@ -125,7 +125,24 @@ class Announcing(torch.utils.data.Dataset):
         return self.inner.__getitems__(rows)
 
 
+class Transforming(torch.utils.data.Dataset):
+    def __init__(self, inner, step=1):
+        self.inner, self.step = inner, step
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, row):
+        return self.inner[row * self.step]
+
+
+def test_a_wrapper_that_reads_other_rows_wastes_few_requests(s3):
+    loader = DataLoader(Transforming(numbers(s3, 400), step=-1), 8, num_workers=0, persistent_workers=False)
+    assert rows(run(loader)) == [0, *range(399, 0, -1)] and s3.counts["get"] < 460
+
+
 WRAPPINGS = {
+    "a wrapped split": lambda data: (Transforming(random_split(data, [0.9, 0.1])[0]), {}),
     "plain": lambda data: (data, {}),
     "split": lambda data: (random_split(data, [0.9, 0.1])[0], {}),
     "concat": lambda data: (ConcatDataset([Subset(data, range(30)), Subset(data + data, range(30, 60))]), {}),
@@ -202,8 +219,8 @@ def test_the_users_sampler_keeps_its_randomness_and_its_epoch(s3):
         assert [rows(run(loader)), rows(run(loader))] == expected
     theirs = torch.utils.data.DistributedSampler(dataset, 2, 1)
     loader = DataLoader(dataset, batch_sampler=torch.utils.data.BatchSampler(theirs, 4, False), num_workers=0)
-    for asked, epoch in [(None, 0), (None, 1), (7, 7), (None, 8)]:
-        if asked:
+    for asked, epoch in [(None, 0), (0, 0), (7, 7), (None, 7)]:
+        if asked is not None:
             theirs.set_epoch(asked)
         assert rows(run(loader)) == list(theirs) and theirs.epoch == epoch
 
@@ -285,3 +302,21 @@ def test_what_cannot_work_is_refused_at_once(wrong, said):
 def test_distributed_true_insists_on_a_process_group():
     with pytest.raises(UsageError, match="init_process_group"):
         iter(DataLoader(range(4), distributed=True))
+
+
+def test_a_dataset_that_grows_between_epochs_is_read_whole():
+    part = Subset(range(12), list(range(6)))
+    loader = DataLoader(part, 2, num_workers=0)
+    assert len(list(loader)) == 3
+    part.indices = list(range(12))
+    assert len(list(loader)) == 6 and loader.state_dict()["samples"] == 12
+
+
+def test_a_workers_own_seed_follows_the_loaders():
+    def seed_of_worker(seed):
+        with DataLoader(
+            range(1), seed=seed, num_workers=1, collate_fn=lambda _: get_worker_info().seed
+        ) as loader:
+            return next(iter(loader))
+
+    assert seed_of_worker(1) == seed_of_worker(1) != seed_of_worker(2)

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import Subset, WeightedRandomSampler
 
-from s3stream import DataLoader, Index, S3ImageDataset, Sampler, build_index
+from s3stream import DataLoader, Index, S3ImageDataset, S3StreamWarning, Sampler, build_index
 from s3stream.errors import UsageError
 from tests.conftest import wait_until
 from tests.data import ROOT, SOURCE, numbered
@@ -129,32 +129,94 @@ class Counting:
         self.next = state["next"]
 
 
-class Seeded(Counting):
-    """Its state says only which order it gives."""
+class Lingering(Counting):
+    """Its counter stays at the end until the next epoch begins, as torchdata's do."""
+
+    loaded = 0
 
     def __iter__(self):
-        return iter(range(29, -1, -1))
+        self.next, self.loaded = self.loaded, 0
+        while self.next < 30:
+            self.next += 1
+            yield 30 - self.next
+
+    def load_state_dict(self, state):
+        self.loaded = state["next"]
 
 
-@pytest.mark.parametrize("kind", [Counting, Seeded])
-def test_the_users_sampler_resumes_through_its_state_dict(s3, kind):
+class Seeded(Counting):
+    """Its state picks the order, and moves on as an epoch begins."""
+
+    def __iter__(self):
+        self.next += 1
+        return iter(torch.randperm(30, generator=torch.Generator().manual_seed(self.next)).tolist())
+
+
+@pytest.mark.parametrize("steps", [1, 3, 8])
+@pytest.mark.parametrize("kind", [Counting, Lingering, Seeded])
+def test_the_users_sampler_resumes_through_its_state_dict(s3, kind, steps):
     dataset = numbers(s3, 30)
-    whole = run(DataLoader(dataset, 4, sampler=kind(), seed=0, num_workers=0))
-    done, state = saved_after(DataLoader(dataset, 4, sampler=kind(), seed=0, num_workers=2), 3)
-    resumed = DataLoader(dataset, 4, sampler=kind(), num_workers=0)
+    steady, stopped, resumed, again = (
+        DataLoader(dataset, 4, sampler=kind(), seed=0, num_workers=0) for _ in range(4)
+    )
+    _, second, third = (run(steady) for _ in range(3))
+    run(stopped)
+    done, state = saved_after(stopped, steps)
     resumed.load_state_dict(state)
-    assert done + run(resumed) == whole and rows(run(resumed)) == rows(whole)
-    with pytest.raises(UsageError, match=r"from 2 ranks.*now 1"):
+    more, later_state = saved_after(resumed, 2 if steps < 8 else 0)
+    again.load_state_dict(later_state)
+    assert done + more + run(again) == second
+    if kind is not Lingering or steps < 8:  # Its own state cannot tell a finished epoch from the next.
+        assert run(again) == third
+    if steps < 8:
+        with pytest.raises(UsageError, match=r"from 2 ranks.*now 1"):
+            resumed.load_state_dict({**state, "world_size": 2})
+    else:
         resumed.load_state_dict({**state, "world_size": 2})
+
+
+def test_a_sampler_whose_state_does_not_repeat_its_order_is_found_out():
+    class Forgetful(Counting):
+        def __iter__(self):
+            return iter(torch.randperm(30).tolist())
+
+    for steps in (1, 3):
+        loader = DataLoader(range(30), 6, sampler=Forgetful(), num_workers=0)
+        loader.load_state_dict(saved_after(loader, steps)[1])
+        with pytest.raises(UsageError, match="does not repeat"):
+            list(loader)
+
+
+def test_the_digest_tells_joins_and_wrappers_apart_but_not_copies(s3):
+    class Several(torch.utils.data.Dataset):
+        def __init__(self, *parts):
+            self.parts, self.itself = list(parts), self
+
+        def __len__(self):
+            return 1
+
+    table = numbers(s3, 4).index.table
+    a, b = (S3ImageDataset(Index.from_table(part), decoder=int) for part in (table[:2], table[2:]))
+    copy = S3ImageDataset(
+        Index.from_table(table[:2].set_column(0, "source", [["s3://mirror/"] * 2])), decoder=int
+    )
+    *different, mirrored = (
+        DataLoader(each).state_dict()["dataset"]
+        for each in (a, a + b + a, a + b + b, Several(a), Several(b), copy)
+    )
+    assert len(set(different)) == 5 and mirrored == different[0]
 
 
 def test_a_sampler_with_no_state_resumes_only_between_epochs():
     loader = DataLoader(range(8), 2, sampler=WeightedRandomSampler(torch.ones(8), 8), num_workers=0)
-    *within, at_last_batch = [loader.state_dict() for _ in loader]
+    with pytest.warns(S3StreamWarning, match="will be refused"):
+        *within, at_last_batch = [loader.state_dict() for _ in loader]
     loader.load_state_dict(at_last_batch)
     assert [len(list(loader)), len(list(loader))] == [0, 4]
     with pytest.raises(UsageError, match="no state_dict"):
         loader.load_state_dict(within[0])
+    loader.load_state_dict({**within[0], "batches": 0})
+    assert len(list(loader)) == 4
 
 
 def test_a_state_in_format_1_still_resumes():

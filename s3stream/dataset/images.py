@@ -210,22 +210,6 @@ class S3ImageDataset(Batched):
     def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
         return self._open_reader().batch(valid_rows(indices, len(self._rows.labels)))
 
-    @property
-    def _has_cache(self) -> bool:
-        return self._cache is not None
-
-    def _drop_requests(self) -> None:
-        """From any thread. In a worker, the read that is being waited for fails too."""
-        if reader := self._reader.peek():
-            reader.drop_requests(awaited_too=get_worker_info() is not None)
-
-    def _seconds_waited(self) -> float:
-        reader = self._reader.peek()
-        return reader.seconds_waited if reader else 0.0
-
-    def _disconnect(self) -> None:
-        self._reader.close()
-
     def _read(self, decoding: Decoding, row: int) -> Any:
         try:
             return self._open_reader().take(row, decoding)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sized
+import itertools
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -11,41 +12,67 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from s3stream.dataset.batched import Batched
 from s3stream.dataset.images import S3ImageDataset
+from s3stream.dataset.routing import is_transparent
+
+_PLAIN_BATCHING = (None, Subset.__getitems__, Batched.__getitems__)
 
 
-def our_datasets(dataset: object) -> list[S3ImageDataset]:
-    return [part for part in _walk(dataset, set()) if isinstance(part, S3ImageDataset)]
+def our_datasets(dataset: object, _above: tuple[object, ...] = ()) -> list[S3ImageDataset]:
+    if isinstance(dataset, S3ImageDataset):
+        return [dataset]
+    found = (each for part in _parts(dataset, _above) for each in our_datasets(part, (*_above, dataset)))
+    return list({id(each): each for each in found}.values())
 
 
 def has_own_batching(dataset: Any) -> bool:
     """Its batches come from a `__getitems__` of the user's, which may do more than read each item."""
     while (method := getattr(type(dataset), "__getitems__", None)) is Subset.__getitems__:
         dataset = dataset.dataset
-    return method not in (None, Batched.__getitems__)
+    return method not in _PLAIN_BATCHING
 
 
-def fingerprint(dataset: object) -> str:
+def likely_wrapped(dataset: Any, _above: tuple[object, ...] = ()) -> dict[int, Any]:
+    """By each wrapper's `id`, the dataset that it holds, if it holds one of its own length.
+
+    Most such wrappers add a transform and pass the index on. One that fetches by itself is left to that.
+    """
+    kind, parts = type(dataset), _parts(dataset, _above)
+    if hasattr(kind, "prefetch") or getattr(kind, "__getitems__", None) not in _PLAIN_BATCHING:
+        return {}
+    guesses = {key: held for part in parts for key, held in likely_wrapped(part, (*_above, dataset)).items()}
+    if isinstance(dataset, Subset | ConcatDataset):
+        return guesses if is_transparent(dataset) else {**guesses, id(dataset): None}
+    lengths = [len(each) if isinstance(each, Sized) else None for each in (dataset, *parts)]
+    return {**guesses, id(dataset): parts[0]} if len(parts) == 1 and lengths[0] == lengths[1] else {}
+
+
+def fingerprint(dataset: object, _above: tuple[object, ...] = ()) -> str:
     """Of which sample each index gives. Saved states hold it, so it must never change."""
-    digest = xxhash.xxh3_128()
-    for part in _walk(dataset, set()):
-        digest.update(b"%d;" % (len(part) if isinstance(part, Sized) else -1))
-        if isinstance(part, S3ImageDataset):
-            digest.update(part._rows.fingerprint().encode())
-        elif isinstance(part, Subset):
-            digest.update(np.ascontiguousarray(np.asarray(part.indices), "<i8").data)
+    digest = xxhash.xxh3_128(b"%d;" % (len(dataset) if isinstance(dataset, Sized) else -1))
+    if isinstance(dataset, S3ImageDataset):
+        digest.update(dataset._rows.fingerprint().encode())
+        return digest.hexdigest()
+    if isinstance(dataset, Subset):
+        digest.update(np.ascontiguousarray(np.asarray(dataset.indices), "<i8").data)
+    parts = [fingerprint(part, (*_above, dataset)) for part in _parts(dataset, _above)]
+    # The order of a wrapper's attributes means nothing.
+    digest.update("".join(parts if isinstance(dataset, ConcatDataset) else sorted(parts)).encode())
     return digest.hexdigest()
 
 
-def _walk(dataset: object, seen: set[int]) -> Iterator[object]:
-    if id(dataset) in seen:
-        return
-    seen.add(id(dataset))
-    yield dataset
+def _parts(dataset: object, above: tuple[object, ...]) -> list[object]:
     if isinstance(dataset, ConcatDataset):
-        parts: list[Any] = dataset.datasets
-    elif isinstance(dataset, S3ImageDataset):
-        parts = []
-    else:
-        parts = [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, Dataset)]
-    for part in parts:
-        yield from _walk(part, seen)
+        return list(dataset.datasets)
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    held: list[object] = []
+    for value in getattr(dataset, "__dict__", {}).values():
+        items = (
+            value.values()
+            if isinstance(value, dict)
+            else value
+            if isinstance(value, list | tuple)
+            else [value]
+        )
+        held += itertools.takewhile(lambda each: isinstance(each, Dataset), items)
+    return [part for part in held if not any(part is each for each in (*above, dataset))]

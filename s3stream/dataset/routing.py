@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -48,14 +49,20 @@ class Routed:
             yield
 
 
-def route(dataset: Any, indices: Iterable[Any]) -> Routed:
-    """To our datasets, and to wrappers that offer a `prefetch`. Odd indices are left for `__getitem__`."""
+def route(dataset: Any, indices: Iterable[Any], guesses: Mapping[int, Any] = MappingProxyType({})) -> Routed:
+    """To our datasets, and to wrappers that offer a `prefetch`. Odd indices are left for `__getitem__`.
+
+    `guesses` has, by a wrapper's `id`, the dataset to which it probably passes its indices.
+    """
     routed = Routed()
     for index in indices:
         part = dataset
         with contextlib.suppress(RowError):
-            while is_transparent(part):
-                part, index = step_into(part, as_row(index, len(part)))
+            while is_transparent(part) or id(part) in guesses:
+                if isinstance(part, Subset | ConcatDataset):
+                    part, index = step_into(part, as_row(index, len(part)))
+                else:
+                    part = guesses[id(part)]
             # Of the type, since a wrapper may pass on attributes of a dataset whose rows are not its own.
             if hasattr(type(part), "prefetch"):
                 routed.add(part, [as_row(index, len(part))])

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from numpy.typing import NDArray
 
 from s3stream.index.index import Rows, text_parts
@@ -22,7 +23,8 @@ class Addresses:
         self.title = rows.root
 
     def fingerprint(self) -> str:
-        return f"{self._prefixes} {self._rows.fingerprint()}"
+        sources = xxhash.xxh3_128_hexdigest(self._rows.source_numbers.data)
+        return f"{self._prefixes} {sources} {self._rows.fingerprint()}"
 
     def sizes(self) -> NDArray[np.int64]:
         return self._rows.sizes

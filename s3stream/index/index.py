@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import operator
 import os
 import warnings
@@ -120,10 +119,10 @@ class Rows:
         return shared[: shared.rfind("/") + 1]
 
     def fingerprint(self) -> str:
-        """Of each row's source, key, ETag and label. Saved states hold it, so it must never change."""
+        """Of each row's key, ETag and label, not its source. Saved states hold it: it must never change."""
         if self._fingerprint is None:
-            digest = xxhash.xxh3_128(json.dumps(self.sources).encode())
-            for column in (self.source_numbers, self.labels, *text_parts(self.keys), *text_parts(self.etags)):
+            digest = xxhash.xxh3_128()
+            for column in (self.labels, *text_parts(self.keys), *text_parts(self.etags)):
                 digest.update(np.ascontiguousarray(column, column.dtype.newbyteorder("<")).data)
             self._fingerprint = digest.hexdigest()
         return self._fingerprint

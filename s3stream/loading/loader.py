@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sized
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch.utils.data import IterableDataset
 
 from s3stream.dataset import nesting
-from s3stream.errors import UsageError
+from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks, state
 from s3stream.loading.order import Order, OurOrder, UsersOrder
 from s3stream.loading.pipeline import Pipeline
 from s3stream.loading.progress import Loop, Progress
 from s3stream.loading.sampler import Sampler, Unsharded, whole_number
-from s3stream.loading.staging import usable_device
+from s3stream.loading.shuffling import key_of
+from s3stream.loading.staging import Stager, usable_device
+from s3stream.process import PerProcess
 from s3stream.stats import Stats
 
 
@@ -70,7 +72,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     ) -> None:
         workers = ranks.workers_per_rank() if num_workers == "auto" else num_workers
         _refuse(
-            (isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized), _MAP_STYLE),
+            (isinstance(dataset, IterableDataset | str) or not isinstance(dataset, Sized), _MAP_STYLE),
             (
                 not isinstance(workers, int) or workers < 0,
                 f'num_workers must be "auto" or 0 or more, not {workers!r}.',
@@ -95,8 +97,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self.seed = None if seed is None else whole_number(seed, "seed")
         self.device = None if device is None else usable_device(device)
         self.batch_transform, self.distributed = batch_transform, distributed
-        seeded = self._seeded_sampler(dataset, sampler, bool(shuffle), generator)
         is_ours = batch_sampler is None and (sampler is None or type(sampler).__iter__ is Sampler.__iter__)
+        seeded = self._seeded_sampler(dataset, sampler, is_ours, bool(shuffle), generator)
         try:
             super().__init__(
                 dataset,
@@ -129,8 +131,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 sampler if batch_sampler is None else batch_sampler,
             )
             order = UsersOrder(self._index_sampler, is_batched, own, may_be_unsharded=distributed is False)
-        is_cached = any(part._has_cache for part in nesting.our_datasets(dataset))
-        self._progress = Progress(order, seeded, self.persistent_workers or not workers, is_cached)
+        is_cached = any(part._cache is not None for part in nesting.our_datasets(dataset))
+        self._progress = Progress(order, seeded, persistent_workers is not False, is_cached)
+        self._stager: PerProcess[Stager] = PerProcess()
+        self._fingerprint = "", -1
 
     @property
     def epoch(self) -> int:
@@ -147,7 +151,19 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was delivered. Small, fit for JSON, and alike on all ranks."""
         progress = self._progress
-        return state.save(progress.place(), progress.order, progress.seeded.seed, *self._identity)
+        place = progress.place()
+        if (
+            isinstance(progress.order, UsersOrder)
+            and place.done
+            and not (place.is_finished or place.snapshots)
+        ):
+            warnings.warn(
+                "Your sampler has no state_dict and load_state_dict, so this state, from within an epoch, "
+                "will be refused when it is loaded. Give it those, or save between epochs.",
+                S3StreamWarning,
+                stacklevel=1,
+            )
+        return state.save(place, progress.order, progress.seeded.seed, *self._identity)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next loop goes on from there, with any number of workers or ranks and any batch size."""
@@ -172,7 +188,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._progress.pipeline.close()
         if not self.num_workers:
             for part in nesting.our_datasets(self.dataset):
-                part._disconnect()
+                part._reader.close()
 
     def __enter__(self) -> DataLoader:
         return self
@@ -196,19 +212,28 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """The first thing that Accelerate's `prepare` asks, and so our chance to refuse at once."""
         if refusal := self._lost_in_a_rebuild():
             raise UsageError(refusal)
+        if isinstance(order := getattr(self.batch_sampler, "sampler", None), Unsharded):
+            order.will_be_sharded = True
         return False
 
-    @cached_property
+    @property
     def _identity(self) -> tuple[str, int]:
-        return nesting.fingerprint(self.dataset), len(self.dataset)  # type: ignore[arg-type]
+        length = len(self.dataset)  # type: ignore[arg-type]
+        if length != self._fingerprint[1]:
+            self._fingerprint = nesting.fingerprint(self.dataset), length
+        return self._fingerprint
 
     def _make_pipeline(self) -> Pipeline:
         for part in nesting.our_datasets(self.dataset):
             part._open_cache()  # If it was closed, the lease is again this process's, not its workers'.
-        return Pipeline(self, self.device)
+        device, progress = self.device, self._progress
+        stager = None if device is None else self._stager.get(lambda: Stager(device))
+        return Pipeline(
+            self, stager, key_of("workers", progress.seeded.seed, ranks.rank(), progress.start.epoch)
+        )
 
     def _seeded_sampler(
-        self, dataset: Any, given: object, shuffle: bool, generator: torch.Generator | None
+        self, dataset: Any, given: object, is_ours: bool, shuffle: bool, generator: torch.Generator | None
     ) -> Sampler:
         if isinstance(given, Sampler):
             sampler = given
@@ -224,12 +249,12 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 ),
             )
         else:
-            world, rank = (1, 0) if self.distributed is False else (None, None)
+            world, rank = (1, 0) if self.distributed is False or not is_ours else (None, None)
             sampler = Sampler(dataset, world, rank, shuffle)
         if self.seed is not None:
             sampler.seed = self.seed
         elif generator is not None:
-            sampler._drawn_seed = int(
+            sampler._drawn_seed = sampler._fallback_seed = int(
                 torch.randint(1 << 53, (), generator=generator, device=generator.device)
             )
         self._explicit_seed = sampler._given_seed
@@ -245,13 +270,12 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             f"A framework is rebuilding this loader, and would drop its {' and '.join(lost)}. With "
             "Accelerate, leave the loader out of `prepare`: it shards by itself, and takes "
             "device=accelerator.device. To checkpoint it, call "
-            "accelerator.register_for_checkpointing(loader)."
+            "accelerator.register_for_checkpointing(loader), "
+            "which also replaces skip_first_batches."
         )
 
 
-_MAP_STYLE = (
-    "The loader takes a map-style dataset, with a length. For an iterable, use torch's and GPUPrefetcher."
-)
+_MAP_STYLE = "The loader takes a map-style dataset, such as an S3ImageDataset. For an iterable, use torch's and GPUPrefetcher."
 _SHUFFLE_AND_SAMPLER = (
     "shuffle=True and a sampler each set the order. Give one: s3stream.Sampler shuffles by itself."
 )

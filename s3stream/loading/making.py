@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from s3stream.dataset.routing import Routed, route
 from s3stream.loading import generators, shuffling
 from s3stream.loading.sampler import as_array
 from s3stream.loading.schedule import Task
+from s3stream.reader import Reader
 from s3stream.transforms.batch_memory import BatchMemory
 
 _FIRST_REACH = 32
@@ -41,6 +43,7 @@ class BatchMaker(Dataset[Any]):
         self._parts = nesting.our_datasets(dataset)
         self._reads_batches = is_batched and nesting.has_own_batching(dataset)
         self._writes_in_place = is_batched and collate is default_collate and not self._reads_batches
+        self._guesses = nesting.likely_wrapped(dataset)
         self._coming: deque[tuple[int, Routed]] = deque()
         self._reach = _FIRST_REACH
         """Rows to fetch ahead. It doubles whenever a batch had to wait for its objects."""
@@ -50,7 +53,9 @@ class BatchMaker(Dataset[Any]):
     def start_worker(self, number: int) -> None:
         # The user's code looks for its own dataset there, and may set attributes on it.
         object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        gc.freeze()  # The parent's garbage may hold a GPU's memory, which a forked child must not free.
         self._switching = threading.Lock()
+        self._guesses = nesting.likely_wrapped(self._dataset)  # Spawning has changed each `id`.
         threading.Thread(target=self._watch, name="s3stream-watch", daemon=True).start()
         if self._worker_init:
             self._worker_init(number)
@@ -72,8 +77,9 @@ class BatchMaker(Dataset[Any]):
 
     def drop_requests(self) -> None:
         self._coming = deque()
-        for part in self._parts:
-            part._drop_requests()
+        for reader in self._readers():
+            # In the training process, another thread may be waiting for a read of its own.
+            reader.drop_requests(awaited_too=get_worker_info() is not None)
 
     def _watch(self) -> None:
         """The worker's own thread may be waiting for S3, or for torch, when its run is called off."""
@@ -116,21 +122,33 @@ class BatchMaker(Dataset[Any]):
     @contextlib.contextmanager
     def _looking_ahead(self, task: Task) -> Iterator[None]:
         coming, routed = self._coming, None
-        coming.extend((number, route(self._dataset, indices)) for number, indices in task.coming)
+        coming.extend(
+            (number, route(self._dataset, indices, self._guesses)) for number, indices in task.coming
+        )
         while coming and coming[0][0] <= task.number:
             number, rows = coming.popleft()
             routed = rows if number == task.number else None
-        routed = routed or route(self._dataset, task.indices)
+        routed = routed or route(self._dataset, task.indices, self._guesses)
         window = Routed()
         for _, rows in coming:
             if window.count >= self._reach:
                 break
             window.extend(rows)
+        unannounced = self._unannounced()
         with routed.expecting():
             window.prefetch()
             yield
-        if routed.overlaps(window):  # This batch has used up what was fetched for a later one too.
+        if self._guesses and self._unannounced() - unannounced > len(task.indices) / 2:
+            self._guesses = {}  # The wrapper reads other rows than it is asked for.
+            self.drop_requests()
+        elif routed.overlaps(window):  # This batch has used up what was fetched for a later one too.
             window.prefetch()
 
     def _seconds_waited(self) -> float:
-        return sum(part._seconds_waited() for part in self._parts)
+        return sum(reader.seconds_waited for reader in self._readers())
+
+    def _unannounced(self) -> int:
+        return sum(reader.unannounced for reader in self._readers())
+
+    def _readers(self) -> list[Reader]:
+        return [reader for part in self._parts if (reader := part._reader.peek())]

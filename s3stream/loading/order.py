@@ -8,11 +8,19 @@ import warnings
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
+import xxhash
 from torch.utils.data import DistributedSampler
 
-from s3stream.errors import S3StreamWarning
+from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks
 from s3stream.loading.sampler import CHUNK, Nodes, Sampler, as_array
+
+
+class Snapshot(NamedTuple):
+    """A copy of the `state_dict` of the user's sampler, when it had given so many of the epoch's batches."""
+
+    batches: int
+    state: bytes
 
 
 class Place(NamedTuple):
@@ -20,11 +28,12 @@ class Place(NamedTuple):
     done: int = 0
     """In our order, samples of the whole job. In the user's, batches of this rank."""
     nodes: Nodes | None = None
-    """The machines that this epoch's order was made for, once it has begun."""
-    sampler: bytes | None = None
-    """A copy of the `state_dict` of the user's sampler."""
-    replay: bool = False
-    """That state does not move within an epoch, so the batches that are done must be skipped."""
+    """The machines that our order was made for, once the epoch has begun."""
+    snapshots: tuple[Snapshot, ...] = ()
+    next_batch: str = ""
+    """A digest of the next batch of the user's sampler, by which to know that place again."""
+    is_finished: bool = False
+    """The user's sampler has no more."""
 
 
 class Batch(NamedTuple):
@@ -55,8 +64,15 @@ class OurOrder:
     def between_epochs(self, epoch: int) -> Place:
         return Place(epoch)
 
+    def agree(self, start: Place) -> Nodes:
+        return self.sampler._agree((start.epoch, start.done, self._batch_size, self._drop_last))
+
+    def signature(self) -> object:
+        """Batches that were drawn ahead hold only while this does."""
+        return self.sampler._positions(0), self.sampler.seed
+
     def batches(self, start: Place) -> Iterator[Batch]:
-        nodes = self.sampler._agree()
+        nodes = self.agree(start)
         return self._batches(start._replace(nodes=nodes) if start.nodes is None or not start.done else start)
 
     def _batches(self, start: Place) -> Iterator[Batch]:
@@ -104,12 +120,16 @@ class UsersOrder:
             self.epoch_asked_for()
 
     def begin(self, epoch: int) -> None:
-        # Where its epoch cannot be seen, we might undo the user's own call.
-        if getattr(self._counting, "epoch", epoch) != epoch:
-            self.set_epoch(epoch)
+        """Its epoch is the user's to set, as under torch's loader."""
 
     def between_epochs(self, epoch: int) -> Place:
-        return Place(epoch, sampler=self._snapshot())
+        return Place(epoch, snapshots=self._snapshot(0))
+
+    def signature(self) -> object:
+        return None
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.stateful.load_state_dict(pickle.loads(snapshot.state))
 
     def batches(self, start: Place) -> Iterator[Batch]:
         world, rank = ranks.world_size(), ranks.rank()
@@ -124,22 +144,49 @@ class UsersOrder:
                 S3StreamWarning,
                 stacklevel=2,
             )
-        if start.done and start.sampler is None:
-            return  # Only an epoch whose every batch was delivered can be loaded so.
-        before = start.sampler or self._snapshot()
-        batches = itertools.islice(self._batches, start.done if start.replay else 0, None)
-        for number, batch in enumerate(batches, start.done):
-            indices, after = list(batch) if self._is_batched else [batch], self._snapshot()
+        if start.is_finished:
+            return
+        snapshots, batches = self._find(start) if start.done else (self._snapshot(0), self._lists())
+        number, indices = start.done, next(batches, None)
+        if not start.done:
+            snapshots += self._snapshot(1)
+        while indices is not None:
             first = (number * world + rank) << 24  # Room for any batch's samples.
-            place = Place(
-                start.epoch, number + 1, sampler=after, replay=after is not None and after == before
-            )
+            number, following = number + 1, next(batches, None)
+            if following is None:
+                place = Place(start.epoch, number, snapshots=self._snapshot(number), is_finished=True)
+            else:
+                place = Place(start.epoch, number, snapshots=snapshots, next_batch=_digest(following))
             yield Batch(indices, range(first, first + len(indices)), place)
-            before = after
+            indices = following
 
-    def _snapshot(self) -> bytes | None:
-        """Taken as each batch is drawn, since we draw far ahead of what is delivered."""
-        return None if self.stateful is None else pickle.dumps(self.stateful.state_dict())
+    def _find(self, place: Place) -> tuple[tuple[Snapshot, ...], Iterator[list[Any]]]:
+        """Run the sampler from a snapshot up to the place, which fetches nothing.
+
+        The one from before the epoch suits a state that picks the order, such as a generator's. The one from
+        after the first batch suits a counter that is reset only as the epoch begins.
+        """
+        for snapshot in place.snapshots:
+            self.restore(snapshot)
+            batches = itertools.islice(self._lists(), place.done - snapshot.batches, None)
+            if (first := next(batches, None)) is not None and _digest(first) == place.next_batch:
+                return (snapshot,), itertools.chain([first], batches)
+        raise UsageError(
+            "Given its saved state, your sampler does not repeat the epoch that was interrupted. Have its "
+            "state_dict cover all that picks the order, and keep the batch size; or start anew with "
+            "set_epoch."
+        )
+
+    def _lists(self) -> Iterator[list[Any]]:
+        return (list(batch) if self._is_batched else [batch] for batch in self._batches)
+
+    def _snapshot(self, batches: int) -> tuple[Snapshot, ...]:
+        return () if self.stateful is None else (Snapshot(batches, pickle.dumps(self.stateful.state_dict())),)
+
+
+def _digest(indices: list[Any]) -> str:
+    plain = [index.tolist() if hasattr(index, "tolist") else index for index in indices]
+    return xxhash.xxh3_64_hexdigest(repr(plain).encode())
 
 
 Order = OurOrder | UsersOrder

@@ -27,11 +27,11 @@ _PATIENCE_SECONDS = 5.0
 class Pipeline:
     """One process's workers for one loader. It must not refer to the loader, whose collection closes it."""
 
-    def __init__(self, loader: torch.utils.data.DataLoader[Any], device: torch.device | None) -> None:
+    def __init__(self, loader: torch.utils.data.DataLoader[Any], stager: Stager | None, seed: int) -> None:
         self.workers = loader.num_workers
         self.depth = (loader.prefetch_factor or 0) * self.workers + _READY if self.workers else 1
         self.schedule: Schedule | None = None
-        self.stager = None if device is None else Stager(device)
+        self.stager = stager
         self._owner = os.getpid()
         context = loader.multiprocessing_context or multiprocessing
         self._run = context.RawValue(ctypes.c_int64) if self.workers else ctypes.c_int64()
@@ -51,8 +51,8 @@ class Pipeline:
             prefetch_factor=loader.prefetch_factor,
             persistent_workers=self.workers > 0,
             timeout=loader.timeout,
-            pin_memory=loader.pin_memory and device is None,
-            generator=torch.Generator(),  # Or torch would draw from the training's.
+            pin_memory=loader.pin_memory and stager is None,
+            generator=torch.Generator().manual_seed(seed),  # Or torch would draw from the training's.
         )
         self._batches: Any = None
         self._receiver: _Receiver | None = None
@@ -120,7 +120,7 @@ class Pipeline:
         if self._receiver and not self._receiver.join(0):
             _wake(self._batches)
             self._receiver.join(_PATIENCE_SECONDS)
-        self._batches = self._receiver = self._torch._iterator = None
+        self._batches = self._receiver = self._torch._iterator = self.stager = None
 
     def _check_workers(self) -> None:
         """torch checks too, but not while it reads a message that a killed worker left half written."""
@@ -172,6 +172,9 @@ class _Receiver:
     def stop(self) -> None:
         self._stopped = True
         self._room.release()
+        with contextlib.suppress(queue.Empty):
+            while True:  # At once: as garbage, batches on a GPU could be freed in a forked worker.
+                self._ready.get_nowait()
 
     def join(self, seconds: float) -> bool:
         if threading.current_thread() is not self._thread:  # Garbage collection can bring us here on it.

@@ -31,6 +31,15 @@ class GPUPrefetcher:
         self._idle: list[Stager] = []
         """Kept between epochs, as each new stream takes memory of its own from torch's allocator."""
 
+    @property
+    def dataset(self) -> Any:
+        """The wrapped loader's, as is `sampler`."""
+        return self._iterable.dataset  # type: ignore[attr-defined]
+
+    @property
+    def sampler(self) -> Any:
+        return self._iterable.sampler  # type: ignore[attr-defined]
+
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]
 

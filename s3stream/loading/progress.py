@@ -11,7 +11,7 @@ import torch
 
 from s3stream.errors import UnreachableError, UsageError
 from s3stream.loading import generators, shuffling
-from s3stream.loading.order import Batch, Order, Place
+from s3stream.loading.order import Batch, Order, OurOrder, Place
 from s3stream.loading.pipeline import Pipeline
 from s3stream.loading.sampler import Sampler
 from s3stream.loading.schedule import Schedule
@@ -25,6 +25,7 @@ class Progress:
     def __init__(self, order: Order, seeded: Sampler, is_persistent: bool, is_cached: bool) -> None:
         self.order, self.seeded = order, seeded
         self._is_persistent, self._fills_cache = is_persistent, is_cached
+        self._signature: object = None
         self.start = Place(0)
         """Of the next loop."""
         self.reached: Place | None = None
@@ -69,13 +70,15 @@ class Progress:
             self.pipeline.close()
         pipeline = self.pipeline.get(make)
         schedule = pipeline.schedule
-        if schedule is None or schedule.start != start or schedule.is_over or schedule.upcoming():
+        is_stale = self._signature != self.order.signature()
+        if schedule is None or is_stale or schedule.start != start or schedule.is_over or schedule.upcoming():
             pipeline.cancel()
             device = pipeline.stager.device if pipeline.stager else None
             # NCCL gathers on the current GPU, which the user need not have set.
             with torch.cuda.device(device) if device and device.type == "cuda" else contextlib.nullcontext():
-                if self.order.is_foreseeable:
-                    self.seeded._agree()
+                if isinstance(self.order, OurOrder):
+                    self.order.agree(start)
+            self._signature = self.order.signature()
             # While a cache fills, the next epoch would fetch what another worker is about to write.
             seamless = self.looks_past(start) and not self._fills_cache and len(self.order) > pipeline.depth
             arguments = pipeline.next_run, self.seeded.seed, pipeline.workers, pipeline.depth, seamless

@@ -20,6 +20,12 @@ CHUNK = 4096
 
 Nodes = tuple[int, ...]
 
+_DIFFERENCES = (
+    "seeds. Give all the same",
+    "datasets. Seed any random_split alike",
+    "epochs, states or batch sizes. Give all the same",
+)
+
 
 class Sampler(DistributedSampler[int]):
     """torch's `DistributedSampler`, with no list of all rows, and resumable on any number of ranks.
@@ -63,7 +69,7 @@ class Sampler(DistributedSampler[int]):
         self._shard = None if num_replicas is None or rank is None else (num_replicas, rank)
         self._given_seed = None if seed is None else whole_number(seed, "seed")
         self._drawn_seed = generators.new_seed()
-        self._epochs_set = 0
+        self._fallback_seed = self._epochs_set = 0
         self._nodes: Nodes | None = None
         """None until the ranks have agreed."""
 
@@ -80,7 +86,7 @@ class Sampler(DistributedSampler[int]):
         if self._given_seed is not None:
             return self._given_seed
         # Ranks that will not meet in `_agree` must still have one seed.
-        return 0 if self.num_replicas > 1 and not self._must_agree else self._drawn_seed
+        return self._fallback_seed if self.num_replicas > 1 and not self._must_agree else self._drawn_seed
 
     @seed.setter
     def seed(self, seed: int) -> None:
@@ -127,23 +133,21 @@ class Sampler(DistributedSampler[int]):
     def _must_agree(self) -> bool:
         return self.shuffle and ranks.world_size() == self.num_replicas > 1 and self.rank == ranks.rank()
 
-    def _agree(self) -> Nodes:
+    def _agree(self, start: object = None) -> Nodes:
         """Share the seed, and check that all ranks shuffle the same thing. Returns their machines."""
         if self._nodes is not None:
             return self._nodes
         if self._must_agree:
-            said = self.seed, self._given_seed, nesting.fingerprint(self.dataset), ranks.node_of(self.rank)
-            seeds, given, datasets, names = zip(*ranks.gather(said), strict=True)
-            if len(set(given)) > 1 or len(set(datasets)) > 1:
-                cause = (
-                    "seeds. Give all the same"
-                    if len(set(given)) > 1
-                    else "datasets. Seed any random_split alike"
-                )
-                raise UsageError(
-                    f"The ranks would overlap, as they have different {cause}, or pass distributed=False to "
-                    "the loader if each is to read all of its own dataset."
-                )
+            alike = self._given_seed, nesting.fingerprint(self.dataset), start
+            seeds, names, *compared = zip(
+                *ranks.gather((self.seed, ranks.node_of(self.rank), *alike)), strict=True
+            )
+            for values, difference in zip(compared, _DIFFERENCES, strict=True):
+                if len(set(values)) > 1:
+                    raise UsageError(
+                        f"The ranks would overlap, as they have different {difference}, or pass "
+                        "distributed=False to the loader if each is to read all of its own dataset."
+                    )
             self._drawn_seed = seeds[0]
         else:
             if self._shard is None and not ranks.in_group() and ranks.launched_size() > 1:
@@ -165,14 +169,16 @@ class Sampler(DistributedSampler[int]):
 class Unsharded:
     """What a framework finds in `loader.batch_sampler`, and builds a loader of its own on.
 
-    It shards that itself, as it would torch's `shuffle=True`. So this is the whole job's order.
+    Accelerate's `prepare` shards that itself, so it is the whole job's order. With several ranks nobody else
+    may have it, since we cannot tell whether they will shard it.
     """
 
     def __init__(self, sampler: Sampler, refusal: str) -> None:
-        self._sampler, self._refusal, self._epoch = sampler, refusal, 0
+        self._sampler, self._refusal = sampler, refusal
+        self.will_be_sharded = False
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._sampler.dataset)
@@ -180,8 +186,13 @@ class Unsharded:
     def __iter__(self) -> Iterator[int]:
         if self._refusal:
             raise UsageError(self._refusal)
-        self._epoch += 1
-        return self._sampler._stream(range(len(self)), self._epoch - 1)
+        if self._sampler.num_replicas > 1 and not self.will_be_sharded:
+            raise UsageError(
+                "Another loader is being built on this one's batch_sampler, and would lose its sharding. "
+                "Build it on loader.sampler. In place of Accelerate's skip_first_batches, use "
+                "load_state_dict."
+            )
+        return self._sampler._stream(range(len(self)), self._sampler.epoch)
 
 
 def as_array(positions: range) -> Numbers:

@@ -20,6 +20,7 @@ _ALIGNMENT = 256
 
 class Staged(NamedTuple):
     batch: Any
+    sent: list[torch.Tensor]
     copied: Any
     """The event that follows its copies, on CUDA."""
 
@@ -55,7 +56,7 @@ def usable_device(device: object) -> torch.device:
 class Stager:
     """Made on the training thread. `send` may then run on another, one call at a time.
 
-    On `cpu` and `mps` the steps are the same, but each copy has ended when its call returns.
+    On `cpu` and `mps` the steps are the same, with no stream and no pinning.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -71,18 +72,21 @@ class Stager:
     def send(self, batch: Any) -> Staged:
         self._buffers.rotate()
         buffer, used = self._buffers[0], 0
+        sent: list[torch.Tensor] = []
         if buffer.copied is not None:
             buffer.copied.synchronize()  # The device may still be reading it.
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
             nonlocal used
             if not _is_plain(tensor):
-                # A tensor on a GPU belongs to the stream that made it, so `collect` moves that.
-                return tensor.to(self.device) if tensor.is_cpu else tensor
+                return tensor  # `collect` moves it, on the stream that will use it.
             place = buffer.memory[used : used + tensor.nbytes].view(tensor.dtype)
             place = place.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
             used += _room_for(tensor)
-            return place.copy_(tensor).to(self.device, non_blocking=self._on_cuda, copy=True)
+            # Apple's GPU must be used from one thread alone, so its copy is left to `collect`.
+            target = self.device if self._on_cuda else torch.device("cpu")
+            sent.append(place.copy_(tensor).to(target, non_blocking=self._on_cuda, copy=True))
+            return sent[-1]
 
         with contextlib.ExitStack() as stack:
             if self._on_cuda:
@@ -98,22 +102,20 @@ class Stager:
                 moved = _map(move, batch)
             finally:
                 buffer.copied = self._stream.record_event() if self._stream is not None else None
-        return Staged(moved, buffer.copied)
+        return Staged(moved, sent, buffer.copied)
 
     def collect(self, staged: Staged) -> Any:
         """On the training thread, whose stream then waits for the copies. The thread itself does not."""
-        stream = torch.cuda.current_stream(self.device) if self._on_cuda else None
-        if stream is not None:
+        if self._on_cuda:
+            stream = torch.cuda.current_stream(self.device)
             stream.wait_event(staged.copied)
-
-        def adopt(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = tensor.to(self.device)
-            if stream is not None and tensor.layout == torch.strided:
+            for tensor in staged.sent:
                 # Or the side stream could be given this memory again while the model still reads it.
                 tensor.record_stream(stream)
-            return tensor
+        return _map(lambda tensor: tensor.to(self.device), staged.batch)
 
-        return _map(adopt, staged.batch)
+    def close(self) -> None:
+        self._buffers.clear()
 
 
 def transformed(batch: Any, transform: Callable[[Any], Any]) -> Any:

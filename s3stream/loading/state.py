@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 from collections.abc import Mapping
 from typing import Any
 
 from s3stream.errors import UsageError
 from s3stream.loading import ranks
-from s3stream.loading.order import Order, OurOrder, Place, UsersOrder
+from s3stream.loading.order import Order, OurOrder, Place, Snapshot, UsersOrder
 
 VERSION = 1
-_FIELDS = {"dataset": str, "samples": int, "order": str, "seed": int, "epoch": int, "done": int}
+_FIELDS = {"dataset": str, "samples": int, "order": str, "seed": int, "epoch": int}
+_CUSTOM_FIELDS = {"batches": int, "finished": bool, "world_size": int, "next_batch": str, "sampler": list}
 
 
 def save(place: Place, order: Order, seed: int, dataset: str, samples: int) -> dict[str, Any]:
-    state = {"version": VERSION, "dataset": dataset, "samples": samples, "order": _kind(order), "seed": seed}
-    state |= {"epoch": place.epoch, "done": place.done}
-    if isinstance(order, UsersOrder):
-        state["world_size"] = ranks.world_size()
-        if place.sampler is not None:
-            state |= {"sampler": pickle.loads(place.sampler), "replay": place.replay}
-    elif place.nodes and place.done:
-        state["nodes"] = list(place.nodes)
-    return state
+    state: dict[str, Any] = {
+        "version": VERSION,
+        "dataset": dataset,
+        "samples": samples,
+        "order": _kind(order),
+        "seed": seed,
+    }
+    state["epoch"] = place.epoch
+    if isinstance(order, OurOrder):
+        return (
+            state
+            | {"done": place.done}
+            | ({"nodes": list(place.nodes)} if place.nodes and place.done else {})
+        )
+    return state | {
+        "batches": place.done,
+        "finished": place.is_finished,
+        "world_size": ranks.world_size(),
+        "next_batch": place.next_batch,
+        "sampler": [[each.batches, pickle.loads(each.state)] for each in place.snapshots],
+    }
 
 
 def load(
@@ -57,44 +69,42 @@ def load(
             f"The state's order is {state['order']!r}, and this loader's is {_kind(order)!r}. Use the same "
             f"shuffle and sampler, {anew}."
         )
-    place = Place(state["epoch"], state["done"])
     if isinstance(order, OurOrder):
-        return place._replace(nodes=tuple(state.get("nodes", ()))), state["seed"]
-    resumable = order.stateful is not None and "sampler" in state
-    if place.done and state.get("world_size") != ranks.world_size():
-        raise UsageError(
-            f"The state is from {state.get('world_size')} ranks, and there are now {ranks.world_size()}. "
-            "With your own sampler only the same number can resume: use shuffle=True or s3stream.Sampler, "
-            f"{anew}."
-        )
-    if place.done and not resumable and place.done != _length(order):
-        raise UsageError(
-            "Your sampler has no state_dict and load_state_dict, so it cannot resume within an epoch. Give "
-            f"it those, save between epochs, {anew}."
-        )
-    if resumable:
-        order.stateful.load_state_dict(state["sampler"])
-        place = place._replace(sampler=pickle.dumps(state["sampler"]), replay=bool(state.get("replay")))
-    return place, state["seed"]
+        return Place(state["epoch"], state["done"], tuple(state.get("nodes", ()))), state["seed"]
+    saved = state["sampler"] if order.stateful is not None else ()
+    snapshots = tuple(Snapshot(batches, pickle.dumps(each)) for batches, each in saved)
+    if state["batches"] and not state["finished"]:
+        if state["world_size"] != ranks.world_size():
+            raise UsageError(
+                f"The state is from {state['world_size']} ranks, and there are now {ranks.world_size()}. "
+                "With your own sampler only the same number can resume within an epoch: use shuffle=True, "
+                f"{anew}."
+            )
+        if not snapshots:
+            raise UsageError(
+                "Your sampler has no state_dict and load_state_dict, so it cannot resume within an epoch. "
+                "Give "
+                'it those, or save between epochs. To repeat this epoch, set the state\'s "batches" to 0.'
+            )
+    if snapshots:
+        order.restore(snapshots[0])
+    return Place(
+        state["epoch"], state["batches"], None, snapshots, state["next_batch"], state["finished"]
+    ), state["seed"]
 
 
 def _is_sound(state: Mapping[str, Any]) -> bool:
+    fields = _FIELDS | (_CUSTOM_FIELDS if state.get("order") == "custom" else {"done": int})
     nodes = state.get("nodes", [])
     return (
-        all(isinstance(state.get(name), kind) for name, kind in _FIELDS.items())
-        and state["done"] >= 0
-        and isinstance(nodes, list | tuple)
+        all(isinstance(state.get(name), kind) for name, kind in fields.items())
+        and all(state[name] >= 0 for name in fields.keys() & {"done", "batches"})
+        and isinstance(nodes, list)
         and all(isinstance(node, int) for node in nodes)
     )
 
 
 def _kind(order: Order) -> str:
     if isinstance(order, UsersOrder):
-        return "own sampler"
+        return "custom"
     return "shuffled" if order.sampler.shuffle else "sequential"
-
-
-def _length(order: UsersOrder) -> int | None:
-    with contextlib.suppress(TypeError):
-        return len(order)
-    return None

@@ -49,9 +49,13 @@ class Normalize(torch.nn.Module):
         self._constants: dict[torch.device, torch.Tensor] = {}
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
-        if not isinstance(batch, torch.Tensor) or batch.dtype != torch.uint8:
+        if not isinstance(batch, torch.Tensor):
             raise UsageError(
-                f"Normalize takes a uint8 tensor, not {getattr(batch, 'dtype', type(batch).__name__)}. "
+                f"Normalize takes a uint8 tensor, not a {type(batch).__name__}. Give it the images alone."
+            )
+        if batch.dtype != torch.uint8:
+            raise UsageError(
+                f"Normalize takes a uint8 tensor, not {batch.dtype}. "
                 "Floats are likely to be scaled already: remove ToTensor or the other Normalize."
             )
         if batch.ndim < 3 or len(self.mean) not in (1, batch.shape[-3]):
