@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 import time
 import warnings
@@ -33,7 +34,8 @@ def run(folder: Path | None, say: Say) -> None:
         origin = "of your images" if len(images) == found else f"of your {found:,} images"
     torch.set_num_threads(1)  # Spinning threads would take the cores that the server needs.
     with server.isolated_from_aws(), server.running() as endpoint, warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: say(f"   Warning: {message}")
+        say_once = functools.cache(say)  # Both datasets find the same bad files.
+        warnings.showwarning = lambda message, *_, **__: say_once(f"   Warning: {message}")
         say(f"1. Started moto, an S3 server, at {endpoint}, delayed by {server.LATENCY_MS} ms")
         _upload(images, endpoint)
         say(f"2. Uploaded {len(images)} {origin} to {_SOURCE}")

@@ -275,7 +275,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         )
 
 
-_MAP_STYLE = "The loader takes a map-style dataset, such as an S3ImageDataset. For an iterable, use torch's and GPUPrefetcher."
+_MAP_STYLE = "The loader takes a map-style dataset, such as an S3ImageDataset. For others, use GPUPrefetcher."
 _SHUFFLE_AND_SAMPLER = (
     "shuffle=True and a sampler each set the order. Give one: s3stream.Sampler shuffles by itself."
 )
