@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Only the modules that are used get compiled, on first use, which saves a minute of installing.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench bench-decoders bench-entries bench-feeding
 
@@ -31,7 +33,7 @@ $(BIN)/python:
 
 # .venv/.demo marks the extra `demo` as installed, and so on.
 .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
 
 # The tests that need a real MinIO skip, and say so, where there is none and no conda client to get one.

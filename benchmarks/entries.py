@@ -93,6 +93,10 @@ def main() -> None:
             for rows, figures in runs.items():
                 command = [sys.executable, "-m", __spec__.name, "--measure", f"{scratch}/{rows}", str(seed)]
                 figures.append(json.loads(subprocess.check_output(command)))
+        _report(runs, written)  # Before the folder is deleted, which takes minutes.
+
+
+def _report(runs: dict[int, list[dict[str, float]]], written: dict[int, float]) -> None:
     print("| Entries | Opening | A read | A write | Worker's own memory | Its growth |")
     print("|--:" * 6 + "|")
     for rows, figures in runs.items():

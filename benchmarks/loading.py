@@ -131,7 +131,10 @@ def main() -> None:
                 print(f"{repeat + 1}/{arguments.repeats} {name}: {runs[name][-1]}", file=sys.stderr)
     print(
         report.write(
-            runs, f"{setting}, median of {arguments.repeats}", arguments.latency_ms >= 150, arguments.out
+            runs,
+            f"{setting}, median of {arguments.repeats}",
+            report.targets_for(arguments.latency_ms, arguments.batch_size),
+            arguments.out,
         )
     )
 

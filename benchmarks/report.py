@@ -25,8 +25,8 @@ TARGETS = [
     ("s3stream-fill", "s3stream", 0.9),
     ("s3stream-256-fill", "s3stream-256", 0.9),
 ]
+SMALL_BATCH_TARGETS = [("s3stream-loader", "local", 0.9)]
 FAR_TARGETS = [("s3stream-loader", "local", 0.85)]
-"""From 150 ms on."""
 MOST_REQUESTS = 1.05
 _PACKAGES = {"torch", "torchvision", "pillow", "boto3", "s3fs", "s3torchconnector", "litdata", "simplejpeg"}
 
@@ -42,7 +42,13 @@ class Run(NamedTuple):
         return f"{self.images_per_second:.0f} images/s, {self.cpu_ms:.2f} ms of CPU each"
 
 
-def write(runs: dict[str, list[Run]], setting: str, is_far: bool, folder: Path) -> str:
+def targets_for(latency_ms: float, batch_size: int) -> list[tuple[str, str, float]]:
+    return FAR_TARGETS if latency_ms >= 150 else SMALL_BATCH_TARGETS if batch_size < 64 else TARGETS
+
+
+def write(
+    runs: dict[str, list[Run]], setting: str, targets: list[tuple[str, str, float]], folder: Path
+) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     middle = {
         name: Run(*(None if None in figures else median(figures) for figures in zip(*each, strict=True)))
@@ -54,7 +60,7 @@ def write(runs: dict[str, list[Run]], setting: str, is_far: bool, folder: Path) 
             "",
             *_table(runs, middle),
             "",
-            *_targets(middle, FAR_TARGETS if is_far else TARGETS),
+            *_targets(middle, targets),
             "",
             _machine(),
             "",
