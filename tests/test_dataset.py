@@ -95,7 +95,12 @@ def large(s3):
 
 def test_bytes_that_wait_are_bounded(s3):
     dataset, requested = large(s3), []
-    dataset.transform = lambda _: requested.append(len({request.key for request in s3.requests}))
+
+    def note(_):
+        wait_until(lambda: len({request.key for request in s3.requests}) >= 5)  # It may be sent late.
+        requested.append(len({request.key for request in s3.requests}))
+
+    dataset.transform = note
     hold_back(s3, 0, 1)
     dataset.__getitems__(range(12))
     assert requested[0] == 5 and requested[-1] == 12

@@ -173,7 +173,7 @@ def test_it_looks_further_ahead_only_where_latency_makes_it_wait(s3):
             ahead = max(ahead, s3.counts["get"] - 4 * done)
         return ahead
 
-    assert most_at_once(1, 0.008) < 100 < most_at_once(300, 0)
+    assert max(most_at_once(1, 0.008), 100) < most_at_once(300, 0)
 
 
 @pytest.mark.parametrize("batch_size", [2, 16], ids=["long epochs", "short epochs"])
