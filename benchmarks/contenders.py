@@ -5,8 +5,11 @@ A library is imported only by its own contender, so none pays in memory for anot
 
 from __future__ import annotations
 
+import atexit
 import io
 import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -157,6 +160,30 @@ def ours(job: Job, *, crop: bool = False, short_side: int | None = None, tier: s
 _shrunk = partial(ours, crop=True, short_side=256)
 
 
+class _Ballast:
+    """Appends an image's worth of bytes to a file in RAM: what any cache of pixels costs at the least."""
+
+    PIXELS = bytes(256 * 341 * 3)
+
+    def __init__(self) -> None:
+        self.folder = tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
+        atexit.register(shutil.rmtree, self.folder)
+
+    @cached_property
+    def file(self) -> int:
+        return os.open(f"{self.folder}/{os.getpid()}", os.O_WRONLY | os.O_CREAT)
+
+    def __call__(self, label: int) -> int:
+        os.write(self.file, self.PIXELS)
+        return label
+
+
+def ballasted(job: Job) -> Dataset:
+    dataset = _shrunk(job)
+    dataset.target_transform = _Ballast()
+    return dataset
+
+
 @dataclass(frozen=True)
 class Contender:
     title: str
@@ -180,6 +207,7 @@ CONTENDERS = {
     "s3stream-fill": Contender("same transform, filling the disk cache", partial(ours, tier="disk")),
     "s3stream-disk": Contender("same transform, bytes from disk", partial(ours, tier="disk"), is_warm=True),
     "s3stream-256": Contender("own crop, `short_side=256`, no cache", _shrunk),
+    "s3stream-256-ballast": Contender("own crop, no cache, a plain write to RAM for each image", ballasted),
     "s3stream-256-fill": Contender("own crop, filling RAM with pixels", partial(_shrunk, tier="ram")),
     "s3stream-256-ram": Contender("own crop, pixels from RAM", partial(_shrunk, tier="ram"), is_warm=True),
     "s3stream-256-ram-loader": Contender(

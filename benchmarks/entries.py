@@ -66,13 +66,29 @@ def measure(folder: Path, seed: int, reads: int = 50_000) -> dict[str, float]:
     opening = time.perf_counter() - started
     batches = np.random.default_rng(seed).integers(len(index), size=(reads // 500, 500))
     before, *_, after = DataLoader(dataset, batch_sampler=batches, num_workers=1, collate_fn=_heap)
-    batches = np.random.default_rng(seed + 1000).integers(len(index), size=(reads // 50, 50)).tolist()
+    chance = np.random.default_rng(seed + 1000)
+    scattered = _read(dataset, chance.integers(len(index), size=reads))
+    # As many different entries at either size, so that the system's caches favour neither.
+    rows = chance.permutation(len(index))[:1000]
+    _read(dataset, rows)
+    from_memory = _read(dataset, np.resize(rows, reads))
+    from_device = median(_read(dataset, rows, from_device=True) for _ in range(5))
+    assert (dataset.stats().disk_hits, dataset.stats().requests) == (3 * reads + 6 * len(rows), 0)
+    figures = {"open": opening, "memory": from_memory, "device": from_device, "scattered": scattered}
+    return figures | {"heap": after / 1e6, "growth": (after - before) / 1e6}
+
+
+def _read(dataset: S3ImageDataset, rows: np.ndarray, from_device: bool = False) -> float:
+    """Microseconds for each row."""
+    session = dataset._open_cache()
+    for row in rows if from_device else ():
+        with open(session.disk.folder.entry(session.slot(row).data.name), "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    batches = [rows[start : start + 50].tolist() for start in range(0, len(rows), 50)]
     started = time.perf_counter()
-    for rows in batches:
-        dataset.__getitems__(rows)
-    read = (time.perf_counter() - started) / reads
-    assert (dataset.stats().disk_hits, dataset.stats().requests) == (2 * reads, 0)
-    return {"open": opening, "read": read * 1e6, "heap": after / 1e6, "growth": (after - before) / 1e6}
+    for batch in batches:
+        dataset.__getitems__(batch)
+    return (time.perf_counter() - started) / len(rows) * 1e6
 
 
 def main() -> None:
@@ -97,14 +113,18 @@ def main() -> None:
 
 
 def _report(runs: dict[int, list[dict[str, float]]], written: dict[int, float]) -> None:
-    print("| Entries | Opening | A read | A write | Worker's own memory | Its growth |")
-    print("|--:" * 6 + "|")
+    reads = {"memory": "A read, from memory", "device": "From the device", "scattered": "Of any row"}
+    print(
+        f"| Entries | Opening | {' | '.join(reads.values())} | A write | Worker's own memory | Its growth |"
+    )
+    print("|--:" * 8 + "|")
     for rows, figures in runs.items():
         mid = {name: median(each[name] for each in figures) for name in figures[0]}
+        micros = " | ".join(f"{each:.0f} µs" for each in (*map(mid.get, reads), written[rows]))
         print(
-            f"| {rows:,} | {mid['open']:.2f} s | {mid['read']:.0f} µs | {written[rows]:.0f} µs "
-            f"| {mid['heap']:.0f} MB | {mid['growth']:.1f} MB |"
+            f"| {rows:,} | {mid['open']:.2f} s | {micros} | {mid['heap']:.0f} MB | {mid['growth']:.1f} MB |"
         )
+    sys.stdout.flush()
 
 
 if __name__ == "__main__":

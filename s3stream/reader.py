@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from s3stream.cache import Session, Slot
+from s3stream.cache import Pieces, Session, Slot
 from s3stream.errors import DecodeError
 from s3stream.index.index import Rows
 from s3stream.store import Store
@@ -32,7 +32,7 @@ _SMALLEST_FETCH = 32 << 10
 
 
 class Packing(NamedTuple):
-    pack: Callable[[Any], bytes | None]
+    pack: Callable[[Any], Pieces | None]
     unpack: Callable[[bytes | memoryview], Any]
 
 

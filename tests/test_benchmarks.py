@@ -37,7 +37,7 @@ def test_the_loading_benchmark(s3, tmp_path, real_bucket):
 def test_the_entries_benchmark(tmp_path):
     entries.fill(tmp_path / "cache", 20)
     figures = entries.measure(tmp_path / "cache", seed=0, reads=1000)
-    assert figures["read"] > 0 < figures["heap"]
+    assert figures["memory"] > 0 < figures["heap"]
 
 
 def test_the_feeding_benchmark(s3, tmp_path):

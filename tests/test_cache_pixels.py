@@ -341,3 +341,8 @@ def test_warming_ends_for_pixels_that_will_never_fit(s3, tmp_path):
     swell = {"preprocess": lambda _: bytes(900_000), "preprocess_key": "a"}
     with cached(upload(s3, 10), Cache(disk="2MB", dir=tmp_path), **swell) as dataset:
         assert [dataset.warm().added, dataset.warm().added] == [10, 0]
+
+
+def test_pixels_that_are_packed_in_place_have_the_same_layout():
+    pixels = np.asarray(picture())[::-1, 3:]
+    assert b"".join(packing.pack_in_place(pixels)) == packing.pack(pixels)

@@ -36,6 +36,13 @@ class Damaged(Exception):
     """The file is not what was written."""
 
 
+class Pieces:
+    """A body on its way into a file, left in parts so that an image need not be copied to join its header."""
+
+    def __init__(self, *parts: Body) -> None:
+        self.parts, self.size = parts, sum(map(len, parts))
+
+
 class Key(NamedTuple):
     name: str
     identity: bytes
@@ -91,11 +98,11 @@ def reserve(path: str, body_bytes: int) -> None:
         os.close(file)
 
 
-def publish(path: str, key: Key, body: Body) -> None:
+def publish(path: str, key: Key, body: Pieces) -> None:
     """Fill a reserved file. It makes none, so it cannot bring back one that was evicted meanwhile."""
     file = os.open(path, os.O_WRONLY | _CAREFULLY)
     try:
-        for part in (body, _trailer(key, body)):
+        for part in (*body.parts, _trailer(key, *body.parts)):
             written = os.write(file, part)
             while written < len(part):
                 written += os.write(file, memoryview(part)[written:])
@@ -149,7 +156,8 @@ def read_ahead(path: str) -> bool:
     return True
 
 
-def _trailer(key: Key, body: Body) -> bytes:
+def _trailer(key: Key, *parts: Body) -> bytes:
     checksum = xxh3_128(key.identity)
-    checksum.update(body)
+    for part in parts:
+        checksum.update(part)
     return _MAGIC + checksum.digest()

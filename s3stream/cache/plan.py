@@ -43,7 +43,7 @@ class PixelForm(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Where a row may be found. A form that the dataset does not read has no key."""
+    """Where a row may be found. `pixels` is None where the dataset keeps none."""
 
     pixels: Key | None
     data: Key
@@ -53,7 +53,7 @@ class Slot(NamedTuple):
 class Plan:
     def __init__(self, objects: Objects, store: Form, pixels: PixelForm | None) -> None:
         self._objects, self._store = objects, store
-        self.pixels = None if store == "bytes" else pixels
+        self.pixels = pixels
         self._typical = self.pixels.typical_bytes if self.pixels else 0
         sizes = objects.sizes()
         self._usual_size = int(np.median(sizes[:: len(sizes) // 10_000 + 1])) if len(sizes) else 0

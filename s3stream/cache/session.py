@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from filelock import Timeout
 
 from s3stream.cache import entry, policy, upkeep
-from s3stream.cache.entry import Body
+from s3stream.cache.entry import Body, Pieces
 from s3stream.cache.folder import Folder
 from s3stream.cache.options import Cache
 from s3stream.cache.plan import Plan, Slot
@@ -26,6 +25,8 @@ from s3stream.errors import S3StreamWarning, printable
 from s3stream.stats import Ledger
 
 log = logging.getLogger("s3stream")
+
+Pack = Callable[[], Pieces | None]
 
 _FLUSH_SECONDS = 30.0
 _SECONDS_TAKEN_FOR_FULL = 1.0
@@ -78,7 +79,7 @@ class Session:
     def read(self, slot: Slot) -> Hit | None:
         if queued := self._writer.queued(slot.data.name):
             if queued.pixels is not None:
-                return Hit(np.frombuffer(queued.pixels, np.uint8).copy().data, True, None)
+                return Hit(memoryview(bytearray().join(queued.pixels.parts)), True, None)
             return Hit(queued.data or b"", False, None)
         damaged = False
         for tier, key in self._places(slot):
@@ -94,15 +95,15 @@ class Session:
                 return Hit(body, key is slot.pixels, tier, damaged)
         return None
 
-    def used(self, slot: Slot, hit: Hit, pack: Callable[[], bytes | None] | None) -> None:
+    def used(self, slot: Slot, hit: Hit, pack: Pack | None) -> None:
         """Count the hit, and copy it to any tier that would gain by it. `pack` gives the pixels of bytes."""
         self._ledger.add("ram_hits" if (hit.tier or self.tiers[0]) is self.ram else "disk_hits")
         if hit.tier and (hit.after_damage or any(self._would_gain(tier, slot, hit) for tier in self.tiers)):
             body = bytes(hit.body)
-            pixels, data = (body, None) if hit.is_pixels else (pack and pack(), body)
+            pixels, data = (Pieces(body), None) if hit.is_pixels else (pack and pack(), body)
             self._add(Offer(slot, pixels, data, hit.after_damage))
 
-    def keep(self, slot: Slot, data: bytes, pack: Callable[[], bytes | None] | None) -> None:
+    def keep(self, slot: Slot, data: bytes, pack: Pack | None) -> None:
         """What has come from the store, and has been decoded."""
         least = min(len(data), self._smallest_pixels) if pack else len(data)
         if all(tier.is_too_full_for(least) and not tier.has(slot) for tier in self.tiers):
@@ -151,9 +152,9 @@ class Session:
 
     def _add(self, offer: Offer) -> None:
         if offer.pixels is not None:
-            size = policy.footprint(len(offer.pixels)) - policy.BLOCK + 1
+            size = policy.footprint(offer.pixels.size) - policy.BLOCK + 1
             self._smallest_pixels = min(self._smallest_pixels or size, size)
-        if max(len(offer.pixels or b""), len(offer.data or b"")) > entry.MOST_BYTES:
+        if max(offer.sizes) > entry.MOST_BYTES:
             self._complain(self.tiers[-1].folder, "skips an entry of more than 2 GB")
         elif not self._writer.add(offer):
             self._complain(self.tiers[-1].folder, "has stopped taking writes")

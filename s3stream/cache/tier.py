@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from s3stream.cache import entry, eviction, policy, roster
-from s3stream.cache.entry import Key, Marks
+from s3stream.cache.entry import Key, Marks, Pieces
 from s3stream.cache.folder import EMPTY_BYTES, PATIENCE_SECONDS, Books, Folder
 from s3stream.cache.leases import Lease, Terms
 from s3stream.cache.options import in_words
@@ -26,15 +26,19 @@ _CLOSED_ROSTERS = 64
 
 class Offer(NamedTuple):
     slot: Slot
-    pixels: bytes | None
+    pixels: Pieces | None
     data: bytes | None
     replaces: bool
     """Whatever lies under these names is of no use."""
 
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.pixels.size if self.pixels else 0, len(self.data or b"")
+
 
 class _Grant(NamedTuple):
     key: Key
-    body: bytes
+    body: Pieces
 
 
 class _Full(NamedTuple):
@@ -156,7 +160,7 @@ class Tier:
                 place == "new" or offer.replaces or not entry.is_published(self.folder.entry(grant.key.name))
             ):
                 grants.append(grant)
-                allowance -= len(grant.body)
+                allowance -= grant.body.size
         return grants, homeless
 
     def _find_place(self, books: Books, grant: _Grant, limit: int) -> Literal["new", "old", "later", "none"]:
@@ -164,7 +168,7 @@ class Tier:
         name = grant.key.name
         if self._is_reserved(books, grant):
             return "old"
-        cost = books.cost(name, len(grant.body))
+        cost = books.cost(name, grant.body.size)
         fits = books.used + cost <= limit
         is_spare = (books.progress.crowded or not fits) and self._is_spare(name)
         if cost + EMPTY_BYTES > _budget(books):
@@ -175,7 +179,7 @@ class Tier:
             pass
         elif fits:
             try:
-                books.reserve(name, len(grant.body))
+                books.reserve(name, grant.body.size)
                 if books.progress.crowded and self._is_superseded(entry.in_form(name, entry.BYTES)):
                     books.delete(entry.in_form(name, entry.BYTES))
                 return "new"
@@ -198,13 +202,13 @@ class Tier:
         slot = offer.slot
         if slot.pixels and offer.pixels is not None:
             room = self._plan.room_for_pixels(slot.size, self.outlook)
-            if policy.footprint(len(offer.pixels)) <= room or self._is_backed(slot):
+            if policy.footprint(offer.pixels.size) <= room or self._is_backed(slot):
                 return _Grant(slot.pixels, offer.pixels)
-        return None if offer.data is None else _Grant(slot.data, offer.data)
+        return None if offer.data is None else _Grant(slot.data, Pieces(offer.data))
 
     def _is_reserved(self, books: Books, grant: _Grant) -> bool:
         """By a process that was killed, or is writing the same right now; or for an entry now damaged."""
-        name, size = grant.key.name, len(grant.body) + entry.TRAILER_BYTES
+        name, size = grant.key.name, grant.body.size + entry.TRAILER_BYTES
         try:
             if os.lstat(self.folder.entry(name)).st_size == size:
                 return True

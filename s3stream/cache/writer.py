@@ -52,7 +52,7 @@ class Writer:
                 self._bytes -= _weigh(earlier)
             self._queued[name] = offer
             self._bytes += weight
-            self._hurry |= self._bytes > MAX_QUEUED_BYTES // 4
+            self._hurry |= self._bytes > MAX_QUEUED_BYTES // 2
             if self._hurry or len(self._queued) == 1:
                 self._changed.notify_all()
         return True
@@ -109,4 +109,4 @@ class Writer:
 
 
 def _weigh(offer: Offer) -> int:
-    return len(offer.pixels or b"") + len(offer.data or b"") + 1024
+    return sum(offer.sizes) + 1024

@@ -17,7 +17,7 @@ import simplejpeg
 import torch
 from PIL import Image
 
-from s3stream.cache import Cache, PixelForm
+from s3stream.cache import Cache, Pieces, PixelForm
 from s3stream.errors import DecodeError, S3StreamWarning, UsageError
 from s3stream.images import ImageDecoder, packing, shrinking
 from s3stream.reader import Decoding, Packing
@@ -150,9 +150,11 @@ class BaseStep:
             )
         return result
 
-    def _pack(self, value: object) -> bytes | None:
+    def _pack(self, value: Any) -> Pieces | None:
+        if self._gives_array:  # Only our crops and Pillow's `fromarray` see it, and both copy.
+            return Pieces(*packing.pack_in_place(value))
         try:
-            return packing.pack(value)
+            return Pieces(packing.pack(value))
         except packing.Unpackable as kind:
             self._warn_once(
                 "unpackable",

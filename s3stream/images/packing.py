@@ -5,6 +5,7 @@ Not pickle: that would run whatever a file says, and its layout changes with the
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 from PIL import Image
 from PIL.TiffImagePlugin import IFDRational
+
+from s3stream.images.jpeg import Pixels
 
 _ALIGNMENT = 64
 _PLAIN = (type(None), bool, int, float, str)
@@ -24,16 +27,30 @@ class Unpackable(Exception):
 
 def pack(value: object) -> bytes:
     blocks: list[Any] = []
-    outline = json.dumps(_outline(value, blocks)).encode()
-    parts = [len(outline).to_bytes(4, "little"), outline, bytes(-(4 + len(outline)) % _ALIGNMENT)]
+    parts = [_head(_outline(value, blocks))]
     for block in blocks:
         parts += [block, bytes(-len(block) % _ALIGNMENT)]
     return b"".join(parts[:-1] if blocks else parts)
 
 
+def pack_in_place(pixels: Pixels) -> tuple[bytes, memoryview]:
+    """`pack(pixels)` in two parts, with no copy. Nothing may write to the array afterwards."""
+    return _head_of_pixels(pixels.shape), np.ascontiguousarray(pixels).data.cast("B")
+
+
 def unpack(body: bytes | memoryview) -> Any:
     """Arrays and tensors are views of `body`."""
     return _Unpacking(memoryview(body)).value()
+
+
+def _head(outline: object) -> bytes:
+    text = json.dumps(outline).encode()
+    return len(text).to_bytes(4, "little") + text + bytes(-(4 + len(text)) % _ALIGNMENT)
+
+
+@functools.lru_cache(maxsize=1024)
+def _head_of_pixels(shape: tuple[int, ...]) -> bytes:
+    return _head(["array", np.dtype(np.uint8).str, shape])
 
 
 def _outline(value: Any, blocks: list[Any]) -> Any:
