@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Only the modules that are used get compiled, on first use, which saves a minute of installing.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-decoders bench-entries bench-feeding
+.PHONY: demo test lint bench bench-decoders bench-entries bench-feeding bench-listing
 
 demo: .venv/.demo
 	$(BIN)/s3stream demo $(FOLDER)
@@ -27,6 +27,9 @@ bench-entries: .venv/.bench
 
 bench-feeding: .venv/.bench
 	$(BIN)/python -m benchmarks.feeding $(ARGS)
+
+bench-listing: .venv/.bench
+	$(BIN)/python -m benchmarks.listing $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -46,7 +46,7 @@ def fill(folder: Path, rows: int) -> float:
     folder.mkdir()
     _index(rows).save(folder / "index")
     with _open(folder, Index.open(folder / "index")) as dataset:
-        started, session = time.perf_counter(), dataset._open_cache()
+        started, session = time.perf_counter(), dataset._images.open_cache()
         for row in range(rows):
             session.keep(session.slot(row), b"%*d" % (BODY_BYTES, row), None)
         session.flush()
@@ -80,7 +80,7 @@ def measure(folder: Path, seed: int, reads: int = 50_000) -> dict[str, float]:
 
 def _read(dataset: S3ImageDataset, rows: np.ndarray, from_device: bool = False) -> float:
     """Microseconds for each row."""
-    session = dataset._open_cache()
+    session = dataset._images.open_cache()
     for row in rows if from_device else ():
         with open(session.disk.folder.entry(session.slot(row).data.name), "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

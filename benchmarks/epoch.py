@@ -6,22 +6,16 @@ import json
 import os
 import sys
 import time
-import urllib.request
 
 import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.contenders import CONTENDERS, Job
+from benchmarks.slow_s3 import requests_so_far
 
 
 def _cpu_seconds() -> float:
     return sum(os.times()[:4])  # Workers count once they have ended.
-
-
-def _requests_so_far() -> int:
-    with urllib.request.urlopen(f"{os.environ['AWS_ENDPOINT_URL']}/_counts") as reply:
-        counts = json.load(reply)
-    return sum(counts.get(kind, 0) for kind in ("get", "head", "list"))
 
 
 def main(name: str, job: Job, seed: int, counted: bool) -> None:
@@ -31,7 +25,7 @@ def main(name: str, job: Job, seed: int, counted: bool) -> None:
         dataset.warm()
     if hasattr(os, "sync"):
         os.sync()  # Or the epoch would share the machine with the writing of earlier files.
-    requests = _requests_so_far() if counted else 0
+    requests = requests_so_far() if counted else 0
     torch.manual_seed(seed)
     rows = torch.randperm(len(dataset)).tolist()
     if contender.is_slow:
@@ -53,7 +47,7 @@ def main(name: str, job: Job, seed: int, counted: bool) -> None:
     seconds = time.perf_counter() - started
     assert images == len(rows)
     figures = {"images": images, "seconds": seconds, "first_batch": first_batch, "cpu": _cpu_seconds() - cpu}
-    print(json.dumps({**figures, "requests": _requests_so_far() - requests if counted else None}))
+    print(json.dumps({**figures, "requests": requests_so_far() - requests if counted else None}))
 
 
 if __name__ == "__main__":

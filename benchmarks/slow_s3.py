@@ -16,9 +16,11 @@ import contextlib
 import hashlib
 import json
 import math
+import os
 import random
 import socket
 import sys
+import urllib.request
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -248,6 +250,13 @@ class Connection(asyncio.Protocol):
         self._transport.close()
 
 
+def requests_so_far() -> int:
+    """At the server that AWS_ENDPOINT_URL names."""
+    with urllib.request.urlopen(f"{os.environ['AWS_ENDPOINT_URL']}/_counts") as reply:
+        counts = json.load(reply)
+    return sum(counts.get(kind, 0) for kind in ("get", "head", "list"))
+
+
 def _fault_rate(text: str) -> tuple[str, float]:
     name, _, rate = text.partition("=")
     if name not in FAULTS:
@@ -255,7 +264,7 @@ def _fault_rate(text: str) -> tuple[str, float]:
     return name, float(rate)
 
 
-async def _serve(server: Server, port: int, lifetime: float) -> None:
+async def serve(server: Server, port: int, lifetime: float) -> None:
     listener = await asyncio.get_running_loop().create_server(
         lambda: Connection(server), "127.0.0.1", port, backlog=4096
     )
@@ -280,7 +289,7 @@ def main() -> None:
         if path.is_file():
             server.objects[path.relative_to(arguments.folder).as_posix()] = Stored(path.read_bytes())
     loop = asyncio if sys.platform == "win32" else __import__("uvloop")
-    loop.run(_serve(server, arguments.port, arguments.lifetime))
+    loop.run(serve(server, arguments.port, arguments.lifetime))
 
 
 if __name__ == "__main__":

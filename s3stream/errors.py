@@ -29,6 +29,10 @@ class UnreachableError(S3StreamError):
     """The store gave no usable answer in time."""
 
 
+class RefusedError(UnreachableError):
+    """The store understood a request, and will not carry out one like it."""
+
+
 class ChangedObjectError(S3StreamError):
     """An object is no longer the one that was indexed."""
 

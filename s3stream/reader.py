@@ -20,7 +20,7 @@ from PIL import Image
 
 from s3stream.cache import Pieces, Session, Slot
 from s3stream.errors import DecodeError
-from s3stream.index.index import Rows
+from s3stream.index.rows import Rows
 from s3stream.store import Store
 
 MAX_HELD_BYTES = 256 << 20

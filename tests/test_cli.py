@@ -89,7 +89,7 @@ def assert_fails(tmp_path, message, *arguments):
     [
         (["s3://nobucket/train"], None, "'nobucket' does not exist.*Check its name"),
         (["s3://data/Train"], None, "no objects under s3://data/Train/.*letter case"),
-        (["data/train"], None, "not an S3 location.*s3://bucket/prefix"),
+        (["data/train"], None, "no objects under /.*data/train/.*s3://bucket/prefix"),
         ([SOURCE, "--profile", "none"], None, "none.*list-profiles"),
         ([SOURCE, "--region", "eu west"], None, "eu west.*region"),
         ([SOURCE, "--classes-from", "none.parquet"], None, "none.parquet cannot be read"),
@@ -130,7 +130,7 @@ def test_an_interrupted_listing_leaves_the_previous_file_whole(s3, tmp_path, end
     (tmp_path / "old").write_bytes(b"the previous index")
     command = [sys.executable, "-m", "s3stream", "index", SOURCE, "-o", tmp_path / "old"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
-        wait_until(lambda: len(s3.requests) == 2)
+        wait_until(lambda: len(s3.requests) >= 2)
         run.send_signal(ending)
         assert "Traceback" not in run.communicate(timeout=20)[1] and run.returncode
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the previous index"]

@@ -127,7 +127,7 @@ def test_an_index_with_no_rows_is_an_empty_dataset(path):
         (lambda frame: frame.assign(key=7), "Keep it as text"),
         (lambda frame: frame.assign(key=""), "empty key"),
         (lambda frame: frame.assign(size=-1), "negative size"),
-        (lambda frame: frame.assign(source="/mnt/x"), "not an S3 location"),
+        (lambda frame: frame.assign(source="bucket/x"), "neither a URL"),
     ],
 )
 def test_rows_that_make_no_sense_are_refused(path, change, message):

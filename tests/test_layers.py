@@ -8,7 +8,19 @@ from s3stream import errors
 from tests.data import ROOT, python
 
 LAYERS = [
-    *("__main__", "cli", "demo", "loading", "dataset", "transforms", "reader", "images", "index", "cache"),
+    *(
+        "__main__",
+        "cli",
+        "demo",
+        "audit",
+        "loading",
+        "dataset",
+        "transforms",
+        "reader",
+        "images",
+        "index",
+        "cache",
+    ),
     *("store", "stats", "machine", "process", "errors"),
 ]
 

@@ -320,3 +320,14 @@ def test_a_workers_own_seed_follows_the_loaders():
             return next(iter(loader))
 
     assert seed_of_worker(1) == seed_of_worker(1) != seed_of_worker(2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_channels_last_views_make_the_batch_that_torch_collates(s3, workers):
+    def as_view(image):
+        return torch.from_numpy(np.array(image.resize((9, 7)))).permute(2, 0, 1)
+
+    dataset = dataset_of(s3, class_folders(6), as_view)
+    with DataLoader(dataset, 4, num_workers=workers) as loader:
+        for ours, theirs in zip(loader, torch.utils.data.DataLoader(dataset, 4), strict=True):
+            assert torch.equal(ours[0], theirs[0]) and torch.equal(ours[1], theirs[1])

@@ -5,12 +5,17 @@ import sys
 import click
 
 from s3stream.cli.cache import cache
+from s3stream.cli.check import check
 from s3stream.cli.demo import demo
+from s3stream.cli.display import plain_warnings
 from s3stream.cli.index import index
+from s3stream.cli.info import info
 from s3stream.errors import S3StreamError
 
 
-@click.group(commands=[index, cache, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[index, info, check, cache, demo], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="s3stream")
 def _commands() -> None:
     """Train PyTorch models on images where they lie in S3."""
@@ -18,7 +23,8 @@ def _commands() -> None:
 
 def main() -> None:
     try:
-        _commands(prog_name="s3stream", windows_expand_args=False)  # Globs are for keys, not local files.
+        with plain_warnings():
+            _commands(prog_name="s3stream", windows_expand_args=False)  # Globs are for keys, not files.
     except S3StreamError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,8 +17,10 @@ from s3stream.cache.options import budget, folder, in_words
 from s3stream.cache.room import is_remote
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadSampleError, UsageError, printable
-from s3stream.index.build import some_of
-from s3stream.store import S3Options
+from s3stream.index import schema
+from s3stream.index.build import open_index
+from s3stream.index.summary import some_of
+from s3stream.store import Access, S3Options
 
 _DIR = click.option(
     "--dir", "home", metavar="DIR", help="As given to Cache. By default, the user's cache folder."
@@ -113,25 +114,25 @@ def warm(
         pass  # So that an unusable folder is an error, before anything is fetched.
     from s3stream.dataset import S3ImageDataset  # Here, since it imports torch.
 
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
-        with S3ImageDataset(
-            index,
-            mode=None if mode == "None" else mode,
-            exif_transpose=exif_transpose,
-            short_side=short_side,
-            cache=Cache(disk=room, dir=dir),
-            s3=s3,
-        ) as dataset:
-            assert dataset._cache is not None
-            form = dataset._cache.describe()
-            with _translating(tier):
-                before = upkeep.usage(tier)
-                warmed = dataset.warm(workers=workers)
-                after = upkeep.usage(tier)
+    opened = open_index(index, Access(s3))
+    with S3ImageDataset(
+        opened,
+        target=["label", *schema.pairs_in(opened.table.column_names)],
+        mode=None if mode == "None" else mode,
+        exif_transpose=exif_transpose,
+        short_side=short_side,
+        cache=Cache(disk=room, dir=dir),
+        s3=s3,
+    ) as dataset:
+        assert dataset._images.cache is not None
+        form = dataset._images.cache.describe()
+        with _translating(tier):
+            before = upkeep.usage(tier)
+            warmed = dataset.warm(workers=workers)
+            after = upkeep.usage(tier)
     click.echo(
-        f"{warmed.added + warmed.already_there:,} of {len(dataset):,} objects are cached: "
-        f"{warmed.added:,} added, {warmed.already_there:,} already there. "
+        f"{warmed.added + warmed.already_there:,} of {len(dataset) * len(dataset._channels):,} objects are "
+        f"cached: {warmed.added:,} added, {warmed.already_there:,} already there. "
         f"The cache keeps {form}, and takes {in_words(after.bytes)}."
     )
     if short_side and form.startswith("bytes"):

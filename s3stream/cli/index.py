@@ -2,70 +2,75 @@
 
 from __future__ import annotations
 
-import warnings
-from contextlib import nullcontext
+from typing import Any
 
 import click
 from rich import filesize
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from s3stream.cli.display import aligned, progress_bar
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
-from s3stream.index.build import Summary, index_source, some_of
-from s3stream.index.selection import Selection
-from s3stream.store import S3Options
+from s3stream.index.build import Recipe, index_source
+from s3stream.index.labels import LabelOptions
+from s3stream.index.summary import Summary, some_of
+from s3stream.store import Access, S3Options
 
 
 @click.command()
 @click.argument("source")
-@click.option("-o", "--output", required=True, metavar="INDEX", help="The Parquet file to write.")
+@click.option(
+    "-o", "--output", required=True, metavar="INDEX", help="The Parquet file to write: a path or a URL."
+)
 @click.option("--include", multiple=True, metavar="GLOB", help="Take only keys that match. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out keys that match. Repeatable.")
 @click.option("--classes-from", metavar="INDEX", help="Number the classes as that index does.")
+@click.option(
+    "--inventory", metavar="MANIFEST", help="Read an S3 Inventory's manifest.json, and list nothing."
+)
+@click.option(
+    "--pair",
+    multiple=True,
+    metavar="NAME=TEMPLATE",
+    help="A partner of each image: mask='masks/{stem}.png'. Repeatable.",
+)
+@click.option(
+    "--labels", metavar="FILE", help="CSV, TSV, a text list, JSON Lines, Parquet or xlsx: a path or a URL."
+)
+@click.option(
+    "--key-column", metavar="COLUMN", help="The name or number of the column that names the images."
+)
+@click.option("--label-column", metavar="COLUMN", help="That of the labels, or 'none'.")
+@click.option(
+    "--key-template", metavar="TEMPLATE", help="Makes a key of that column's value: 'train/{}.jpg'."
+)
+@click.option("--label-separator", metavar="TEXT", help="What stands between a row's several labels: '|'.")
 @s3_flags
-def index(
-    source: str,
-    output: str,
-    include: tuple[str, ...],
-    exclude: tuple[str, ...],
-    classes_from: str | None,
-    s3: S3Options,
-) -> None:
-    """List the images under SOURCE (s3://bucket/prefix) into an index.
+def index(source: str, output: str, s3: S3Options, **options: Any) -> None:
+    """List the images under SOURCE into an index.
 
-    The first-level folders are the classes, as for ImageFolder. Globs match the key below SOURCE,
-    and * crosses slashes.
+    SOURCE is s3://bucket/prefix, a local folder or any fsspec URL. Without --labels, the first-level folders
+    are the classes, as for ImageFolder. Globs match the key below SOURCE, and * crosses slashes.
     """
-    console = Console(stderr=True)
-    columns = TextColumn("Listing"), BarColumn(), TextColumn("{task.completed:,} keys"), TimeElapsedColumn()
-    progress = Progress(*columns, console=console, transient=True)
-    with warnings.catch_warnings(record=True) as caught, progress if console.is_terminal else nullcontext():
-        bar = progress.add_task("", total=None)
+    label_options = LabelOptions(*map(options.pop, LabelOptions._fields))
+    with progress_bar("Listing", "keys") as on_page:
         built, summary = index_source(
-            source,
-            output,
-            Selection(include, exclude),
-            classes_from,
-            s3,
-            on_page=lambda so_far: progress.update(bar, completed=so_far.listed),
+            source, output, Recipe(label_options=label_options, **options), Access(s3), on_page
         )
-    for warning in caught:
-        click.echo(f"Warning: {warning.message}", err=True)
     click.echo("\n".join(_report(built, summary, output)))
 
 
 def _report(built: Index, summary: Summary, output: str) -> list[str]:
     classes = built.classes
     lines = [
-        f"Wrote {printable(output)}",
-        f"  images    {len(built):,}",
-        f"  classes   {len(classes):,} ({some_of(classes) or 'no class folders: unlabelled'})",
-        f"  bytes     {filesize.decimal(int(built.table['size'].to_numpy().sum()))}",
+        f"Wrote {output}",
+        *aligned("images", [f"{len(built):,}"]),
+        *aligned("classes", [f"{len(classes):,} ({some_of(classes) or 'unlabelled'})"]),
+        *aligned("bytes", [filesize.decimal(int(built.table["size"].to_numpy().sum()))]),
+        *(line for topic, choice in summary.choices for line in aligned(topic, [choice])),
+        *aligned("left out", summary.explain() or ["nothing"]),
+        *summary.doubts,
     ]
-    for number, line in enumerate(summary.explain() or ["nothing"]):
-        lines.append(f"  {'' if number else 'left out':9} {line}")
     if summary.empty_classes:
         lines.append(
             f"Folders with no image still take a label: {some_of(summary.empty_classes)}. "
@@ -73,4 +78,4 @@ def _report(built: Index, summary: Summary, output: str) -> list[str]:
         )
     if summary.unmatched_globs:
         lines.append(summary.glob_advice())
-    return lines
+    return list(map(printable, lines))

@@ -37,6 +37,7 @@ class BaseStep:
         preprocess: Callable[[Any], Any] | None,
         preprocess_key: str | None,
         ledger: Ledger,
+        is_partner: bool = False,
     ) -> None:
         if decoder is not None and images != ImageDecoder():
             raise UsageError(
@@ -52,7 +53,7 @@ class BaseStep:
             raise UsageError("preprocess_key names a `preprocess` or a `decoder`, and there is neither.")
         self._images, self._decoder, self._preprocess, self._key = images, decoder, preprocess, preprocess_key
         self._short_side = short_side and int(short_side)
-        self._ledger = ledger
+        self._ledger, self._is_partner = ledger, is_partner
         self._is_watched = False
         # Our crops take an array, which is also the quickest to shrink and to cache.
         self._gives_array = bool(short_side) and images.mode == "RGB" and not decoder and not preprocess
@@ -66,8 +67,17 @@ class BaseStep:
         else:
             value = self._images.image(data) if self._decoder is None else _decode(self._decoder, data)
             if self._short_side:
-                value = shrinking.shrunk(value, self._short_side)
+                value = (shrinking.thinned if self._is_partner else shrinking.shrunk)(value, self._short_side)
         return value if self._preprocess is None else self._run(self._preprocess, value)
+
+    def for_partners(self, are_images: bool) -> BaseStep:
+        """They stay as they are stored, since their values may be classes. Other files go to the decoder."""
+        if are_images or self._decoder is None:
+            images = ImageDecoder(None, self._images.exif_transpose)
+            return BaseStep(images, None, self._short_side, None, None, self._ledger, is_partner=True)
+        return BaseStep(
+            ImageDecoder(), self._decoder, self._short_side, None, self._key, self._ledger, is_partner=True
+        )
 
     def then(
         self, transform: Callable[[Any], Any] | None, keeps_pixels: bool
@@ -109,11 +119,13 @@ class BaseStep:
             settings |= {"mode": self._images.mode, "exif_transpose": self._images.exif_transpose}
         else:
             settings["decoder"] = _name_of(self._decoder)
+        if self._is_partner:
+            settings["partner"] = True
         libraries = [PIL.__version__, simplejpeg.__version__] if self._decoder is None else []
         libraries += [PIL.__version__, torch.__version__.partition("+")[0]] if self._short_side else []
         recipe = json.dumps([_REVISION, settings, bool(self._preprocess), libraries], sort_keys=True)
         described = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
-        channels = len(self._images.mode or "RGB")
+        channels = 1 if self._is_partner else len(self._images.mode or "RGB")
         typical = 0 if self._key or not self._short_side else self._short_side**2 * 4 // 3 * channels + 256
         return PixelForm(recipe, f"pixels ({described})", typical)
 

@@ -3,44 +3,53 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from torch.utils.data import get_worker_info
 
-from s3stream.cache import Cache, DatasetCache, Session, resolve
+from s3stream.cache import Cache, resolve
+from s3stream.dataset import preview
 from s3stream.dataset.bad_samples import BadSamples, check_policy
 from s3stream.dataset.base_step import BaseStep
 from s3stream.dataset.batched import Batched, valid_rows
+from s3stream.dataset.channel import Channel
 from s3stream.dataset.samples import Samples
-from s3stream.dataset.warming import Warmed, Warming
-from s3stream.errors import DecodeError, S3StreamWarning, UsageError, printable
+from s3stream.dataset.targets import Targets, as_mask_for, multi_hot_matrix
+from s3stream.dataset.warming import Warmed
+from s3stream.errors import S3StreamWarning, UsageError, printable
 from s3stream.images import ImageDecoder
-from s3stream.index import Index, build_index
-from s3stream.index.addresses import Addresses
-from s3stream.index.index import Rows, as_row
-from s3stream.process import PerProcess
-from s3stream.reader import Decoding, Reader
+from s3stream.index import Index, schema
+from s3stream.index.build import open_index
+from s3stream.index.index import as_row
+from s3stream.index.remote import Location
+from s3stream.index.rows import Rows
+from s3stream.index.selection import IMAGE_EXTENSIONS
+from s3stream.reader import Decoding
 from s3stream.stats import Ledger, Stats
-from s3stream.store import S3Options, S3Store, as_folder
+from s3stream.store import Access, S3Options
+from s3stream.transforms.crops import Crop
 
 _LONE_READS_TO_WARN = 4
 
 
 class S3ImageDataset(Batched):
-    """ImageFolder for objects in S3. Items are `(image, label)`, and a batch is fetched at once.
+    """ImageFolder for objects in S3. Items are `(image, target)`, and a batch is fetched at once.
 
     Args:
-        index: An index file, an `Index`, or a prefix such as `s3://bucket/train/`, which is listed now.
+        index: An index's path or URL, an `Index`, or a prefix such as `s3://bucket/train/`, listed now.
         transform: Gets a PIL image, or what `decoder` returns. Our own crops skip the PIL image.
-        target_transform: Gets the label, which is -1 where there is none.
+        target_transform: Gets the target.
+        target: "label" (-1 where there is none), another column, "key", "row" or a pair's name. A list of
+            those gives a tuple.
+        transforms: Gets the image and the target together, and returns both. In place of the two above.
         mode: "RGB", "L", "RGBA", or None to keep each image as it is stored.
         exif_transpose: Turn photos upright by their EXIF orientation. ImageFolder does not.
         short_side: Shrink each image until its shorter side has this many pixels. None is enlarged.
@@ -51,14 +60,17 @@ class S3ImageDataset(Batched):
         on_error: "replace" swaps a missing or undecodable sample for another, with a warning.
         max_bad: The fraction of bad samples beyond which "replace" raises all the same.
         s3: The endpoint, the profile and so on.
+        filesystem: One of fsspec's, to serve the URLs of its protocol.
     """
 
     def __init__(
         self,
-        index: Index | str | os.PathLike[str],
+        index: Index | Location,
         transform: Callable[[Any], Any] | None = None,
-        target_transform: Callable[[int], Any] | None = None,
+        target_transform: Callable[[Any], Any] | None = None,
         *,
+        target: str | Sequence[str] = "label",
+        transforms: Callable[[Any, Any], tuple[Any, Any]] | None = None,
         mode: str | None = "RGB",
         exif_transpose: bool = False,
         short_side: int | None = None,
@@ -69,39 +81,45 @@ class S3ImageDataset(Batched):
         on_error: Literal["raise", "replace"] = "raise",
         max_bad: float = 0.01,
         s3: S3Options | None = None,
+        filesystem: Any = None,
     ) -> None:
         hooks = {"transform": transform, "target_transform": target_transform, "decoder": decoder}
-        for name, hook in (*hooks.items(), ("preprocess", preprocess)):
+        for name, hook in (*hooks.items(), ("preprocess", preprocess), ("transforms", transforms)):
             if hook is not None and not callable(hook):
                 raise UsageError(
                     f"{name} must be one callable, not a {type(hook).__name__}. Compose several."
                 )
         check_policy(on_error, max_bad)
+        if transforms is not None and (transform is not None or target_transform is not None):
+            raise UsageError(
+                "transforms takes the place of transform and target_transform. Call them from it."
+            )
         self.transform = transform
         self.target_transform = target_transform
-        self._ledger = Ledger()
-        images = ImageDecoder(mode, exif_transpose)
-        self._base = BaseStep(images, decoder, short_side, preprocess, preprocess_key, self._ledger)
-        budgets = resolve(cache)
-        pixels = self._base.pixel_form(budgets, transform) if budgets else None
-        started = time.time()
-        if isinstance(index, str) and index.lower().startswith("s3://"):
-            if not index.endswith(("/", ".parquet")):
-                raise UsageError(
-                    f"To list the prefix {printable(as_folder(index)[:-1])}, end it with a slash."
-                )
-            index = build_index(index, s3=s3) if index.endswith("/") else index
-        self._index = index if isinstance(index, Index) else Index.open(index)
+        self.transforms = transforms
+        self._ledger = ledger = Ledger()
+        base = BaseStep(
+            ImageDecoder(mode, exif_transpose), decoder, short_side, preprocess, preprocess_key, ledger
+        )
+        budgets, access = resolve(cache), Access(s3, filesystem)
+        pixels = base.pixel_form(budgets, transform) if budgets else None
+        store_of = partial(access.store, ledger=ledger, since=time.time())
+        self._index = open_index(index, access)
+        self._targets = Targets(self._index, target)
+        self._refuse_a_lone_crop()
         self._rows = Rows(self._index)
-        self._bad = BadSamples(on_error, max_bad, len(self._index), self._ledger)
-        self._stores = {source: S3Store(source, s3, self._ledger, started) for source in self._rows.sources}
-        self._reader: PerProcess[Reader] = PerProcess()
+        self._bad = BadSamples(on_error, max_bad, len(self._index), ledger)
+        self._images = Channel(self._rows, base, store_of, budgets, pixels, ledger)
+        self._partners = {}
+        for name in self._targets.pairs:
+            rows = Rows(self._index, name)
+            step = base.for_partners(
+                all(key.lower().endswith(IMAGE_EXTENSIONS) for key in rows.keys[:1].to_pylist())
+            )
+            pixels = step.pixel_form(budgets, None) if budgets else None
+            self._partners[name] = Channel(rows, step, store_of, budgets, pixels, ledger)
+        self._channels = [self._images, *self._partners.values()]
         self._lone_reads = 0
-        self._cache = None
-        if budgets:
-            addresses = Addresses(self._rows, [store.address for store in self._stores.values()])
-            self._cache = DatasetCache(budgets, addresses, pixels, self._ledger)
-            self._open_cache()
 
     @property
     def index(self) -> Index:
@@ -122,8 +140,8 @@ class S3ImageDataset(Batched):
 
     @property
     def targets(self) -> NDArray[np.int64]:
-        """Every row's label. Read-only, as workers share it."""
-        return self._rows.labels
+        """Every row's label. Read-only, as workers share it. Several labels give a row of 0 and 1."""
+        return self._multi_hot if schema.has_several_labels(self._index.table.schema) else self._rows.labels
 
     @targets.setter
     def targets(self, _: object) -> None:
@@ -146,33 +164,47 @@ class S3ImageDataset(Batched):
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
         row = as_row(index, len(self._rows.labels))
         self._watch_for_serial_use(row)
+        self._refuse_a_lone_crop()
         # Chosen on each read, as `transform` is assignable.
-        decoding, transform = self._base.then(self.transform, bool(self._cache and self._cache.keeps_pixels))
-        row, image = self._bad.read(row, partial(self._read, decoding))
-        label = int(self._rows.labels[row])
-        return (
+        decoding, transform = self._images.steps(self.transform)
+        row, (image, partners) = self._bad.read(row, partial(self._read, decoding))
+        target = self._targets.of(row, partners)
+        sample = (
             image if transform is None else transform(image),
-            label if self.target_transform is None else self.target_transform(label),
+            target if self.target_transform is None else self.target_transform(target),
         )
+        return sample if self.transforms is None else self.transforms(*sample)
 
     def prefetch(self, rows: Iterable[SupportsIndex]) -> None:
         """Start fetching rows that this process will read soon, and return at once."""
-        self._open_reader().prefetch([as_row(row, len(self._rows.labels)) for row in rows])
+        numbers = [as_row(row, len(self._rows.labels)) for row in rows]
+        for channel in self._channels:
+            channel.open_reader().prefetch(numbers)
+
+    def preview(self, n: int = 16) -> Image.Image:
+        """A contact sheet of `n` evenly spread samples, as the model gets them, with their targets."""
+        if not isinstance(n, int) or not 1 <= n <= preview.MOST_SAMPLES or not len(self):
+            raise UsageError(
+                f"preview takes 1 to {preview.MOST_SAMPLES:,} samples of a dataset that has some, not {n!r}."
+            )
+        rows = np.linspace(0, len(self) - 1, min(n, len(self))).round().astype(int).tolist()
+        are_labels = self._targets.names == ["label"] and self.target_transform is None
+        with self._expecting(rows):
+            return preview.contact_sheet((self[row] for row in rows), self.classes if are_labels else ())
 
     def warm(self, *, workers: int | None = None) -> Warmed:
         """Fill the cache now, with a progress bar. It skips what is there, and stops once it is full.
 
         `workers` is the number of processes: by default, one for each core.
         """
-        if self._cache is None:
+        if self._images.cache is None:
             raise UsageError(
                 'warm() fills the cache, and this dataset has none. Pass cache=Cache(disk="100GB").'
             )
-        self._open_cache()
-        decoding = (
-            Decoding(self._base, packing=self._base.packing) if self._cache.keeps_pixels else Decoding(len)
-        )
-        return Warming(len(self), self._open_for_warming, decoding, self._bad.note).run(workers)
+        totals = Counter[str]()
+        for channel in self._channels:
+            totals.update(vars(channel.warming(self._bad.note).run(workers)))
+        return Warmed(**totals)
 
     def bad_keys(self) -> list[str]:
         """The keys, relative to the source, that any worker has found missing or undecodable."""
@@ -184,9 +216,8 @@ class S3ImageDataset(Batched):
 
     def close(self) -> None:
         """End this process's requests, connections, threads and hold on the cache. Reading reopens them."""
-        self._reader.close()
-        if self._cache:
-            self._cache.close()
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> S3ImageDataset:
         return self
@@ -197,47 +228,48 @@ class S3ImageDataset(Batched):
     def __repr__(self) -> str:
         labels = f"in {len(self.classes):,} classes" if self.classes else "unlabelled"
         lines = [f"{type(self).__name__}: {len(self):,} samples {labels}, from {printable(self.root)}"]
-        lines += self._base.describe()
-        if self._cache:
-            lines.append(f"cache: {self._cache.describe()}")
+        lines += self._images.base.describe()
+        if self._targets.names != ["label"]:
+            lines.append(f"target: {printable(', '.join(self._targets.names))}")
+        if self._images.cache:
+            lines.append(f"cache: {self._images.cache.describe()}")
+        if self.transforms is not None:
+            lines.append(f"transforms: {self.transforms!r}")
         if self.transform is not None:
-            fused = self._base.fuses_with(self.transform)
+            fused = self._images.base.fuses_with(self.transform)
             lines.append(f"transform{' (fused with decoding)' if fused else ''}: {self.transform!r}")
         if self.target_transform is not None:
             lines.append(f"target_transform: {self.target_transform!r}")
         return "\n".join(lines).replace("\n", "\n    ")
 
-    def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
-        return self._open_reader().batch(valid_rows(indices, len(self._rows.labels)))
+    @cached_property
+    def _multi_hot(self) -> NDArray[np.int64]:
+        return multi_hot_matrix(self._index)
 
-    def _read(self, decoding: Decoding, row: int) -> Any:
-        try:
-            return self._open_reader().take(row, decoding)
-        except DecodeError as error:
-            problem = printable(f"Cannot decode {self._rows.url(row)}: {error}.")
-            remedy = f"{self._base.remedy}, or delete it and index again."
-            raise DecodeError(f"{problem} {remedy}") from error.__cause__
+    @contextlib.contextmanager
+    def _expecting(self, indices: Sequence[SupportsIndex]) -> Iterator[None]:
+        rows = valid_rows(indices, len(self._rows.labels))
+        with contextlib.ExitStack() as stack:
+            for channel in self._channels:
+                stack.enter_context(channel.open_reader().batch(rows))
+            yield
 
-    def _open_reader(self) -> Reader:
-        return self._reader.get(self._make_reader)
+    def _read(self, decoding: Decoding, row: int) -> tuple[Any, dict[str, Any]]:
+        for channel in self._partners.values():
+            if not (reader := channel.open_reader()).expects(row):
+                reader.prefetch([row])
+        image = self._images.read(row, decoding)
+        partners = {name: each.read(row, each.steps(None)[0]) for name, each in self._partners.items()}
+        return image, {name: as_mask_for(self.transforms, each) for name, each in partners.items()}
 
-    def _make_reader(self) -> Reader:
-        if get_worker_info() is not None:
-            # A full collection in a forked worker writes to every object of torch's that it inherited,
-            # which takes most of a second and copies their pages. Python's docs advise this against it.
-            gc.freeze()
-        return Reader(self._rows, self._stores, self._open_cache())
-
-    def _open_cache(self) -> Session | None:
-        return self._cache.open(in_worker=get_worker_info() is not None) if self._cache else None
-
-    def _open_for_warming(self) -> tuple[Reader, Session]:
-        cache = self._open_cache()
-        assert cache is not None
-        return self._open_reader(), cache
+    def _refuse_a_lone_crop(self) -> None:
+        if self._targets.pairs and isinstance(self.transform, Crop):
+            raise UsageError(
+                "The crop in `transform` would move the image and not its partner. Crop both in `transforms`."
+            )
 
     def _watch_for_serial_use(self, row: int) -> None:
-        if get_worker_info() is None or self._open_reader().expects(row):
+        if get_worker_info() is None or self._images.open_reader().expects(row):
             return
         self._lone_reads += 1
         if self._lone_reads == _LONE_READS_TO_WARN and self._ledger.note("serial"):

@@ -11,6 +11,7 @@ import xxhash
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from s3stream.dataset.batched import Batched
+from s3stream.dataset.channel import Channel
 from s3stream.dataset.images import S3ImageDataset
 from s3stream.dataset.routing import is_transparent
 
@@ -22,6 +23,10 @@ def our_datasets(dataset: object, _above: tuple[object, ...] = ()) -> list[S3Ima
         return [dataset]
     found = (each for part in _parts(dataset, _above) for each in our_datasets(part, (*_above, dataset)))
     return list({id(each): each for each in found}.values())
+
+
+def channels(dataset: object) -> list[Channel]:
+    return [channel for part in our_datasets(dataset) for channel in part._channels]
 
 
 def has_own_batching(dataset: Any) -> bool:

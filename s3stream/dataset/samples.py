@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import SupportsIndex, overload
 
-from s3stream.index.index import Rows, as_row
+from s3stream.index.index import as_row
+from s3stream.index.rows import Rows
 
 
 class Samples(Sequence[tuple[str, int]]):

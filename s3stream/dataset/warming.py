@@ -22,7 +22,7 @@ _CHUNK = 128
 
 @dataclasses.dataclass(frozen=True)
 class Warmed:
-    """What `warm()` found, in rows."""
+    """What `warm()` found, in objects."""
 
     added: int = 0
     already_there: int = 0

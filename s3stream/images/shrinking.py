@@ -42,6 +42,25 @@ def shrunk(image: object, short_side: int) -> Any:
     )
 
 
+def thinned(mask: Any, short_side: int) -> Any:
+    """To the size that `shrunk` gives, by picking pixels, so that no new value arises."""
+    if isinstance(mask, Image.Image):
+        return _tidied(
+            mask.resize(_shape(mask.height, mask.width, short_side)[::-1], Image.Resampling.NEAREST)
+        )
+    if not isinstance(mask, np.ndarray | torch.Tensor) or mask.ndim not in (2, 3):
+        raise UsageError(
+            f"short_side cannot shrink a partner that is a {type(mask).__name__}. Resize in `transforms`."
+        )
+    is_planar = isinstance(mask, torch.Tensor)
+    sides = mask.shape[-2:] if is_planar else mask.shape[:2]
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for old, new in zip(sides, _shape(sides[0], sides[1], short_side), strict=True)
+    )
+    return mask[..., rows, :][..., columns] if is_planar else mask[rows][:, columns]
+
+
 def _shape(height: int, width: int, short_side: int) -> tuple[int, int]:
     short = min(height, width)
     return (
@@ -74,6 +93,9 @@ def _shrunk_image(image: Image.Image, short_side: int) -> Image.Image:
     if image.mode.startswith("I;16"):  # Which not every Pillow can filter.
         wide = Image.fromarray(np.asarray(image).astype(np.int32)).resize(size, Image.Resampling.BILINEAR)
         return Image.fromarray(np.asarray(wide).astype(np.uint16))
-    smaller = image.resize(size, Image.Resampling.BILINEAR)
+    return _tidied(image.resize(size, Image.Resampling.BILINEAR))
+
+
+def _tidied(smaller: Image.Image) -> Image.Image:
     smaller.info = {name: value for name, value in smaller.info.items() if name == "transparency"}
     return smaller

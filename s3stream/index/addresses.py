@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from s3stream.index.index import Rows, text_parts
+from s3stream.index.rows import Rows, text_parts
 
 _CHUNK = 1 << 14
 
@@ -30,8 +30,9 @@ class Addresses:
         return self._rows.sizes
 
     def one(self, row: int) -> tuple[bytes, bytes, int]:
-        key, size, etag = self._rows.ref(row)
-        return self._prefixes[self._rows.source_numbers[row]] + key.encode(), etag.encode(), size
+        rows = self._rows
+        address = self._prefixes[rows.source_numbers[row]] + rows.keys[row].as_py().encode()
+        return address, rows.etags[row].as_py().encode(), rows.size(row)
 
     def chunks(self) -> Iterator[tuple[Iterable[bytes], Iterable[bytes]]]:
         binary = pa.large_binary()

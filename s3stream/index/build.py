@@ -1,178 +1,156 @@
-"""From a listing to an index with ImageFolder's classes and order."""
+"""From a source to an index: list it, label it, pair it."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
-from s3stream.index import files, schema
+from s3stream.index import files, gathering, remote, schema
+from s3stream.index.folders import label_by_folder
 from s3stream.index.index import Index
-from s3stream.index.selection import IMAGE_EXTENSIONS, Globs, Reason, Selection
-from s3stream.stats import Ledger
-from s3stream.store import Listed, S3Options, S3Store, as_folder
+from s3stream.index.inventory import Inventory
+from s3stream.index.labels import LabelOptions, Labels
+from s3stream.index.pairs import PairOption, parse_pairs
+from s3stream.index.remote import Location
+from s3stream.index.selection import IMAGE_EXTENSIONS, Globs, Selection
+from s3stream.index.summary import Summary
+from s3stream.store import Access, S3Options, scheme_of
 
-Location = str | os.PathLike[str]
 
-_LISTED = pa.schema({name: schema.COLUMNS[name] for name in ("key", "size", "etag")})
-
-
-@dataclass
-class Summary:
-    """What a listing held besides the rows."""
-
-    listed: int = 0
-    left_out: dict[Reason, tuple[int, str]] = field(default_factory=dict)
-    """How many, and the first of them."""
-    empty_classes: list[str] = field(default_factory=list)
-    unmatched_globs: list[str] = field(default_factory=list)
-
-    def leave_out(self, reason: Reason, key: str, count: int = 1) -> None:
-        before, example = self.left_out.get(reason, (0, key))
-        self.left_out[reason] = (before + count, example)
-
-    def glob_advice(self) -> str:
-        return (
-            f"No key matches {some_of(self.unmatched_globs)}. "
-            "A glob must match the whole key below the prefix, as 'cat/*' does."
-        )
-
-    def explain(self, reasons: Iterable[Reason] = Reason) -> list[str]:
-        counted = [(reason, *self.left_out[reason]) for reason in reasons if reason in self.left_out]
-        return [
-            f"{count:,} {reason.value}" + (f", such as {printable(example)}" if example else "")
-            for reason, count, example in counted
-        ]
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    include: Globs
+    exclude: Globs
+    classes_from: Index | Location | None
+    inventory: Location | None
+    pair: PairOption
+    labels: Any
+    label_options: LabelOptions
 
 
 def build_index(
-    source: str,
+    source: Location,
     output: Location | None = None,
     *,
     include: Globs = None,
     exclude: Globs = None,
     classes_from: Index | Location | None = None,
+    inventory: Location | None = None,
+    pair: PairOption = None,
+    labels: Any = None,
+    key_column: str | int | None = None,
+    label_column: str | int | None = None,
+    key_template: str | None = None,
+    label_separator: str | None = None,
     s3: S3Options | None = None,
+    filesystem: Any = None,
 ) -> Index:
-    """List `source` (`s3://bucket/prefix`), and write the index to `output` if one is given.
+    """List `source`, and write the index to `output` if one is given.
 
-    `include` and `exclude` are globs over the keys below the source. `classes_from` takes the classes of
-    another index, so that a split which lacks a class keeps the same labels.
+    Args:
+        source: `s3://bucket/prefix`, a local folder or any fsspec URL.
+        include, exclude: Globs over the keys below the source.
+        classes_from: Number the classes as that index does, so that a split which lacks one keeps its labels.
+        inventory: An S3 Inventory's manifest.json, which is read in place of listing.
+        pair: Each image's partners, such as `{"mask": "masks/{stem}.png"}`.
+        labels: A label file or a DataFrame, in place of class folders.
+        key_column, label_column: Where they are not found by themselves. The label column may be "none".
+        key_template: Makes a key of the key column's value, as `"train/{}.jpg"` does.
+        label_separator: Stands between a row's several labels.
+        filesystem: One of fsspec's, to serve the URLs of its protocol.
     """
-    index, summary = index_source(source, output, Selection(include, exclude), classes_from, s3)
-    # Only what a local ImageFolder would have treated otherwise.
-    surprises = [f"left out {line}" for line in summary.explain([Reason.EMPTY, Reason.ARCHIVED])]
-    if summary.empty_classes:
-        surprises.append(f"kept the labels of folders with no image: {some_of(summary.empty_classes)}")
-    if surprises:
-        warnings.warn(f"Indexing {printable(source)} {'; '.join(surprises)}.", S3StreamWarning, stacklevel=2)
+    recipe = Recipe(
+        include=include,
+        exclude=exclude,
+        classes_from=classes_from,
+        inventory=inventory,
+        pair=pair,
+        labels=labels,
+        label_options=LabelOptions(key_column, label_column, key_template, label_separator),
+    )
+    access = Access(s3, filesystem)
+    index, summary = index_source(source, output, recipe, access)
+    if surprises := summary.surprises():
+        summary.doubts.insert(0, f"Indexing {access.source(source)} {'; '.join(surprises)}.")
+    if summary.doubts:
+        warnings.warn(printable(" ".join(summary.doubts)), S3StreamWarning, stacklevel=2)
     return index
 
 
 def index_source(
-    source: str,
+    location: Location,
     output: Location | None,
-    selection: Selection,
-    classes_from: Index | Location | None,
-    s3: S3Options | None,
-    on_page: Callable[[Summary], None] = lambda _: None,
+    recipe: Recipe,
+    access: Access,
+    on_page: Callable[[int], object] = lambda _: None,
 ) -> tuple[Index, Summary]:
-    """`build_index`, with the progress and the summary that the command line shows."""
-    source = as_folder(str(source))
+    """`build_index`, with its progress and summary. What can fail is tried before the long listing."""
+    source = access.source(location)
     if output is not None:
-        files.check_writable(files.local_path(output))
-    classes = None if classes_from is None else _classes_of(classes_from)
-    summary = Summary()
-    store = S3Store(source, s3, Ledger())
-    try:
-        table, folders = _gather(store.pages(), selection, summary, on_page)
-    finally:
-        store.close()
-    summary.unmatched_globs = list(selection.unmatched)
-    if not table.num_rows:
+        check_writable(output, access)
+    classes = None if recipe.classes_from is None else _classes_of(recipe.classes_from, access)
+    if recipe.labels is None and recipe.label_options != LabelOptions():
+        raise UsageError("The key and label options describe a label file. Give that in --labels.")
+    labels = None if recipe.labels is None else Labels(recipe.labels, recipe.label_options, access)
+    pairs = parse_pairs(recipe.pair, source, labels.columns if labels else [])
+    selection = Selection(recipe.include, recipe.exclude, [pair.pattern for pair in pairs if pair.pattern])
+    inventory = None if recipe.inventory is None else Inventory(recipe.inventory, access)
+    pages = inventory.pages if inventory else gathering.listing(access)
+
+    objects, folders, summary = gathering.gather(pages, source, selection, on_page)
+    if not len(objects["key"]):
         raise BadIndexError(_why_empty(source, summary))
-    index = Index.from_table(_label(table, source, folders, classes, summary))
+    if inventory and not inventory.has_etags:
+        summary.doubts.append("The inventory has no ETag field, so the objects cannot be cached.")
+    named = labels.attach(objects, source, classes, summary) if labels else None
+    if named is None:
+        # A list of keys, or a pair's folder, need not reach into every folder.
+        known = set() if labels or pairs else folders
+        named = label_by_folder(objects, known, classes, summary, sort=labels is None)
+    for pair in pairs:
+        pair.attach(objects, pages, summary)
+
+    objects["source"] = schema.repeated(source, len(objects["key"]))
+    table = pa.table({name: objects[name] for name in (*schema.COLUMNS, *objects)})
+    index = Index.from_table(schema.with_classes(table, named))
     if output is not None:
-        index.save(output)
+        index.save(output, s3=access.s3, filesystem=access.filesystem)
     return index, summary
 
 
-def some_of(names: list[str]) -> str:
-    return printable(", ".join(names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+def open_index(index: Index | Location, access: Access) -> Index:
+    """A dataset's `index` argument: an index, its file, or a folder, which is listed now."""
+    if isinstance(index, Index):
+        return index
+    is_url, text = remote.is_url(index), os.fspath(index)
+    if text.endswith("/") or (not is_url and os.path.isdir(os.path.expanduser(text))):
+        return build_index(text, s3=access.s3, filesystem=access.filesystem)
+    if is_url and (text.count("/") == 2 or "." not in text.rpartition("/")[2]):
+        raise UsageError(f"To list the prefix {remote.shown(text)}, end it with a slash.")
+    return Index.open(index, s3=access.s3, filesystem=access.filesystem)
 
 
-def _classes_of(other: Index | Location) -> list[str]:
-    if classes := (other if isinstance(other, Index) else Index.open(other)).classes:
+def check_writable(output: Location, access: Access) -> None:
+    if remote.is_url(output):
+        with access.file(str(output)):
+            pass  # Only an upload shows whether one is allowed.
+    else:
+        files.check_writable(files.local_path(output))
+
+
+def _classes_of(other: Index | Location, access: Access) -> list[str]:
+    index = (
+        other if isinstance(other, Index) else Index.open(other, s3=access.s3, filesystem=access.filesystem)
+    )
+    if classes := index.classes:
         return classes
     raise UsageError("The index in --classes-from has no classes. Give the index of the training set.")
-
-
-def _gather(
-    pages: Iterable[list[Listed]], selection: Selection, summary: Summary, on_page: Callable[[Summary], None]
-) -> tuple[pa.Table, set[str]]:
-    """The chosen objects, and the first-level folders that ImageFolder would see in a copy."""
-    batches, folders = [], set()
-    for page in pages:
-        kept = []
-        for listed in page:
-            reason = selection.reason_against(listed)
-            if reason is None:
-                kept.append(listed)
-            else:
-                summary.leave_out(reason, listed.key)
-            folder, slash, _ = listed.key.partition("/")
-            if folder and slash and reason not in (Reason.EXCLUDED, Reason.NOT_INCLUDED):
-                folders.add(folder)
-        if kept:
-            batches.append(pa.record_batch(list(zip(*kept, strict=True))[:3], schema=_LISTED))
-        summary.listed += len(page)
-        on_page(summary)
-    return pa.Table.from_batches(batches, _LISTED), folders
-
-
-def _label(
-    table: pa.Table, source: str, folders: set[str], classes: list[str] | None, summary: Summary
-) -> pa.Table:
-    in_folder = pc.greater(pc.find_substring(table["key"], "/"), 0)
-    if pc.any(in_folder).as_py():
-        if len(at_root := table["key"].filter(pc.invert(in_folder))):
-            summary.leave_out(Reason.AT_ROOT, at_root[0].as_py(), len(at_root))
-            table = table.filter(in_folder)
-        first = pc.list_element(pc.split_pattern(table["key"], "/", max_splits=1), 0)
-        filled = set(pc.unique(first).to_pylist())
-        if classes is None:
-            classes, summary.empty_classes = sorted(folders), sorted(folders - filled)
-        elif unknown := sorted(filled.difference(classes)):
-            raise BadIndexError(
-                f"{printable(source)} has classes that --classes-from's index lacks: {some_of(unknown)}. "
-                "Leave them out with --exclude 'NAME/*', or use an index that has them all."
-            )
-        codes = pc.index_in(first, pa.array(classes, first.type)).combine_chunks()
-        # S3 lists cat-big/ before cat/, and c/a/b.jpg before c/z.jpg. ImageFolder has both the other way.
-        directory = pc.list_element(pc.split_pattern(table["key"], "/", max_splits=1, reverse=True), 0)
-        by = pa.table({"class": first, "directory": directory, "key": table["key"]})
-        order = pc.sort_indices(by, [(name, "ascending") for name in by.column_names])
-        codes = codes.take(order)
-    elif classes is not None:
-        raise BadIndexError(
-            f"{printable(source)} has no class folders to label. Index it without --classes-from."
-        )
-    else:
-        classes, order, codes = [], pc.sort_indices(table["key"]), pa.nulls(len(table), pa.int32())
-    table = table.take(order)
-    columns = {
-        "source": pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int32), [source]),
-        **{name: table[name] for name in table.column_names},
-        "label": codes.fill_null(schema.UNLABELLED),
-        "class_name": pa.DictionaryArray.from_arrays(codes, pa.array(classes, pa.string())),
-    }
-    return schema.with_classes(pa.table(columns), classes)
 
 
 def _why_empty(source: str, summary: Summary) -> str:
@@ -180,7 +158,7 @@ def _why_empty(source: str, summary: Summary) -> str:
         return (
             f"There are no objects under {printable(source)}. Check the prefix: it names a folder, "
             "takes no wildcard, and letter case matters."
-        )
+        ) + ("" if scheme_of(source) else " A bucket is written as s3://bucket/prefix.")
     advice = f"Images end in {', '.join(IMAGE_EXTENSIONS)}; take other files with, say, --include '*.npy'."
     return (
         f"There are no images under {printable(source)}. Left out: {'; '.join(summary.explain())}. "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,19 +12,13 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from s3stream.errors import BadIndexError, UsageError, printable
-from s3stream.index.schema import Conformed, conform, stated_classes
+from s3stream.errors import BadIndexError, printable
+from s3stream.index.schema import Conformed, check_length, conform, repeated_columns, stated_classes
 
 _ROW_GROUP = 1 << 18
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:
-    if not isinstance(location, str | os.PathLike):
-        raise UsageError(f"An index's location must be a path, not a {type(location).__name__}.")
-    if match := re.match(r"(\w{2,}):/", os.fspath(location)):
-        raise UsageError(
-            f"An index is a local file, and this is a {match[1]}:// URL. Give a path on this machine."
-        )
     return Path(location).expanduser()
 
 
@@ -45,20 +38,21 @@ def reading(path: Path) -> Iterator[BinaryIO]:
         ) from None
 
 
-def read_parquet(file: BinaryIO, path: Path) -> Conformed:
+def read_parquet(file: BinaryIO, name: str) -> Conformed:
     try:
         parquet = pq.ParquetFile(file, page_checksum_verification=True)
-        stated_classes(parquet.schema_arrow, describe(path))  # A newer format is refused before it is read.
-        repeated = [name for name in ("source", "class_name") if name in parquet.schema.names]
+        stated_classes(parquet.schema_arrow, name)  # A newer format is refused before it is read.
+        check_length(parquet.metadata.num_rows, name)
+        repeated = repeated_columns(parquet.schema_arrow.names)
         parquet = pq.ParquetFile(file, page_checksum_verification=True, read_dictionary=repeated)
         table = parquet.read(use_threads=False)
         table.validate(full=True)
         if table.num_rows != parquet.metadata.num_rows:
             raise ValueError("rows are missing")
-        return conform(table, describe(path))
+        return conform(table, name)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise BadIndexError(
-            f"{describe(path)} is damaged or is not a Parquet file ({printable(str(error)[:200].strip())}). "
+            f"{name} is damaged or is not a Parquet file ({printable(str(error)[:200].strip())}). "
             "Build it again with `s3stream index`."
         ) from None
 
@@ -66,7 +60,7 @@ def read_parquet(file: BinaryIO, path: Path) -> Conformed:
 def write_parquet(table: pa.Table, path: Path) -> None:
     # Written as plain text, which pandas and Polars can edit; a dictionary would reach them as a category.
     schema = table.schema
-    for name in ("source", "class_name"):
+    for name in repeated_columns(schema.names):
         schema = schema.set(schema.get_field_index(name), pa.field(name, pa.string()))
     with (
         _translating(path),

@@ -5,18 +5,19 @@ from __future__ import annotations
 import operator
 import os
 import warnings
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-import numpy as np
 import pyarrow as pa
-import xxhash
-from numpy.typing import NDArray
+import pyarrow.compute as pc
 
-from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError
-from s3stream.index import files, mapped, schema
-from s3stream.store import ObjectRef
+from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError, printable
+from s3stream.index import choosing, files, mapped, remote, schema
+from s3stream.index.relocation import relocated
+from s3stream.index.remote import Location
+from s3stream.store import Access, S3Options
 
 
 class Index:
@@ -28,31 +29,64 @@ class Index:
         self._table = _table
         self._digest = _digest
         self._origin = _origin
+        self._copy_at: str | None = None
 
     @classmethod
-    def open(cls, path_or_url: str | os.PathLike[str]) -> Index:
-        """Open an index file, also one that pandas, Polars or DuckDB has filtered or joined."""
-        path = files.local_path(path_or_url)
-        index, caveat = cls._open(path)
+    def open(
+        cls,
+        path_or_url: Location,
+        source: Location | None = None,
+        *,
+        s3: S3Options | None = None,
+        filesystem: Any = None,
+    ) -> Index:
+        """Open an index file, also one that pandas, Polars or DuckDB has filtered or joined.
+
+        `source` points it at a copy of the data. A remote file is downloaded once, and again when it changes.
+        """
+        access, name = Access(s3, filesystem), f"The index {remote.shown(path_or_url)}"
+        if remote.is_url(path_or_url):
+            with remote.kept(os.fspath(path_or_url), access) as path:
+                index, caveat = cls._open(path, name)
+        else:
+            index, caveat = cls._open(files.local_path(path_or_url), name)
         if caveat:
-            warnings.warn(f"{files.describe(path)} {caveat}", S3StreamWarning, stacklevel=2)
-        return index
+            warnings.warn(f"{name} {caveat}", S3StreamWarning, stacklevel=2)
+        return index if source is None else index._pointed_at(access.source(source))
 
     @classmethod
-    def from_table(cls, table: pa.Table) -> Index:
-        """Make an index of a pyarrow table that has the index's columns."""
-        if not isinstance(table, pa.Table):
-            raise UsageError(
-                f"Expected a pyarrow Table, not a {type(table).__name__}. Try pyarrow.table(...)."
-            )
-        table, caveat = schema.conform(table, "The table")
+    def from_table(cls, table: Any) -> Index:
+        """Make an index of a pyarrow table or a DataFrame that has the index's columns."""
+        table, caveat = schema.conform(schema.as_table(table), "The table")
         if caveat:
             warnings.warn(f"The table {caveat}", S3StreamWarning, stacklevel=2)
         return cls(table)
 
-    def save(self, path_or_url: str | os.PathLike[str]) -> None:
+    def save(self, path_or_url: Location, *, s3: S3Options | None = None, filesystem: Any = None) -> None:
         """Write it as Parquet. A file that is there stays whole until the new one is."""
-        files.write_parquet(self._table, files.local_path(path_or_url))
+        if remote.is_url(path_or_url):
+            with remote.uploading(os.fspath(path_or_url), Access(s3, filesystem)) as path:
+                files.write_parquet(self._table, path)
+        else:
+            files.write_parquet(self._table, files.local_path(path_or_url))
+
+    def select(self, mask_or_rows: Any) -> Index:
+        """The rows of a mask, a list of row numbers, a slice or a pyarrow expression. The classes stay."""
+        if not isinstance(mask_or_rows, pc.Expression):
+            return Index.from_table(self._table.take(choosing.chosen(mask_or_rows, len(self))))
+        try:
+            return Index.from_table(self._table.filter(mask_or_rows))
+        except (pa.ArrowException, TypeError) as error:
+            cause = printable(str(error).partition("\n")[0][:200])
+            raise UsageError(f"The expression does not suit the index's columns: {cause}.") from None
+
+    def split(self, fractions: Sequence[float], seed: int = 0) -> list[Index]:
+        """Parts of those shares, of each class too. The same rows and seed always give the same parts."""
+        if schema.has_several_labels(self._table.schema):
+            strata = choosing.rarest_labels(schema.whole(self._table["labels"]))
+        else:
+            strata = self._table["label"].to_numpy()
+        return [self.select(rows) for rows in choosing.stratified(strata, fractions, seed)]
 
     @property
     def table(self) -> pa.Table:
@@ -77,70 +111,31 @@ class Index:
 
     @cached_property
     def _keys(self) -> pa.Array:
-        return _whole(self._table["key"])
+        return schema.whole(self._table["key"])
 
     @classmethod
-    def _open(cls, path: Path) -> tuple[Index, str]:
+    def _open(cls, path: Path, name: str) -> tuple[Index, str]:
         with files.reading(path) as file:
             digest = mapped.file_digest(file)
-            if copy := mapped.find_or_make(digest, lambda: files.read_parquet(file, path)):
+            if copy := mapped.find_or_make(digest, lambda: files.read_parquet(file, name)):
                 return cls(copy.table, digest, path.absolute()), copy.caveat
-            table, caveat = files.read_parquet(file, path)
+            table, caveat = files.read_parquet(file, name)
             return cls(table), caveat
+
+    def _pointed_at(self, source: str) -> Index:
+        """It shares this index's mapped copy."""
+        index = Index(relocated(self._table, source), self._digest, self._origin)
+        index._copy_at = source if self._digest else None
+        return index
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers get the name of the mapped copy, not the rows, unless no copy can be written."""
-        digest = self._digest or mapped.table_digest(self._table)
-        known = self._digest and mapped.find(digest, verify=False)
-        if not known and not mapped.find_or_make(digest, lambda: schema.Conformed(self._table, "")):
-            return Index, (self._table,)
-        self._digest = digest
-        return _reopen, (digest, self._origin)
-
-
-class Rows:
-    """An index's rows one at a time, for the dataset, with no Python object kept per row."""
-
-    def __init__(self, index: Index) -> None:
-        table = index.table
-        sources = _whole(table["source"])
-        self.sources: list[str] = sources.dictionary.to_pylist()
-        self.labels: NDArray[np.int64] = _whole(table["label"]).to_numpy()
-        self.source_numbers: NDArray[np.int32] = sources.indices.to_numpy()
-        self.sizes: NDArray[np.int64] = _whole(table["size"]).to_numpy()
-        self.keys, self.etags = _whole(table["key"]), _whole(table["etag"])
-        self._index = index
-        self._fingerprint: str | None = None
-
-    @property
-    def root(self) -> str:
-        """Of several sources, the part that they share."""
-        shared = os.path.commonprefix(self.sources)  # noqa: RUF071 (cut back to a folder below)
-        return shared[: shared.rfind("/") + 1]
-
-    def fingerprint(self) -> str:
-        """Of each row's key, ETag and label, not its source. Saved states hold it: it must never change."""
-        if self._fingerprint is None:
-            digest = xxhash.xxh3_128()
-            for column in (self.labels, *text_parts(self.keys), *text_parts(self.etags)):
-                digest.update(np.ascontiguousarray(column, column.dtype.newbyteorder("<")).data)
-            self._fingerprint = digest.hexdigest()
-        return self._fingerprint
-
-    def source(self, row: int) -> str:
-        return self.sources[int(self.source_numbers[row])]
-
-    def size(self, row: int) -> int:
-        return int(self.sizes[row])
-
-    def ref(self, row: int) -> ObjectRef:
-        return ObjectRef(self.keys[row].as_py(), self.size(row), self.etags[row].as_py())
-
-    def url(self, row: int) -> str:
-        return f"{self.source(row)}{self.keys[row].as_py()}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, (self._index,)
+        if self._digest is None or not mapped.exists(self._digest):
+            digest = mapped.table_digest(self._table)
+            if not mapped.find_or_make(digest, lambda: schema.Conformed(self._table, "")):
+                return Index, (self._table,)
+            self._digest, self._copy_at = digest, None
+        return _reopen, (self._digest, self._origin, self._copy_at)
 
 
 def as_row(index: SupportsIndex, length: int) -> int:
@@ -154,25 +149,14 @@ def as_row(index: SupportsIndex, length: int) -> int:
     return row % length
 
 
-def text_parts(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-    """The lengths of a column's texts, and their bytes end to end."""
-    if not len(column):
-        return np.zeros(0, np.int64), np.zeros(0, np.uint8)
-    _, offsets, text = column.buffers()
-    ends = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
-    return np.diff(ends), np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]]
-
-
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    # `combine_chunks` would copy a single chunk too, out of the shared map.
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
-def _reopen(digest: str, origin: Path | None) -> Index:
+def _reopen(digest: str, origin: Path | None, source: str | None) -> Index:
+    index = None
     if copy := mapped.find(digest, verify=False):
-        return Index(copy.table, digest, origin)
-    if origin is not None and (index := Index._open(origin)[0])._digest == digest:
-        return index
+        index = Index(copy.table, digest, origin)
+    elif origin is not None:
+        index = Index._open(origin, files.describe(origin))[0]
+    if index is not None and index._digest == digest:
+        return index if source is None else index._pointed_at(source)
     raise BadIndexError(
         "A pickled index names rows that are not on this machine: its file has changed, or it never had one. "
         "Save the index to a file, and open that file here."

@@ -21,7 +21,7 @@ from s3stream.index.files import replacing
 from s3stream.index.schema import Conformed
 
 # Raise this when the copy's layout or `conform` changes, so that older copies are passed over.
-_LAYOUT = 1
+_LAYOUT = 2
 _KEPT_SECONDS = 30 * 24 * 3600
 _CHECKSUM_BYTES = 32  # In hexadecimal, after the Arrow file's end.
 _CAVEAT = b"s3stream.caveat"
@@ -32,7 +32,10 @@ def file_digest(file: BinaryIO) -> str:
 
 
 def table_digest(table: pa.Table) -> str:
-    return _digest([table.schema.serialize(), _serialised(table)])
+    sink = _Digesting()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.digest.hexdigest()
 
 
 def find(digest: str, *, verify: bool) -> Conformed | None:
@@ -78,12 +81,20 @@ def find_or_make(digest: str, make: Callable[[], Conformed]) -> Conformed | None
     return find(digest, verify=False)
 
 
+def exists(digest: str) -> bool:
+    return os.path.exists(_path(digest))
+
+
+def home() -> Path:
+    return platformdirs.user_cache_path("s3stream", appauthor=False) / "indexes"
+
+
 def _path(digest: str) -> Path:
-    return platformdirs.user_cache_path("s3stream", appauthor=False) / "indexes" / f"{digest}.{_LAYOUT}.arrow"
+    return home() / f"{digest}.{_LAYOUT}.arrow"
 
 
 def _drop_unused(folder: Path) -> None:
-    for path in [*folder.glob("*.arrow"), *folder.glob(".*.draft")]:
+    for path in [*folder.glob("*.arrow"), *folder.glob("*.parquet"), *folder.glob(".*.draft*")]:
         with contextlib.suppress(OSError):
             if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 path.unlink()
@@ -96,8 +107,11 @@ def _digest(blocks: Iterable[bytes]) -> str:
     return digest.hexdigest()
 
 
-def _serialised(table: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
+class _Digesting:
+    """A file that keeps only a digest, so that a large table is not held twice."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.digest = xxhash.xxh3_128()
+        self.write = self.digest.update

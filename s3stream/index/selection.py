@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 import fnmatch
 import re
 from collections.abc import Iterable
 
 from s3stream.errors import UsageError
+from s3stream.index.summary import Reason
 from s3stream.store import Listed
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -15,29 +15,20 @@ IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".t
 Globs = str | Iterable[str] | None
 
 
-class Reason(enum.Enum):
-    EXCLUDED = "matched by --exclude"
-    NOT_INCLUDED = "not matched by --include"
-    MARKER = "folder markers"
-    NOT_AN_IMAGE = "without an image extension"
-    EMPTY = "empty (zero bytes)"
-    ARCHIVED = "archived (GLACIER or DEEP_ARCHIVE)"
-    AT_ROOT = "outside the class folders"
-
-
 class Selection:
     """Globs match the whole key below the source, and `*` crosses slashes, as in the AWS CLI.
 
     An `include` that ends in `*` picks among the images. Any other, and `*` alone, takes every file
-    that it matches, which is how arrays and audio get into an index.
+    that it matches, which is how arrays and audio get into an index. `partners` are regular expressions.
     """
 
-    def __init__(self, include: Globs, exclude: Globs) -> None:
+    def __init__(self, include: Globs, exclude: Globs, partners: Iterable[str] = ()) -> None:
+        self._partners = re.compile(pattern, re.DOTALL) if (pattern := "|".join(partners)) else None
         includes = _as_list(include, "include")
         self._include = _compile(includes) if includes else None
         self._any_kind = _compile([glob for glob in includes if glob == "*" or not glob.endswith("*")])
         excludes = _as_list(exclude, "exclude")
-        self._exclude = _compile(excludes)
+        self._exclude = _compile(excludes) if excludes else None
         self.unmatched = {glob: _compile([glob]) for glob in includes + excludes}
         """The globs that no key has matched so far."""
 
@@ -45,12 +36,14 @@ class Selection:
         key = listed.key
         if self.unmatched:
             self.unmatched = {glob: rule for glob, rule in self.unmatched.items() if not rule.match(key)}
-        if self._exclude.match(key):
+        if self._exclude and self._exclude.match(key):
             return Reason.EXCLUDED
         if self._include and not self._include.match(key):
             return Reason.NOT_INCLUDED
         if not key or key.endswith("/"):
             return Reason.MARKER
+        if self._partners and self._partners.fullmatch(key):
+            return Reason.PARTNER
         if not key.lower().endswith(IMAGE_EXTENSIONS) and not self._any_kind.match(key):
             return Reason.NOT_AN_IMAGE
         if not listed.size:

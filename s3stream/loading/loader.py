@@ -131,7 +131,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 sampler if batch_sampler is None else batch_sampler,
             )
             order = UsersOrder(self._index_sampler, is_batched, own, may_be_unsharded=distributed is False)
-        is_cached = any(part._cache is not None for part in nesting.our_datasets(dataset))
+        is_cached = any(channel.cache for channel in nesting.channels(dataset))
         self._progress = Progress(order, seeded, persistent_workers is not False, is_cached)
         self._stager: PerProcess[Stager] = PerProcess()
         self._fingerprint = "", -1
@@ -187,8 +187,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._progress.abandon()
         self._progress.pipeline.close()
         if not self.num_workers:
-            for part in nesting.our_datasets(self.dataset):
-                part._reader.close()
+            for channel in nesting.channels(self.dataset):
+                channel.reader.close()
 
     def __enter__(self) -> DataLoader:
         return self
@@ -224,8 +224,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self._fingerprint
 
     def _make_pipeline(self) -> Pipeline:
-        for part in nesting.our_datasets(self.dataset):
-            part._open_cache()  # If it was closed, the lease is again this process's, not its workers'.
+        for channel in nesting.channels(self.dataset):
+            channel.open_cache()  # If it was closed, the lease is again this process's, not its workers'.
         device, progress = self.device, self._progress
         stager = None if device is None else self._stager.get(lambda: Stager(device))
         return Pipeline(

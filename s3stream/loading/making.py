@@ -40,7 +40,7 @@ class BatchMaker(Dataset[Any]):
     ) -> None:
         self._dataset, self._collate, self._is_batched = dataset, collate, is_batched
         self._worker_init, self._run = worker_init, run
-        self._parts = nesting.our_datasets(dataset)
+        self._channels = nesting.channels(dataset)
         self._reads_batches = is_batched and nesting.has_own_batching(dataset)
         self._writes_in_place = is_batched and collate is default_collate and not self._reads_batches
         self._guesses = nesting.likely_wrapped(dataset)
@@ -107,7 +107,8 @@ class BatchMaker(Dataset[Any]):
                         if task.run != self._run.value:
                             return None
                         seed(each)
-                        samples.append(self._dataset[index])
+                        sample = self._dataset[index]
+                        samples.append(memory.take_in(sample) if memory else sample)
             if not is_first and self._seconds_waited() - waited > 0.01 * (time.perf_counter() - started):
                 self._reach = min(2 * max(self._reach, len(seeds)), 1 << 20)
             seed(batch_seed)
@@ -151,4 +152,4 @@ class BatchMaker(Dataset[Any]):
         return sum(reader.unannounced for reader in self._readers())
 
     def _readers(self) -> list[Reader]:
-        return [reader for part in self._parts if (reader := part._reader.peek())]
+        return [reader for channel in self._channels if (reader := channel.reader.peek())]

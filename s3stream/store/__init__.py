@@ -1,8 +1,21 @@
 """Getting and listing objects. The layers above see blocking calls, futures and our own errors."""
 
-from s3stream.store.base import Listed, ObjectRef, Store
-from s3stream.store.location import as_folder, split_url
+from s3stream.store.access import Access
+from s3stream.store.base import ListAgain, Listed, ObjectRef, Store
+from s3stream.store.location import as_folder, beside, scheme_of, split_url
 from s3stream.store.options import S3Options
 from s3stream.store.s3 import S3Store
 
-__all__ = ["Listed", "ObjectRef", "S3Options", "S3Store", "Store", "as_folder", "split_url"]
+__all__ = [
+    "Access",
+    "ListAgain",
+    "Listed",
+    "ObjectRef",
+    "S3Options",
+    "S3Store",
+    "Store",
+    "as_folder",
+    "beside",
+    "scheme_of",
+    "split_url",
+]

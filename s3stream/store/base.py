@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 # Objects are held in memory whole, several at a time.
@@ -25,6 +26,10 @@ class Listed(NamedTuple):
     archived: bool
 
 
+class ListAgain(Exception):
+    """The pages so far are void, as the server's order cannot be relied on. The next listing is serial."""
+
+
 class Store(Protocol):
     """The objects under one source. Keys are relative to it. A store pickles, and survives a fork."""
 
@@ -36,7 +41,15 @@ class Store(Protocol):
         """Start fetching that very version. Cancelling the future ends the request."""
 
     def pages(self) -> Iterator[list[Listed]]:
-        """Every object, once, in no promised order."""
+        """Every object, once, in no promised order. May raise `ListAgain`, once."""
+
+    def stat(self, key: str) -> ObjectRef:
+        """The version that is there now."""
+
+    def download(self, key: str, path: Path) -> None:
+        """For files of any size that are no samples."""
+
+    def upload(self, path: Path, key: str) -> None: ...
 
     def close(self) -> None:
         """Give up this process's connections. The next request makes new ones."""

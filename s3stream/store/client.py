@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any, Generic, TypeVar
 
-from s3stream.errors import BadSampleError, MissingObjectError, printable
+from s3stream.errors import MissingObjectError, printable
 from s3stream.stats import Ledger
 from s3stream.store import replies
-from s3stream.store.base import MAX_OBJECT_BYTES, ObjectRef
+from s3stream.store.base import ObjectRef
 from s3stream.store.connection import OnSuccess, Reply
 from s3stream.store.contact import Contact
 from s3stream.store.credentials import CredentialChain, no_answer
@@ -22,7 +22,7 @@ from s3stream.store.failure import Failure
 from s3stream.store.gate import Gate
 from s3stream.store.hedging import Hedging
 from s3stream.store.options import S3Options
-from s3stream.store.retry import FIRST_CONTACT_SECONDS, RetryPlan
+from s3stream.store.retry import FIRST_CONTACT_SECONDS, RetryPlan, longest_attempt
 from s3stream.store.route import find_route
 from s3stream.store.signers import LeanSigner, Request, SdkSigner
 from s3stream.store.transport import Transport
@@ -33,8 +33,6 @@ T = TypeVar("T")
 log = logging.getLogger("s3stream")
 
 _LONGEST_PAGE = 32 << 20
-# An attempt that trickles is ended too: it gets a few silences' time, plus its size at this rate.
-_SLOWEST_BYTES_PER_SECOND = 20_000
 _SECONDS_BETWEEN_COMPLAINTS = 30.0
 _SECONDS_BETWEEN_LOOKS = 0.25
 
@@ -66,15 +64,13 @@ class Client:
     async def get(self, ref: ObjectRef) -> bytes:
         """`ref.key` is the whole key."""
         action = f"read s3://{self._route.bucket}/{ref.key}"
-        if ref.size > MAX_OBJECT_BYTES:
-            cause = f"it has {ref.size:,} bytes, and the limit is 1 GiB"
-            raise Failure(cause, "Leave it out with --exclude", BadSampleError).to_error(action, 0, 0)
 
         def on_success(headers: Mapping[str, str]) -> None:
             replies.check_version(ref, headers, self._route)
             self._made_contact()
 
         async def attempt(silence: float) -> bytes:
+            replies.check_size(ref)
             started = time.monotonic()
             _, headers, body = await self._send(Request(ref.key, {}), silence, ref.size, on_success)
             if len(body) != ref.size:
@@ -87,10 +83,24 @@ class Client:
 
         return await self._persist(_Job(action, attempt, ref.size, hedged=True))
 
-    async def list_page(self, prefix: str, token: str | None) -> replies.Page:
+    async def stat(self, key: str) -> ObjectRef:
+        """By a GET that is broken off, since a HEAD's refusal does not say why."""
+
+        async def attempt(silence: float) -> ObjectRef:
+            headers = (await self._send(Request(key, {}), silence, 0, lambda _: None)).headers
+            self._made_contact()
+            return ObjectRef(
+                key, int(headers.get("content-length", 0)), replies.clean_etag(headers.get("etag", ""))
+            )
+
+        return await self._persist(_Job(f"read s3://{self._route.bucket}/{key}", attempt, 0, hedged=False))
+
+    async def list_page(self, prefix: str, token: str | None, after: str | None) -> replies.Page:
         query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
         if token:
             query["continuation-token"] = token
+        if after:
+            query["start-after"] = prefix + after
 
         async def attempt(silence: float) -> replies.Page:
             # A page takes a server far longer than an object does.
@@ -145,7 +155,7 @@ class Client:
         now = time.monotonic()
         if not self._has_contact() and now >= plan.started + FIRST_CONTACT_SECONDS:
             return watch.end(plan.failures[-1] if plan.failures else self._too_slow())
-        if now >= started + 6 * plan.silence + job.size / _SLOWEST_BYTES_PER_SECOND:
+        if now >= started + longest_attempt(plan, job.size):
             return watch.end(self._too_slow())
         is_late = job.hedged and self._contacted and now + 0.005 >= started + self._hedging.delay(job.size)
         if is_late and not watch.rival and self._hedging.affordable(now) and self._gate.try_enter(job.size):

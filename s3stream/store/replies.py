@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
-from s3stream.errors import AccessError, BadSampleError, ChangedObjectError, MissingObjectError
+from s3stream.errors import AccessError, BadSampleError, ChangedObjectError, MissingObjectError, RefusedError
 from s3stream.store.base import MAX_OBJECT_BYTES, Listed, ObjectRef
 from s3stream.store.failure import Failure
 from s3stream.store.route import Route
@@ -25,7 +25,8 @@ _THROTTLED = {
 _PASSING = {"RequestTimeout", "InternalError", "OperationAborted"}
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired"}
 _WRONG_KEYS = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
-_ARCHIVED = {"GLACIER", "DEEP_ARCHIVE"}
+ARCHIVED = {"GLACIER", "DEEP_ARCHIVE", "ARCHIVE"}
+"""Storage classes, and Intelligent-Tiering's tiers, that must be restored before a GET."""
 _MD5 = re.compile("[0-9a-f]{32}")
 _INDEX_AGAIN = "Run `s3stream index` again"
 
@@ -85,7 +86,7 @@ def _judge_final(status: int, code: str, message: str, route: Route, of_object: 
         return not_s3(route, f"status {status} and no S3 error code")
     words = f"{code}: {message[:300].rstrip('.')}" if message and message != code else code
     if status not in (401, 403):
-        return Failure(f"{route.origin} answered {status} {words}", tries=1)
+        return Failure(f"{route.origin} answered {status} {words}", error=RefusedError, tries=1)
     cause = f"access was denied ({words})"
     remedy = (
         f"Check that these credentials have s3:{'GetObject' if of_object else 'ListBucket'} on it. "
@@ -107,8 +108,18 @@ def check_version(ref: ObjectRef, headers: Mapping[str, str], route: Route) -> N
     etag, length = clean_etag(headers.get("etag", "")), headers.get("content-length", str(ref.size))
     if not etag and int(length) != ref.size:
         raise not_s3(route, "a reply with no ETag, of another size than the object")
-    if int(length) != ref.size:
-        difference = f"it had {ref.size:,} bytes and now has {int(length):,}"
+    check_unchanged(ref, int(length), etag)
+
+
+def check_size(ref: ObjectRef) -> None:
+    if ref.size > MAX_OBJECT_BYTES:
+        cause = f"it has {ref.size:,} bytes, and the limit is 1 GiB"
+        raise Failure(cause, "Leave it out with --exclude", BadSampleError, tries=1)
+
+
+def check_unchanged(ref: ObjectRef, size: int, etag: str) -> None:
+    if size != ref.size:
+        difference = f"it had {ref.size:,} bytes and now has {size:,}"
     elif etag and ref.etag and etag != clean_etag(ref.etag):
         difference = f"its ETag was {ref.etag} and now is {etag}"
     else:
@@ -170,7 +181,7 @@ def parse_page(body: bytes, prefix: str, route: Route) -> Page:
                     name[len(prefix) :],
                     int(entry.findtext(size, "")),
                     clean_etag(entry.findtext(etag, "")),
-                    entry.findtext(storage) in _ARCHIVED,
+                    entry.findtext(storage) in ARCHIVED,
                 )
             )
     except (ElementTree.ParseError, ValueError):

@@ -49,3 +49,8 @@ class RetryPlan:
         if failure.signal == "stalled":
             self.silence = max(_FIRST_SILENCE, min(2 * self.silence, _LONGEST_SILENCE, left))
         return min(pause, left)
+
+
+def longest_attempt(plan: RetryPlan, size: int) -> float:
+    """An attempt that trickles is ended too: it gets a few silences' time, plus its size at 20 kB/s."""
+    return 6 * plan.silence + size / 20_000

@@ -5,17 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
 
-from s3stream.errors import UnreachableError, UsageError, printable
 from s3stream.process import PerProcess
 from s3stream.stats import Ledger
-from s3stream.store.base import Listed, ObjectRef
+from s3stream.store import listing
+from s3stream.store.base import ListAgain, Listed, ObjectRef
 from s3stream.store.client import Client
 from s3stream.store.contact import Contact
 from s3stream.store.location import split_url
 from s3stream.store.options import S3Options
 from s3stream.store.pool import acquire_pool
 from s3stream.store.route import find_route
+from s3stream.store.transfer import sdk_client
 
 
 class _Session:
@@ -37,8 +40,6 @@ class S3Store:
     def __init__(
         self, source: str, options: S3Options | None, ledger: Ledger, since: float | None = None
     ) -> None:
-        if not isinstance(options, S3Options | None):
-            raise UsageError(f"s3 must be an S3Options, not a {type(options).__name__}.")
         self._source = source
         bucket, self._prefix = split_url(source)
         self._options = options or S3Options()
@@ -46,6 +47,10 @@ class S3Store:
         self.address = f"{route.service} {bucket}/{self._prefix}"
         self._contact = Contact(route, self._options, since or time.time())
         self._ledger = ledger
+        # A directory bucket lists in no order.
+        self._listers = (
+            1 if route.is_directory_bucket else min(listing.MOST_LISTERS, self._options.concurrency)
+        )
         self._session: PerProcess[_Session] = PerProcess()
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
@@ -56,24 +61,31 @@ class S3Store:
 
     def pages(self) -> Iterator[list[Listed]]:
         session = self._open()
-        coming = session.pool.submit(session, session.client.list_page, self._prefix, None)
-        tokens: set[str] = set()
+        ask = partial(session.pool.submit, session, session.client.list_page, self._prefix)
         try:
-            while True:
-                objects, token = coming.result()
-                if token is None:
-                    yield objects
-                    return
-                if token in tokens:
-                    raise UnreachableError(
-                        f"Cannot list {printable(self._source)}: the server repeats a page without end. "
-                        "It must support ListObjectsV2."
-                    )
-                tokens.add(token)
-                coming = session.pool.submit(session, session.client.list_page, self._prefix, token)
-                yield objects
-        finally:
-            coming.cancel()
+            yield from listing.pages(ask, self._listers, self._source)
+        except ListAgain:
+            self._listers = 1
+            raise
+
+    def stat(self, key: str) -> ObjectRef:
+        session = self._open()
+        return (
+            session.pool.submit(session, session.client.stat, self._prefix + key).result()._replace(key=key)
+        )
+
+    def download(self, key: str, path: Path) -> None:
+        route = self._contact.route()
+        with sdk_client(route, self._options, f"read {self._source}{key}") as (client, arguments):
+            client.download_file(route.bucket, self._prefix + key, str(path), arguments)
+
+    def upload(self, path: Path, key: str) -> None:
+        route = self._contact.route()
+        with (
+            sdk_client(route, self._options, f"write {self._source}{key}") as (client, arguments),
+            open(path, "rb") as file,
+        ):
+            client.upload_fileobj(file, route.bucket, self._prefix + key, arguments)
 
     def close(self) -> None:
         self._session.close()

@@ -80,6 +80,7 @@ def _intercept(request: Any, **_: object) -> None:
 _LIST_PARAMETERS = {
     "prefix": "Prefix",
     "continuation-token": "ContinuationToken",
+    "start-after": "StartAfter",
     "encoding-type": "EncodingType",
 }
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
+from typing import Any
 
+import numpy as np
 import torch
 
 _current: ContextVar[BatchMemory | None] = ContextVar("batch_memory", default=None)
@@ -22,6 +24,20 @@ class BatchMemory:
 
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
+
+    def take_in(self, sample: Any) -> Any:
+        """Another transform's (image, ...), if the image is a channels-last view, as `PILToTensor` gives.
+
+        numpy turns that into planes in a third of torch's time, and now it is still in the processor's cache.
+        """
+        image: Any = sample[0] if type(sample) is tuple and sample else None
+        is_plain = type(image) is torch.Tensor and image.is_cpu and image.layout == torch.strided
+        if not is_plain or image.dtype != torch.uint8 or image.is_contiguous():
+            return sample
+        if (place := self._next_row(image.shape)) is None:
+            return sample
+        np.copyto(place.numpy(), image.numpy())
+        return (place, *sample[1:])
 
     def holds(self, images: list[object]) -> bool:
         """They are its rows, all of them and in order, so `batch` is what stacking them would give."""

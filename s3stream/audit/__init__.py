@@ -1,0 +1,1 @@
+"""What an index holds, and whether its objects are still as it says."""

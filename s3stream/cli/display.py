@@ -1,0 +1,34 @@
+"""What the commands show while they work."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """On a terminal only. Yields the function that takes the count so far."""
+    console = Console(stderr=True)
+    columns = TextColumn(title), BarColumn(), TextColumn(f"{{task.completed:,}} {unit}"), TimeElapsedColumn()
+    progress = Progress(*columns, console=console, transient=True)
+    with progress if console.is_terminal else contextlib.nullcontext():
+        bar = progress.add_task("", total=total)
+        yield lambda count: progress.update(bar, completed=count)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """With no file name or line of code."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+        yield
+
+
+def aligned(topic: str, lines: list[str], width: int = 9) -> list[str]:
+    return [f"  {'' if number else topic:{width}} {line}" for number, line in enumerate(lines)]

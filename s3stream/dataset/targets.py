@@ -1,0 +1,103 @@
+"""What the dataset's `target` gives for a row."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from s3stream.errors import UsageError, printable
+from s3stream.index import Index, schema
+from s3stream.index.summary import some_of
+
+
+class Targets:
+    def __init__(self, index: Index, target: str | Sequence[str]) -> None:
+        self._index, self._target = index, target
+        self._is_single = isinstance(target, str)
+        names = [target] if isinstance(target, str) or not isinstance(target, list | tuple) else target
+        table, pairs = index.table, schema.pairs_in(index.table.column_names)
+        for name in names or [target]:
+            if not isinstance(name, str) or name not in (*table.column_names, *pairs, "row"):
+                raise UsageError(
+                    f"The index has no target {name!r}. Give one, or a list, of: "
+                    f"{some_of([*pairs, 'row', *dict.fromkeys(table.column_names)], 60)}."
+                )
+        self.names: list[str] = list(map(str, names))
+        self.pairs = [name for name in pairs if name in self.names]
+        self._getters = {name: self._getter(name) for name in self.names if name not in self.pairs}
+
+    def of(self, row: int, partners: Mapping[str, Any]) -> Any:
+        values = tuple(
+            partners[name] if name in partners else self._getters[name](row) for name in self.names
+        )
+        return values[0] if self._is_single else values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Targets, (self._index, self._target)
+
+    def _getter(self, name: str) -> Callable[[int], Any]:
+        table = self._index.table
+        if name == "row":
+            return int
+        if name == "label" and schema.has_several_labels(table.schema):
+            return partial(_multi_hot, schema.whole(table["labels"]), len(self._index.classes))
+        values = schema.whole(table.column(table.column_names.index(name)))
+        kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+        if "list" in str(kind).partition("<")[0] and _is_number(kind.value_type) and not values.null_count:
+            return lambda row: torch.tensor(values[row].values.to_numpy(zero_copy_only=False))
+        if pa.types.is_temporal(kind):  # torch cannot collate dates.
+            return lambda row: str(values[row].as_py() or "")
+        if pa.types.is_decimal(kind) or (_is_number(kind) and values.null_count):
+            return lambda row: math.nan if (value := values[row].as_py()) is None else float(value)
+        if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+            return lambda row: values[row].as_py() or ""
+        if values.null_count:
+            row = pc.index(values.is_null(), True).as_py()
+            raise UsageError(
+                printable(
+                    f"The target '{name}' is empty for {self._index.key(row)}. Fill it, or `select` other "
+                    "rows."
+                )
+            )
+        return lambda row: values[row].as_py()
+
+
+def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
+    labels = schema.whole(index.table["labels"])
+    matrix = np.zeros((len(labels), len(index.classes)), np.int64)
+    rows = np.repeat(np.arange(len(labels)), labels.value_lengths().fill_null(0).to_numpy())
+    matrix[rows, labels.flatten().to_numpy()] = 1
+    matrix.flags.writeable = False
+    return matrix
+
+
+def as_mask_for(transforms: object, partner: object) -> object:
+    """torchvision's v2 transforms would take a bare mask for a second image, and blend its values."""
+    is_mask = isinstance(partner, Image.Image) and len(partner.getbands()) == 1
+    if is_mask and type(transforms).__module__.startswith("torchvision.transforms.v2"):
+        values = np.array(partner)
+        wide = values.astype(
+            np.uint8 if values.itemsize == 1 else np.float32 if values.dtype.kind == "f" else np.int32
+        )
+        return sys.modules["torchvision.tv_tensors"].Mask(torch.from_numpy(wide)[None])
+    return partner
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _multi_hot(labels: pa.Array, classes: int, row: int) -> torch.Tensor:
+    vector = np.zeros(classes, np.float32)
+    vector[labels[row].as_py() or []] = 1
+    return torch.from_numpy(vector)

@@ -1,0 +1,87 @@
+"""From the pages of a listing or an inventory to a table of the chosen objects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from s3stream.errors import BadIndexError
+from s3stream.index import schema
+from s3stream.index.selection import Selection
+from s3stream.index.summary import Reason, Summary
+from s3stream.store import Access, ListAgain, Listed
+
+Columns = dict[str, pa.Array]
+"""Not a table, so that a column can be replaced, and its memory freed, one at a time."""
+Pages = Callable[[str], Iterable[list[Listed]]]
+
+_LISTED = ("key", "size", "etag")
+_NO_CLASS = (Reason.EXCLUDED, Reason.NOT_INCLUDED, Reason.PARTNER)
+
+
+class Gathered(NamedTuple):
+    objects: Columns
+    folders: set[str]
+    """Those on the first level that ImageFolder would see in a copy."""
+    summary: Summary
+
+
+def listing(access: Access) -> Pages:
+    stores = {}
+
+    def pages(source: str) -> Iterable[list[Listed]]:
+        if source not in stores:
+            stores[source] = access.opened(source)
+        with stores[source] as store:
+            yield from store.pages()
+
+    return pages
+
+
+def gather(
+    pages: Pages, source: str, selection: Selection, on_page: Callable[[int], object] = lambda _: None
+) -> Gathered:
+    """In no fixed order. `on_page` hears how many keys have been listed."""
+    try:
+        return _gather(pages(source), selection, on_page)
+    except ListAgain:
+        pass
+    return _gather(pages(source), selection, on_page)
+
+
+def reorder(columns: Columns, rows: object) -> None:
+    for name in columns:
+        columns[name] = columns[name].take(rows)
+        pa.default_memory_pool().release_unused()
+
+
+def _gather(
+    pages: Iterable[list[Listed]], selection: Selection, on_page: Callable[[int], object]
+) -> Gathered:
+    chunks: dict[str, list[pa.Array]] = {name: [pa.array([], schema.COLUMNS[name])] for name in _LISTED}
+    folders, summary, rows = set(), Summary(), 0
+    for page in pages:
+        kept = []
+        for listed in page:
+            reason = selection.reason_against(listed)
+            if reason is None:
+                kept.append(listed)
+            else:
+                summary.leave_out(reason, listed.key)
+            folder, slash, _ = listed.key.partition("/")
+            if folder and slash and reason not in _NO_CLASS:
+                folders.add(folder)
+        for name, values in zip(_LISTED, zip(*kept, strict=True), strict=False):
+            chunks[name].append(pa.array(values, schema.COLUMNS[name]))
+        if (rows := rows + len(kept)) > schema.MAX_ROWS:
+            raise BadIndexError(f"There are more than {schema.MAX_ROWS:,} objects. Index them in parts.")
+        summary.listed += len(page)
+        on_page(summary.listed)
+    summary.unmatched_globs = list(selection.unmatched)
+    objects = {}
+    for name in _LISTED:
+        objects[name] = pa.concat_arrays(chunks.pop(name))
+        pa.default_memory_pool().release_unused()
+    return Gathered(objects, folders, summary)

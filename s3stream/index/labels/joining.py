@@ -1,0 +1,208 @@
+"""Joining a label file's rows to the listed objects."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from s3stream.errors import BadIndexError, UsageError, printable
+from s3stream.index import schema
+from s3stream.index.gathering import Columns, reorder
+from s3stream.index.labels import matching, numbering, roles
+from s3stream.index.labels.formats import read_sheet
+from s3stream.index.labels.names import FIRST_WORD_ONLY
+from s3stream.index.labels.sheet import as_text, plain
+from s3stream.index.summary import Reason, Summary, some_of
+from s3stream.index.templates import Template
+from s3stream.store import Access
+
+Numbers = NDArray[np.int64]
+
+_OURS = {*schema.COLUMNS, *schema.SEVERAL_LABELS, schema.COPY_OF, "row"}
+
+
+class LabelOptions(NamedTuple):
+    key_column: str | int | None = None
+    label_column: str | int | None = None
+    key_template: str | None = None
+    label_separator: str | None = None
+
+
+class Labels:
+    """Making it reads the file, and refuses all that can be refused without the listing."""
+
+    def __init__(self, labels: Any, options: LabelOptions, access: Access) -> None:
+        key, label, template, self._separator = options
+        if self._separator is not None and not (isinstance(self._separator, str) and self._separator):
+            raise UsageError("--label-separator is the text between a row's labels, such as '|'.")
+        self._template = None if template is None else Template(template, "--key-template", [])
+        self._takes_labels = str(label).lower() != "none" or label is None
+        named = {each for each in (key, label if self._takes_labels else None) if isinstance(each, str)}
+        self._sheet = sheet = read_sheet(labels, access, named, self._separator)
+        if not len(sheet.places):
+            raise BadIndexError(f"{sheet.name} has no rows. Give one with a row for each image.")
+        self._key = None if key is None else sheet.find(key, "--key-column")
+        self._label = (
+            sheet.find(label, "--label-column") if label is not None and self._takes_labels else None
+        )
+        if self._key is not None and self._label is None and self._takes_labels:
+            self._label = roles.label_column(sheet, self._key)
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in self._sheet.columns if name not in _OURS]
+
+    def attach(
+        self, objects: Columns, source: str, classes: list[str] | None, summary: Summary
+    ) -> list[str] | None:
+        """Leaves in `objects` those that have a row, in the rows' order, with the file's columns.
+
+        Returns the classes, or None for a plain list of keys, whose folders are the classes.
+        """
+        sheet, keys = self._sheet, objects["key"]
+        key = self._key or roles.key_column(sheet, self._label, keys, self._template)
+        label = self._label or (roles.label_column(sheet, key) if self._takes_labels else None)
+        if label is None and self._separator:
+            raise UsageError(
+                f"--label-separator needs a label column. {sheet.name} has {sheet.column_list()}."
+            )
+        found = self._match(key, keys, source, summary)
+        rows = np.flatnonzero(found != matching.NONE)
+        ours: Columns = {}
+        if label is not None:
+            ours, classes = self._labels(label, rows, classes, summary)
+            if "labels" not in ours and len(
+                empty := rows[ours["label"].is_null().to_numpy(zero_copy_only=False)]
+            ):
+                if len(empty) == len(rows):
+                    raise BadIndexError(
+                        printable(f"{sheet.name}: '{label}' is empty. Give another --label-column, or none.")
+                    )
+                summary.leave_out(Reason.EMPTY_LABEL, self._examples(key, empty), len(empty))
+                rows, ours = np.setdiff1d(rows, empty), {"label": ours["label"].drop_null()}
+        firsts = self._without_repeats(key, rows, found[rows], ours, summary)
+        reorder(ours, firsts)
+        rows = rows[firsts]
+        reorder(objects, found[rows])
+        if label is not None or not self._takes_labels:
+            classes = classes if label is not None and classes else []
+            objects.update(_our_columns(ours, classes, len(rows)))
+        for name, values in sheet.columns.items():
+            if name not in _OURS or name not in (key, label):
+                kept = values.take(rows)
+                while name in objects or name in _OURS:
+                    name += "_"
+                objects[name] = kept if name == key else sheet.typed(kept)
+        said = (
+            f"labels from '{label}'"
+            if label
+            else "classes from the folders"
+            if self._takes_labels
+            else "no labels"
+        )
+        summary.choices.append(("labels", f"keys from the column '{key}', {said}"))
+        return classes if label is not None or not self._takes_labels else None
+
+    def _match(self, key: str, keys: pa.Array, source: str, summary: Summary) -> Numbers:
+        values = self._sheet.text(key)
+        found = matching.match(values, keys, source, self._template)
+        is_unused = np.ones(len(keys), bool)
+        is_unused[found[found != matching.NONE]] = False
+        lost, unused = np.flatnonzero(found == matching.NONE), keys.filter(is_unused)
+        examples = some_of(unused.take(pc.bottom_k_unstable(unused, 3)).to_pylist()) if len(unused) else ""
+        template = (
+            matching.suggested_template(values.take(lost), unused) if len(lost) and len(unused) else None
+        )
+        if len(lost) == len(found):
+            advice = (
+                f"Try --key-template '{template}'."
+                if template
+                else "Check SOURCE, --key-column and --key-template."
+            )
+            raise BadIndexError(
+                printable(
+                    f"{self._sheet.name} names no object. Its column '{key}' has "
+                    f"{self._examples(key, lost)}, and the keys under {source} are like {examples}. {advice}"
+                )
+            )
+        if len(lost):
+            summary.leave_out(Reason.NO_OBJECT, self._examples(key, lost), len(lost))
+        if len(unused):
+            summary.leave_out(Reason.NO_ROW, examples, len(unused))
+        if template:
+            summary.doubts.append(f"Rows with no object would find one with --key-template '{template}'.")
+        return found
+
+    def _labels(
+        self, label: str, rows: Numbers, classes: list[str] | None, summary: Summary
+    ) -> tuple[Columns, list[str]]:
+        """Of those rows: `label`, which is null where it is empty, or `labels`."""
+        sheet, owners = self._sheet, np.arange(len(rows))
+        is_list = "list" in str(sheet.columns[label].type).partition("<")[0]
+        texts = (sheet.columns[label] if is_list else sheet.text(label)).take(rows)
+        if is_several := is_list or self._separator is not None:
+            lists = texts if is_list else pc.split_pattern(texts, self._separator)
+            owners = np.repeat(owners, pc.list_value_length(lists).fill_null(0).to_numpy())
+            try:
+                texts = pc.utf8_trim_whitespace(as_text(pc.list_flatten(lists)))
+            except pa.ArrowException:
+                raise BadIndexError(
+                    printable(f"{sheet.name}: '{label}' holds no labels. Give another --label-column.")
+                ) from None
+        elif plain(label) == FIRST_WORD_ONLY:
+            texts = pc.replace_substring_regex(texts, r"(?s)\s.*", "")
+        elif (joined := pc.index(pc.match_substring(texts, "|"), True).as_py()) >= 0:
+            summary.doubts.append(
+                f"'{texts[joined]}' ({sheet.place(rows[joined])}) is taken for one class. If it is several, "
+                "pass --label-separator '|'."
+            )
+        codes, classes, doubts = numbering.numbered(texts, classes, lambda at: sheet.place(rows[owners[at]]))
+        summary.doubts += doubts
+        if not is_several:
+            return {"label": codes}, classes
+        sets = numbering.as_sets(owners, codes, len(rows))
+        if len(bare := rows[sets.value_lengths().to_numpy() == 0]):
+            summary.choices.append(
+                ("labels", f"{len(bare):,} rows have none, such as {sheet.place(bare[0])}")
+            )
+        return {"labels": sets}, classes
+
+    def _without_repeats(
+        self, key: str, rows: Numbers, objects: Numbers, ours: Columns, summary: Summary
+    ) -> Numbers:
+        """The places, among `rows`, of each object's first row."""
+        _, firsts, group = np.unique(objects, return_index=True, return_inverse=True)
+        repeats = np.flatnonzero(firsts[group] != np.arange(len(rows)))
+        if len(repeats):
+            for values in ours.values():
+                if "list" in str(values.type):
+                    values = pc.binary_join(values.cast(pa.large_list(pa.string())), " ")
+                differs = pc.not_equal(values.take(repeats), values.take(firsts[group[repeats]]))
+                if (at := pc.index(differs, True).as_py()) >= 0:
+                    first, second = rows[firsts[group[repeats[at]]]], rows[repeats[at]]
+                    raise BadIndexError(
+                        f"{self._sheet.name} gives {self._examples(key, np.array([first]))} another label in "
+                        f"{self._sheet.place(second)}; {pc.sum(differs).as_py():,} rows disagree so. Correct "
+                        "them, or put an image's several labels in one row and pass --label-separator."
+                    )
+            summary.leave_out(Reason.REPEATED, self._examples(key, rows[repeats]), len(repeats))
+        return np.sort(firsts)
+
+    def _examples(self, key: str, rows: Numbers) -> str:
+        values = as_text(self._sheet.columns[key].take(rows[:3])).to_pylist()
+        return some_of(
+            [f"'{value[:150]}' ({self._sheet.place(row)})" for value, row in zip(values, rows, strict=False)]
+        )
+
+
+def _our_columns(found: Columns, classes: list[str], length: int) -> Columns:
+    codes = found.get("label", pa.nulls(length, pa.int32()))
+    columns = schema.label_columns(pc.if_else(pc.less(codes, 0), pa.scalar(None, codes.type), codes), classes)
+    if (sets := found.get("labels")) is not None:
+        names = pa.array(classes, pa.large_string()).take(sets.flatten())
+        columns |= {"labels": sets, "class_names": pa.LargeListArray.from_arrays(sets.offsets, names)}
+    return columns

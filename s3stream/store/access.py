@@ -1,0 +1,71 @@
+"""Which store serves a location."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from s3stream.errors import UsageError
+from s3stream.stats import Ledger
+from s3stream.store.base import Store
+from s3stream.store.filesystems import FsspecStore
+from s3stream.store.location import as_folder, scheme_of
+from s3stream.store.options import S3Options
+from s3stream.store.s3 import S3Store
+
+
+@dataclass(frozen=True)
+class Access:
+    """The user's `s3` and `filesystem` arguments. A filesystem serves the URLs of its own protocol."""
+
+    s3: S3Options | None = None
+    filesystem: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.s3, S3Options | None):
+            raise UsageError(f"s3 must be an S3Options, not a {type(self.s3).__name__}.")
+        if self.filesystem is not None and not hasattr(self.filesystem, "unstrip_protocol"):
+            raise UsageError(f"filesystem must be one of fsspec's, not a {type(self.filesystem).__name__}.")
+
+    def source(self, location: object) -> str:
+        """A folder as the user names it, in the form that an index keeps."""
+        text = os.fspath(location) if isinstance(location, os.PathLike) else location
+        if not isinstance(text, str) or not text:
+            raise UsageError(f"The source must be a URL or a folder, not {location!r}.")
+        if not scheme_of(text):
+            if self.filesystem is not None and not self._is_served("file"):
+                text = self.filesystem.unstrip_protocol(text)
+            else:
+                text = Path(os.path.abspath(os.path.expanduser(text))).as_posix()
+        if scheme_of(text) in ("http", "https") and not self._is_served(scheme_of(text)):
+            raise UsageError(
+                "A web address cannot be listed. Write the source as s3://bucket/prefix; a server other than "
+                "AWS goes in --endpoint-url or S3Options(endpoint_url=...)."
+            )
+        return as_folder(text)
+
+    def store(self, source: str, ledger: Ledger, since: float | None = None) -> Store:
+        is_served = self._is_served(scheme_of(source) or "file")
+        if scheme_of(source) == "s3" and not is_served:
+            return S3Store(source, self.s3, ledger, since)
+        return FsspecStore(source, self.filesystem if is_served else None, self.s3 or S3Options(), ledger)
+
+    def opened(self, source: str) -> contextlib.closing[Store]:
+        return contextlib.closing(self.store(source, Ledger()))
+
+    @contextlib.contextmanager
+    def file(self, url: str) -> Iterator[tuple[Store, str]]:
+        """The store of the file's folder, and its key there."""
+        folder, _, key = as_folder(url)[:-1].rpartition("/")
+        if url.endswith("/") or folder.endswith(":/"):
+            raise UsageError(f"{as_folder(url)!r} is a folder. Name a file in it.")
+        with self.opened(f"{folder}/") as store:
+            yield store, key
+
+    def _is_served(self, scheme: str) -> bool:
+        protocol = getattr(self.filesystem, "protocol", ())
+        return scheme in ([protocol] if isinstance(protocol, str) else protocol)

@@ -1,0 +1,172 @@
+"""Any other store, through fsspec: local folders, mounts, gs://, az://, or a filesystem of the user's."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from s3stream.errors import MissingObjectError
+from s3stream.process import PerProcess
+from s3stream.stats import Ledger
+from s3stream.store import drivers, replies
+from s3stream.store.base import Listed, ObjectRef
+from s3stream.store.failure import Failure
+from s3stream.store.listing import MOST_LISTERS, Arrivals
+from s3stream.store.options import S3Options
+from s3stream.store.pool import acquire_pool
+from s3stream.store.retry import RetryPlan, longest_attempt
+from s3stream.store.threads import Threads
+
+T = TypeVar("T")
+
+_ANSWERED = "answered"
+
+
+class _Session:
+    """One process's calls to the driver. They block, so the event loop watches them from outside."""
+
+    def __init__(self, filesystem: Any, options: S3Options, ledger: Ledger) -> None:
+        self.filesystem, self._options, self._ledger = filesystem, options, ledger
+        ledger.add("requests", 0)
+        self.pool, self._threads = acquire_pool(), Threads()
+        self._has_contact = False
+
+    def submit(self, action: str, call: Callable[[], T], size: int | None = None) -> Future[T]:
+        """Without a `size` it may take any time."""
+        return self.pool.submit(self, self._persist, action, call, size)
+
+    def close(self) -> None:
+        self.pool.release(self, partial(asyncio.sleep, 0))
+        self._threads.close()
+
+    async def _persist(self, action: str, call: Callable[[], T], size: int | None) -> T:
+        gate = self.pool.gate(self._options.concurrency)
+        await gate.enter(size or 0)
+        try:
+            plan = RetryPlan(self._options.retry_for, time.monotonic())
+            while True:
+                try:
+                    return await self._attempt(call, None if size is None else longest_attempt(plan, size))
+                except Failure as failure:
+                    now = time.monotonic()
+                    self._has_contact = self._has_contact or bool(self._ledger.noted(_ANSWERED))
+                    if (pause := plan.pause_after(failure, now, self._has_contact)) is None:
+                        raise failure.to_error(action, len(plan.failures), now - plan.started) from None
+                await asyncio.sleep(pause)
+                self._ledger.add("retries")
+        finally:
+            gate.leave(size or 0)
+
+    async def _attempt(self, call: Callable[[], T], seconds: float | None) -> T:
+        self._ledger.add("requests")
+        try:
+            result = await asyncio.wait_for(asyncio.wrap_future(self._threads.submit(call)), seconds)
+        except asyncio.TimeoutError:
+            raise Failure(
+                "it did not answer in time", "Check the store or the mount", signal="stalled"
+            ) from None
+        except Failure:
+            raise
+        except Exception as error:  # Each driver has errors of its own.
+            raise drivers.failure_of(error) from None
+        if not self._has_contact:
+            self._has_contact = True
+            self._ledger.note(_ANSWERED)
+        return result
+
+
+class FsspecStore:
+    def __init__(self, source: str, filesystem: Any, options: S3Options, ledger: Ledger) -> None:
+        self.address = self._source = source
+        self._filesystem = drivers.filesystem_for(source) if filesystem is None else filesystem
+        root: str = self._filesystem._strip_protocol(source)
+        self._root = root if not root or root.endswith("/") else f"{root}/"
+        self._options, self._ledger, self._maker = options, ledger, os.getpid()
+        self._session: PerProcess[_Session] = PerProcess()
+
+    def get(self, ref: ObjectRef) -> Future[bytes]:
+        session = self._open()
+        read = partial(_read, session.filesystem, self._root + ref.key, ref, self._ledger)
+        return session.submit(f"read {self._source}{ref.key}", read, ref.size)
+
+    def pages(self) -> Iterator[list[Listed]]:
+        session, waiting = self._open(), deque[str]()
+        with Arrivals[str, list[Mapping[str, Any]]]() as arrivals:
+
+            def ask(folder: str) -> None:
+                call = partial(drivers.entries_in, session.filesystem, self._root + folder)
+                arrivals.add(folder, session.submit(f"list {self._source}{folder}", call))
+
+            ask("")
+            for folder, reply in arrivals:
+                page, above = [], (self._root + folder).lstrip("/")
+                for info in [] if isinstance(reply.exception(), MissingObjectError) else reply.result():
+                    path = info["name"].lstrip("/")
+                    if not path.startswith(above) or not (name := path[len(above) :].rstrip("/")):
+                        continue
+                    if info["type"] == "directory":
+                        waiting.append(f"{folder}{name}/")
+                        page.append(Listed(waiting[-1], 0, "", False))
+                    elif info["type"] == "file":
+                        page.append(Listed(folder + name, info["size"] or 0, drivers.version_of(info), False))
+                while waiting and len(arrivals) < MOST_LISTERS:
+                    ask(waiting.popleft())
+                yield page
+
+    def stat(self, key: str) -> ObjectRef:
+        session = self._open()
+        call = partial(_info, session.filesystem, self._root + key)
+        info = session.submit(f"read {self._source}{key}", call, 0).result()
+        return ObjectRef(key, info["size"] or 0, drivers.version_of(info))
+
+    def download(self, key: str, path: Path) -> None:
+        session = self._open()
+        call = partial(session.filesystem.get_file, self._root + key, str(path))
+        session.submit(f"read {self._source}{key}", call).result()
+
+    def upload(self, path: Path, key: str) -> None:
+        session = self._open()
+        call = partial(session.filesystem.put_file, str(path), self._root + key)
+        session.submit(f"write {self._source}{key}", call).result()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _open(self) -> _Session:
+        if (session := self._session.peek()) and session.pool.ended:
+            self._session.close()
+        return self._session.get(self._make_session)
+
+    def _make_session(self) -> _Session:
+        # A driver's connections do not survive a fork. A copy is made anew from its arguments.
+        filesystem = self._filesystem if os.getpid() == self._maker else copy.copy(self._filesystem)
+        return _Session(filesystem, self._options, self._ledger)
+
+
+def _read(filesystem: Any, path: str, ref: ObjectRef, ledger: Ledger) -> bytes:
+    replies.check_size(ref)
+    body: bytes = filesystem.cat_file(path)
+    if ref.etag or len(body) != ref.size:
+        info = _info(filesystem, path)  # Afterwards, so that a change during the read shows too.
+        version = drivers.version_of(info)
+        replies.check_unchanged(
+            ref, info["size"], version if drivers.are_comparable(ref.etag, version) else ""
+        )
+    if len(body) != ref.size:
+        raise Failure(f"{len(body):,} bytes arrived instead of {ref.size:,}", "Check the store", at_once=1)
+    ledger.add("bytes", ref.size)
+    return body
+
+
+def _info(filesystem: Any, path: str) -> Mapping[str, Any]:
+    filesystem.invalidate_cache(path)
+    info: Mapping[str, Any] = filesystem.info(path)
+    return info

@@ -1,0 +1,87 @@
+"""s3stream info and s3stream check."""
+
+import json
+
+import pytest
+
+from benchmarks.slow_s3 import Stored
+from s3stream import Index, build_index
+from s3stream.cli import main
+from tests.data import SOURCE, encode, picture, write
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """In this process, where torch has been imported already. Gives the exit code and what was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["s3stream", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_info(s3, run):
+    s3.put({f"{'cat' if n < 90 else 'dog'}/{n}.jpg": bytes(n + 1) for n in range(101)})
+    build_index(SOURCE, "index")
+    s3.requests.clear()
+    figures = json.loads(run("info", "index", "--json")[1])
+    assert figures["classes"] == [{"name": "cat", "rows": 90}, {"name": "dog", "rows": 11}]
+    assert figures["sizes"] == {"min": 1, "p50": 51, "p90": 91, "p99": 100, "max": 101}
+    assert figures["epoch"] == {"objects": 101, "bytes": 5151, "s3_requests": 101, "dollars": 0.0000404}
+    code, said = run("info", "index")
+    assert code == 0 and f"cat 90 {'#' * 30}\n" in said and "dog 11 ####\n" in said and not s3.requests
+    Index.open("index").select([]).save("empty")
+    assert run("info", "empty")[0] == run("check", "empty")[0] == 0
+
+
+def test_keys_and_classes_print_as_text(s3, run, tmp_path):
+    odd = "[red]\x1b[2J<b>"
+    s3.put({f"{odd}.jpg": b"1", f"{odd}2.jpg": b"1"})
+    (tmp_path / "labels.csv").write_text(f"id,{odd}\n{odd},{odd}\n{odd}3,a\n")
+    said = [
+        run("index", SOURCE, "-o", "index", "--labels", "labels.csv"),
+        run("info", "index"),
+        run("check", "index", "--decode"),
+    ]
+    assert all("\x1b" not in text and "[red]\\x1b[2J<b>" in text for _, text in said), said
+
+
+def test_check_finds_each_fault_and_writes_the_rest(s3, run):
+    photo = encode(picture())
+    s3.put(
+        {f"{folder}/{n}.jpg": photo for n in range(7) for folder in ("images", "masks")}
+        | {"images/5.jpg": photo[:-99]}
+    )
+    build_index(SOURCE, "index", pair="mask=masks/{name}")
+    assert run("check", "index", "--strict")[0] == 0 and not s3.counts["get"]
+    s3.put({"images/new.png": photo, "notes.txt": b"1"})
+    assert (run("check", "index")[0], run("check", "index", "--strict")[0]) == (0, 1)
+    del s3.objects["train/images/0.jpg"], s3.objects["train/masks/1.jpg"]
+    s3.put({"images/2.jpg": photo[::-1], "images/3.jpg": Stored(photo, storage_class="GLACIER")})
+    code, said = run("check", "index", "--decode", "--json", "-o", "clean")
+    found = {
+        kind: [url.removeprefix(SOURCE) for url in json.loads(said)[kind]]
+        for kind in ("missing", "changed", "undecodable", "new")
+    }
+    assert code == 1 and found == {
+        "missing": ["images/0.jpg", "images/3.jpg", "masks/1.jpg"],
+        "changed": ["images/2.jpg"],
+        "undecodable": ["images/5.jpg"],
+        "new": ["images/new.png"],
+    }
+    assert Index.open("clean").table["key"].to_pylist() == ["images/4.jpg", "images/6.jpg"]
+    assert run("check", "clean", "--decode")[0] == 0
+
+
+def test_a_copy_is_checked_by_size(s3, run, tmp_path):
+    s3.put({"c/0.jpg": b"0", "c/1.jpg": b"1"})
+    build_index(SOURCE, "index")
+    Index.open("index", source=write(tmp_path / "copy", {"c/0.jpg": b"0", "c/1.jpg": b"11"})).save("moved")
+    assert json.loads(run("check", "moved", "--json")[1])["changed"] == [f"{tmp_path}/copy/c/1.jpg"]
+    s3.objects.clear()
+    code, said = run("check", "index", "-o", "index")
+    assert code == 1 and "nothing was written" in said and len(Index.open("index")) == 2

@@ -1,0 +1,189 @@
+"""Parts of an index, copies of its data, and indexes that live in S3."""
+
+import pickle
+import re
+import shutil
+from collections import Counter
+
+import duckdb
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.slow_s3 import error
+from s3stream import (
+    Cache,
+    DataLoader,
+    Index,
+    S3ImageDataset,
+    S3Options,
+    S3StreamError,
+    S3StreamWarning,
+    build_index,
+)
+from s3stream.index.choosing import stratified
+from tests.data import SOURCE, write
+
+FILES = {f"{name}/{n}.jpg": f"{name} {n}".encode() for name in "abc" for n in range(4)}
+
+
+@pytest.fixture
+def index(s3):
+    s3.put(FILES)
+    return build_index(SOURCE)
+
+
+def keys(index):
+    return index.table["key"].to_pylist()
+
+
+def test_select(index):
+    mask = np.arange(12) // 4 == 1
+    ways = [mask, mask.tolist(), pd.Series(mask), torch.tensor(mask), [4, 5, 6, -5], slice(4, 8), range(4, 8)]
+    for way in [*ways, pa.array([each or None for each in mask.tolist()]), pc.field("class_name") == "b"]:
+        part = index.select(way)
+        assert keys(part) == [*FILES][4:8] and part.classes == index.classes
+        assert part.table["label"].to_pylist() == [1] * 4
+    assert len(index.select([])) == 0
+    for wrong in (mask[1:], [12], [0.5], "b", pc.field("nope") == 1):
+        with pytest.raises(S3StreamError):
+            index.select(wrong)
+
+
+@given(
+    st.lists(st.integers(-1, 30), max_size=200),
+    st.lists(st.integers(1, 9), min_size=1, max_size=3),
+    st.integers(0, 9),
+)
+def test_a_split_gives_each_part_its_share_of_each_class(labels, weights, seed):
+    shares, labels = [each / sum(weights) for each in weights], np.array(labels, np.int64)
+    parts = stratified(labels, shares, seed)
+    assert sorted(np.concatenate(parts).tolist()) == list(range(len(labels)))
+    for share, rows in zip(shares, parts, strict=True):
+        assert abs(len(rows) - share * len(labels)) <= 1
+        assert all(
+            abs((labels[rows] == each).sum() - share * count) < 2 for each, count in Counter(labels).items()
+        )
+
+
+def test_a_split_depends_on_the_seed_alone(index):
+    assert keys(index.split([0.75, 0.25])[1]) == ["a/1.jpg", "b/0.jpg", "c/2.jpg"]
+    assert len({tuple(keys(index.split([0.5, 0.5], seed)[0])) for seed in range(5)}) > 3
+    for wrong in (0.8, [80, 20], [1.1, -0.1], []):
+        with pytest.raises(S3StreamError, match="add up to 1"):
+            index.split(wrong)
+
+
+def test_rare_labels_among_several_reach_both_parts(index):
+    tags = ["x|rare" if n in (0, 1) else "x" for n in range(12)]
+    tagged = build_index(SOURCE, labels=pd.DataFrame({"key": list(FILES), "tags": tags}), label_separator="|")
+    for seed in range(5):
+        assert [
+            part.table["labels"].to_pylist().count([0, 1]) for part in tagged.split([0.5, 0.5], seed)
+        ] == [1, 1]
+
+
+def with_pandas(source, target):
+    frame = pd.read_parquet(source)
+    frame[frame.key >= "b"].merge(pd.DataFrame({"key": list(FILES), "note": "n"})).to_parquet(target)
+
+
+def with_polars(source, target):
+    notes = pl.DataFrame({"key": list(FILES), "note": "n"})
+    pl.read_parquet(source).filter(pl.col("key") >= "b").join(notes, on="key").sort("key").write_parquet(
+        target
+    )
+
+
+def with_duckdb(source, target):
+    duckdb.sql(
+        f"copy (select *, 'n' as note from '{source}' where key >= 'b') to '{target}' (format parquet)"
+    )
+
+
+@pytest.mark.parametrize("edit", [with_pandas, with_polars, with_duckdb])
+def test_labels_survive_other_tools(index, tmp_path, edit):
+    tags = pd.DataFrame({"key": list(FILES), "tags": [f"{key[0]}|z" for key in FILES]})
+    for before, column in (
+        (index, "label"),
+        (build_index(SOURCE, labels=tags, label_separator="|"), "labels"),
+    ):
+        before.save(tmp_path / "before.parquet")
+        edit(tmp_path / "before.parquet", tmp_path / "after.parquet")
+        with pytest.warns(S3StreamWarning, match="no class list"):
+            after = Index.open(tmp_path / "after.parquet")
+        assert after.table[column].to_pylist() == before.table[column].to_pylist()[4:]
+        assert after.classes[1:] == before.classes[1:]
+        assert S3ImageDataset(after.select([0]), target="note", decoder=bytes)[0] == (b"b 0", "n")
+
+
+def test_from_table_takes_a_frame(index):
+    with pytest.warns(S3StreamWarning, match="no class list"):
+        assert Index.from_table(pl.from_arrow(index.table)).select(slice(None)).table.equals(index.table)
+
+
+def test_source_points_at_a_copy_with_its_partners(s3, tmp_path):
+    files = {"images/1.jpg": b"image", "masks/1.bin": b"mask"}
+    s3.put(files)
+    original = build_index(SOURCE + "images", tmp_path / "index.parquet", pair="mask=masks/{stem}.bin")
+    state = DataLoader(S3ImageDataset(original), num_workers=0).state_dict()
+    write(tmp_path / "copy", files)
+    s3.objects.clear()
+    index = Index.open(tmp_path / "index.parquet", source=tmp_path / "copy/images")
+    index.save(tmp_path / "moved.parquet")
+    for each in (index, pickle.loads(pickle.dumps(index)), Index.open(tmp_path / "moved.parquet")):
+        with S3ImageDataset(
+            each, target="mask", decoder=bytes, cache=Cache(disk="1MB", dir=tmp_path / "cache")
+        ) as dataset:
+            assert dataset[0] == (b"image", b"mask")
+    assert dataset.stats().disk_hits == 2
+    DataLoader(S3ImageDataset(index), num_workers=0).load_state_dict(state)
+    (tmp_path / "copy/images/1.jpg").write_bytes(b"another")
+    with pytest.raises(S3StreamError, match="changed after indexing"):
+        S3ImageDataset(index, decoder=bytes)[0]
+
+
+def test_a_remote_index_is_downloaded_once_and_again_when_it_changes(s3, index, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def publish(part):
+        part.save(tmp_path / "index")
+        s3.put({"my index.parquet": (tmp_path / "index").read_bytes()}, prefix="")
+
+    def opened():
+        s3.requests.clear()
+        return len(S3ImageDataset("s3://data/my index.parquet")), len(s3.requests)
+
+    publish(index)
+    assert opened()[0] == 12 and opened() == (12, 1)
+    publish(index.select([0]))
+    assert opened()[0] == 1 and opened() == (1, 1)
+    assert len(list(tmp_path.rglob("*.parquet"))) == 1
+    s3.intercept = lambda request: error(403, "AccessDenied")
+    with pytest.warns(S3StreamWarning, match="earlier download"):
+        assert opened()[0] == 1
+    shutil.rmtree(tmp_path / "s3stream")
+    with pytest.raises(S3StreamError, match="access was denied"):
+        opened()
+
+
+def test_an_index_goes_to_minio_and_back(minio, index):
+    minio.create_bucket(Bucket="indexes")
+    options = S3Options(endpoint_url=minio.meta.endpoint_url, region="eu-west-3")
+    index.save("s3://indexes/a+b/ü.parquet", s3=options)
+    assert Index.open("s3://indexes/a+b/ü.parquet", s3=options).table.equals(index.table)
+    with pytest.raises(S3StreamError, match="does not exist"):
+        Index.open("s3://indexes/nope.parquet", s3=options)
+
+
+def test_an_index_that_cannot_be_uploaded_is_kept(s3, index):
+    with pytest.raises(S3StreamError, match="AccessDenied") as caught:
+        build_index(SOURCE, "s3://data/index.parquet")
+    kept = re.search(r"kept in (.*)\.$", str(caught.value))[1]
+    assert Index.open(kept).table.equals(index.table)

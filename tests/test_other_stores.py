@@ -1,0 +1,139 @@
+"""Local folders and fsspec's stores."""
+
+import os
+import threading
+from importlib.util import find_spec
+
+import fsspec
+import numpy as np
+import pytest
+import s3fs
+import torch
+from fsspec.implementations.memory import MemoryFileSystem
+from torchvision.datasets import ImageFolder
+
+from s3stream import Cache, Index, S3ImageDataset, S3StreamError, S3StreamWarning, build_index
+from tests.data import AWKWARD_KEYS, class_folders, write
+
+
+class Scripted(MemoryFileSystem):
+    """A driver whose reads call `before` first."""
+
+    protocol, cachable = "scripted", False
+
+    def __init__(self, count, before):
+        super().__init__()
+        self.store, self.pseudo_dirs, self.before = {}, [""], before
+        self.pipe({f"/d/c/{n}.jpg": b"%d" % n for n in range(count)})
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("scripted://"))
+
+    def cat_file(self, path, **options):
+        self.before()
+        return super().cat_file(path, **options)
+
+
+def test_a_local_folder_is_an_image_folder(tmp_path):
+    root = write(
+        tmp_path / "root",
+        class_folders(9) | {f"dog/{key}": class_folders(1)["cat/0000.jpg"] for key in AWKWARD_KEYS},
+    )
+    (root / "linked").symlink_to(write(tmp_path / "elsewhere", class_folders(2, ["deep"])))
+    (root / "cat/link.jpg").symlink_to(root / "dog/0002.jpg")
+    theirs = ImageFolder(root, np.array)
+    (root / "cat/circle").symlink_to(root)
+    (root / "cat/broken.jpg").symlink_to(root / "nothing")
+    for source in (root, f"{root}/", f"file://{root}/"):
+        ours = S3ImageDataset(source, np.array)
+        assert list(ours.samples) == theirs.samples and ours.classes == theirs.classes
+    loaders = (torch.utils.data.DataLoader(each, 1, num_workers=1) for each in (ours, theirs))
+    assert all(torch.equal(a[0], b[0]) for a, b in zip(*loaders, strict=True))
+
+
+def test_a_changed_or_missing_file_is_noticed_and_never_served_stale(tmp_path):
+    root = write(tmp_path / "root", {"c/0.jpg": b"old", "c/1.jpg": b"one"})
+    options = {"decoder": bytes, "cache": Cache(disk="1MB", dir=tmp_path / "cache")}
+    index = build_index(root)
+    with S3ImageDataset(index, **options) as dataset:
+        assert dataset[0][0] == b"old"
+    (root / "c/0.jpg").write_bytes(b"new")
+    os.utime(root / "c/0.jpg", (1, 1))
+    (root / "c/1.jpg").unlink()
+    with pytest.raises(S3StreamError, match="changed after indexing"):
+        S3ImageDataset(index, decoder=bytes)[0]
+    with S3ImageDataset(index, on_error="replace", max_bad=1, **options) as dataset:
+        with pytest.warns(S3StreamWarning, match="no such file"):
+            assert dataset[1][0] == b"old" and dataset.stats().disk_hits == 1
+    with S3ImageDataset(root, **options) as dataset:
+        assert dataset[0][0] == b"new"
+
+
+def test_data_and_index_in_memory():
+    memory = fsspec.filesystem("memory")
+    memory.pipe({"/m/c/0.jpg": b"zero"})
+    build_index("memory://m", "memory://m.d/index.parquet")
+    assert S3ImageDataset("memory://m.d/index.parquet", decoder=bytes)[0] == (b"zero", 0)
+    memory.store.clear()
+
+
+def test_a_batch_is_read_at_once():
+    filesystem = Scripted(20, threading.Barrier(20, timeout=20).wait)
+    with S3ImageDataset("scripted://d/", decoder=int, filesystem=filesystem) as dataset:
+        assert sorted(number for number, _ in dataset.__getitems__(range(20))) == list(range(20))
+
+
+def test_a_drivers_errors_are_retried_and_show_no_secret():
+    faults = [
+        None,
+        OSError("busy"),
+        ValueError("odd"),
+        None,
+        PermissionError("https://u:secret@h/a?sig=secret"),
+    ]
+
+    def fail():
+        if fault := faults.pop(0):
+            raise fault
+
+    dataset = S3ImageDataset("scripted://d/", decoder=int, filesystem=Scripted(3, fail))
+    assert (dataset[0][0], dataset[1][0], dataset.stats().retries) == (0, 1, 2)
+    with pytest.raises(S3StreamError, match="access was denied") as caught:
+        dataset[2]
+    assert "secret" not in str(caught.value)
+
+
+def test_s3fs_serves_forked_workers(moto):
+    moto.create_bucket(Bucket="handed-over")
+    for key in ("p/a/0.jpg", "p/b/", "p/b/1 +.jpg"):
+        moto.put_object(Bucket="handed-over", Key=key, Body=b"" if key.endswith("/") else key.encode())
+    filesystem = s3fs.S3FileSystem(endpoint_url=moto.meta.endpoint_url)
+    index = build_index("handed-over/p", "s3://handed-over/i.parquet", filesystem=filesystem)
+    assert Index.open("s3://handed-over/i.parquet", filesystem=filesystem).table.equals(index.table)
+    dataset = S3ImageDataset(index, decoder=bytes, filesystem=filesystem)
+    assert dataset[0] == (b"p/a/0.jpg", 0)
+    loader = torch.utils.data.DataLoader(dataset, 2, num_workers=1, multiprocessing_context="fork")
+    assert list(next(iter(loader))[0]) == [b"p/a/0.jpg", b"p/b/1 +.jpg"]
+
+
+@pytest.mark.parametrize(("scheme", "package"), [("gs", "gcsfs"), ("az", "adlfs")])
+def test_a_missing_driver_is_named(scheme, package):
+    if find_spec(package):
+        pytest.skip(f"{package} is installed")
+    with pytest.raises(S3StreamError, match=f"pip install {package}"):
+        build_index(f"{scheme}://bucket/train")
+
+
+@pytest.mark.parametrize(
+    "url", ["ftp://me:secret@127.0.0.1:1/a", "az://c/a?sig=secret", "zip::ftp://me:secret@127.0.0.1:1/a"]
+)
+def test_a_url_with_a_secret_is_refused_and_not_repeated(url, tmp_path):
+    for attempt in (
+        lambda: build_index(url),
+        lambda: Index.open(url),
+        lambda: build_index(tmp_path, labels=url),
+    ):
+        with pytest.raises(S3StreamError, match="filesystem=") as caught:
+            attempt()
+        assert "secret" not in str(caught.value)
