@@ -48,8 +48,8 @@ LAYOUTS: dict[str, Callable[[int, int], str]] = {
 def _entry(key: str, n: int) -> str:
     etag = n * 0x9E3779B97F4A7C15F39CC0605CEDC835 % (1 << 128)
     return (
-        f"<Contents><Key>{key}</Key><LastModified>2026-01-01T00:00:00.000Z</LastModified> "
-        f"<ETag>&quot;{etag:032x}&quot;</ETag><Size>{50_000 + n % 99_991}</Size> "
+        f"<Contents><Key>{key}</Key><LastModified>2026-01-01T00:00:00.000Z</LastModified>\n"
+        f"<ETag>&quot;{etag:032x}&quot;</ETag><Size>{50_000 + n % 99_991}</Size>\n"
         "<StorageClass>STANDARD</StorageClass></Contents>"
     )
 

@@ -233,3 +233,20 @@ def test_what_is_wrong_with_an_inventory_is_named(s3, tmp_path):
     part.unlink()
     with pytest.raises(S3StreamError, match=r"1\.csv does not exist"):
         build_index(SOURCE, inventory=manifest)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "<Key>p/a%26b</Key><ETag>&quot;e&quot;</ETag><Size>3</Size><StorageClass>GLACIER</StorageClass>",
+        "<StorageClass>GLACIER</StorageClass><Size>3</Size><ETag>&#34;e&#34;</ETag><Key>p/a&amp;b</Key>",
+        "<Key><![CDATA[p/a&b]]></Key><ETag>e</ETag><Size> 3 </Size><StorageClass>GLACIER</StorageClass>",
+    ],
+)
+def test_a_page_reads_alike_however_it_is_spelt(s3, entry):
+    other = "<Key>p/z+z</Key><ETag>f</ETag><Size>1</Size><StorageClass>STANDARD</StorageClass>"
+    contents = "".join(f"<Contents>{each}</Contents>" for each in (entry, other))
+    page = f"<ListBucketResult>{contents}<EncodingType>url</EncodingType></ListBucketResult>"
+    s3.script(Response(200, page.encode()[:-9]), Response(200, page.encode()))
+    with open_store("s3://data/p/") as store:
+        assert list(store.pages()) == [[("a&b", 3, "e", True), ("z z", 1, "f", False)]]

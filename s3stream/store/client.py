@@ -22,6 +22,7 @@ from s3stream.store.failure import Failure
 from s3stream.store.gate import Gate
 from s3stream.store.hedging import Hedging
 from s3stream.store.options import S3Options
+from s3stream.store.pages import Page, parse_page
 from s3stream.store.retry import FIRST_CONTACT_SECONDS, RetryPlan, longest_attempt
 from s3stream.store.route import find_route
 from s3stream.store.signers import LeanSigner, Request, SdkSigner
@@ -95,17 +96,17 @@ class Client:
 
         return await self._persist(_Job(f"read s3://{self._route.bucket}/{key}", attempt, 0, hedged=False))
 
-    async def list_page(self, prefix: str, token: str | None, after: str | None) -> replies.Page:
+    async def list_page(self, prefix: str, token: str | None, after: str | None) -> Page:
         query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
         if token:
             query["continuation-token"] = token
         if after:
             query["start-after"] = prefix + after
 
-        async def attempt(silence: float) -> replies.Page:
+        async def attempt(silence: float) -> Page:
             # A page takes a server far longer than an object does.
             reply = await self._send(Request("", query), 3 * silence, _LONGEST_PAGE, lambda _: None)
-            page = replies.parse_page(reply.body, prefix, self._route)
+            page = parse_page(reply.body, prefix, self._route)
             self._made_contact()
             return page
 

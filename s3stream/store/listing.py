@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 
 from s3stream.errors import RefusedError, UnreachableError, printable
 from s3stream.store.base import ListAgain, Listed
+from s3stream.store.pages import Page
 from s3stream.store.ranges import Range, Ranges
-from s3stream.store.replies import Page
 
 T = TypeVar("T")
 Job = TypeVar("Job")

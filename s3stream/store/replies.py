@@ -6,12 +6,10 @@ import hashlib
 import re
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
-from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
 from s3stream.errors import AccessError, BadSampleError, ChangedObjectError, MissingObjectError, RefusedError
-from s3stream.store.base import MAX_OBJECT_BYTES, Listed, ObjectRef
+from s3stream.store.base import MAX_OBJECT_BYTES, ObjectRef
 from s3stream.store.failure import Failure
 from s3stream.store.route import Route
 
@@ -29,11 +27,6 @@ ARCHIVED = {"GLACIER", "DEEP_ARCHIVE", "ARCHIVE"}
 """Storage classes, and Intelligent-Tiering's tiers, that must be restored before a GET."""
 _MD5 = re.compile("[0-9a-f]{32}")
 _INDEX_AGAIN = "Run `s3stream index` again"
-
-
-class Page(NamedTuple):
-    objects: list[Listed]
-    next_token: str | None
 
 
 def error_fields(body: bytes) -> dict[str, str]:
@@ -159,42 +152,6 @@ def unpack(body: bytes, headers: Mapping[str, str]) -> bytes:
         cause = f"its gzip encoding is unusable ({error})"
         raise Failure(cause, "Upload it again", BadSampleError, tries=2) from None
     return b"".join(parts)
-
-
-def parse_page(body: bytes, prefix: str, route: Route) -> Page:
-    """Keys come back relative to `prefix`."""
-    try:
-        root = ElementTree.fromstring(body)
-        namespace = root.tag.removesuffix("ListBucketResult")
-        if namespace == root.tag:
-            raise ValueError("no listing")
-        encoded = root.findtext(f"{namespace}EncodingType") == "url"
-        key, size, etag, storage = (namespace + tag for tag in ("Key", "Size", "ETag", "StorageClass"))
-        objects = []
-        for entry in root.iterfind(f"{namespace}Contents"):
-            name = entry.findtext(key, "")
-            name = unquote_plus(name, errors="strict") if encoded else name
-            if not name.startswith(prefix):
-                raise ValueError("a key outside the prefix")
-            objects.append(
-                Listed(
-                    name[len(prefix) :],
-                    int(entry.findtext(size, "")),
-                    clean_etag(entry.findtext(etag, "")),
-                    entry.findtext(storage) in ARCHIVED,
-                )
-            )
-    except (ElementTree.ParseError, ValueError):
-        if b"ListBucketResult" in body[:1000]:
-            raise Failure(f"{route.origin} sent a broken listing", "Try later") from None
-        raise not_s3(route, "its reply is no listing") from None
-    if root.findtext(f"{namespace}IsTruncated", "").lower() != "true":
-        return Page(objects, None)
-    if token := root.findtext(f"{namespace}NextContinuationToken"):
-        return Page(objects, token)
-    raise Failure(
-        "the listing breaks off with no way to continue", "The server must support ListObjectsV2", tries=3
-    )
 
 
 def clean_etag(etag: str) -> str:
