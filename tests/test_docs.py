@@ -8,7 +8,7 @@ import shlex
 import numpy as np
 import pytest
 
-from tests.data import ROOT, class_folders, cli
+from tests.data import ROOT, class_folders, cli, encode, picture
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,6 +26,11 @@ def bucket(moto):
     for split, classes in (("train", ("cat", "dog", "emu")), ("val", ("cat", "emu"))):
         for key, body in class_folders(9, classes).items():
             moto.put_object(Bucket="my-bucket", Key=f"{split}/{key}", Body=body)
+    dogs = {f"dogs/train/{n:03d}.jpg": encode(picture(n)) for n in range(4)}
+    dogs["dogs/labels.csv"] = b"id,breed,age\n000,pug,1\n001,collie,2\n002,pug,3\n003,pug,4\n"
+    roads = {"roads/images/0.jpg": encode(picture()), "roads/masks/0.png": encode(picture(mode="L"), "PNG")}
+    for key, body in (dogs | roads).items():
+        moto.put_object(Bucket="my-bucket", Key=key, Body=body)
     return moto.meta.endpoint_url
 
 
