@@ -59,6 +59,7 @@ FILES = {
     "semicolons": text("{};{}", "ID;Breed"),
     "excel's hint": "sep=;\n" + text("{};{}", "id;breed"),
     "tabs": text("{}\t{}", "id\tbreed"),
+    "tabs after file names": text("{}.jpg\t{}\t3", "file\tlabel\tage"),
     "bars": text("{}|{}", "id|breed"),
     "quotes": text('"{}", "{}"', '"id", "breed"'),
     "padded": text(" {} ,  {} ", " id , breed"),
@@ -133,7 +134,10 @@ def test_imagenets_validation_labels(index):
 
 
 def test_other_columns_are_kept_with_their_types(index):
-    built = index("id;label;age;weight;zip;size\nx1;a;3;1,5;01234;big\n7;b;NA;2;99;\n", ["7.jpg", "x1.jpg"])
+    with pytest.warns(S3StreamWarning, match="yours is target='size_'"):
+        built = index(
+            "id;label;age;weight;zip;size\nx1;a;3;1,5;01234;big\n7;b;NA;2;99;\n", ["7.jpg", "x1.jpg"]
+        )
     assert built.table.select(["id", "age", "weight", "zip", "size_", "size"]).to_pydict() == {
         "id": ["x1", "7"],
         "age": [3, None],
@@ -210,6 +214,9 @@ def test_the_suggested_template_works(index, ids, keys, template):
             4,
         ),
         ("id,y\n007,1\n7,l\na b,2\nx1,0\n", r"numbers, but for 'l' \(line 3\)", 4),
+        (text().replace("collie", "NA"), r"'NA' \(line 3\) is taken for a class", 4),
+        (text() + "x9,beagle\n", "labels beagle, which get no number.*--classes-from", 4),
+        ("id,y\n007,1\n7,13558\na b,2\nx1,0\n", "13,559 classes, most of them empty", 4),
         (text().replace("collie", "collie|pug"), "--label-separator", 4),
     ],
 )
@@ -228,6 +235,9 @@ def test_what_is_left_out_or_doubtful_is_reported(index, labels, said, count):
         (text() + "x2,pug,small\n", {}, "line 6 has 3 cells"),
         (text().replace("collie", '"collie'), {}, "quote in line 3"),
         ("id,y\n007,0.5\n", {}, r"'0.5' \(line 2\).*--label-column none"),
+        ("id,label\n007,0.5\n", {}, "target='label_'"),
+        ('{"id": "7", "y": [0, 0, 1]}', {}, "vectors of 0 and 1"),
+        ("".join(f'{{"{n}.jpg": 1}}\n' for n in range(1001)), {}, "more than 1,000 fields"),
         ("id;y\n007;1.000\n", {}, "'1.000'"),
         (text().encode("utf-16"), {}, "not UTF-8"),
         (text().replace("pug", "möps").encode("cp1252"), {}, "not UTF-8"),
@@ -265,3 +275,29 @@ def test_a_bad_label_file_fails_before_the_listing_and_a_remote_one_is_read(s3):
         build_index("s3://data/train", labels="s3://data/nope.csv")
     assert not s3.counts["list"]
     assert len(build_index("s3://data/train", labels="s3://data/train/labels.csv")) == 4
+
+
+def test_a_value_that_is_a_columns_name_is_no_header(index):
+    built = index("patient,smoker,tumour\nP1,N,N\nP2,Y,Y\n", ["P1.jpg", "P2.jpg"], label_column="tumour")
+    assert rows(built) == [("P1.jpg", "N"), ("P2.jpg", "Y")]
+
+
+def test_numbers_follow_classes_that_are_numerals(index):
+    folders = index(None, ["0/a.jpg", "10/b.jpg", "2/c.jpg"])
+    with pytest.warns(S3StreamWarning, match="empty label"):
+        built = index("id,y\na,2.0\nb,NA\nc,10\n", [], classes_from=folders)
+    assert rows(built) == [("0/a.jpg", "2"), ("2/c.jpg", "10")]
+
+
+def test_repeated_rows_that_differ_are_reported_without_labels_too(index):
+    with pytest.warns(S3StreamWarning, match=r"'7' \(line 2\) has another 'score' in line 3"):
+        index("id,score\n7,0.2\n7,0.9\n", ["7.jpg"], label_column="none")
+
+
+def test_another_splits_rows_label_nothing_here(s3):
+    s3.put({"images/1.jpg": b"1"}, prefix="val/")
+    both = pd.DataFrame({"path": ["train/images/1.jpg", "val/images/1.jpg"], "label": [1, 2]})
+    with pytest.warns(S3StreamWarning, match="1 rows with no object"):
+        assert rows(build_index("s3://data/val/images", labels=both), "label") == [("1.jpg", 2)]
+    with pytest.raises(S3StreamError, match="names no object"):
+        build_index("s3://data/val/images", labels=both[:1])

@@ -250,3 +250,8 @@ def test_a_page_reads_alike_however_it_is_spelt(s3, entry):
     s3.script(Response(200, page.encode()[:-9]), Response(200, page.encode()))
     with open_store("s3://data/p/") as store:
         assert list(store.pages()) == [[("a&b", 3, "e", True), ("z z", 1, "f", False)]]
+
+
+def test_classes_of_several_pages_keep_the_listers_busy():
+    _, requests, rounds = simulate([LAYOUTS["classes"](n, 50_000) for n in range(50_000)], 5)
+    assert requests < 1.35 * 10_000 and rounds < 10_000 / 16

@@ -1,6 +1,7 @@
 """Local folders and fsspec's stores."""
 
 import os
+import sys
 import threading
 from importlib.util import find_spec
 
@@ -137,3 +138,18 @@ def test_a_url_with_a_secret_is_refused_and_not_repeated(url, tmp_path):
         with pytest.raises(S3StreamError, match="filesystem=") as caught:
             attempt()
         assert "secret" not in str(caught.value)
+
+
+def test_an_excluded_folder_is_not_entered():
+    filesystem, listed = Scripted(1, list), []
+    filesystem.pipe("/d/lost+found/deep/x.jpg", b"1")
+    filesystem.invalidate_cache = listed.append
+    assert len(build_index("scripted://d", exclude="lost+found/*", filesystem=filesystem)) == 1
+    assert set(listed) == {"/d/", "/d/c/"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_that_is_not_utf8_is_reported(tmp_path):
+    write(tmp_path, {"c/a.jpg": b"1", os.fsdecode(b"c/caf\xe9.jpg"): b"1", os.fsdecode(b"\xe9/a.jpg"): b"1"})
+    with pytest.warns(S3StreamWarning, match="with a name that is not UTF-8"):
+        assert build_index(tmp_path).classes == ["c"]

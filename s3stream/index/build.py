@@ -103,16 +103,15 @@ def index_source(
     inventory = None if recipe.inventory is None else Inventory(recipe.inventory, access)
     pages = inventory.pages if inventory else gathering.listing(access)
 
-    objects, folders, summary = gathering.gather(pages, source, selection, on_page)
+    # Only plain class folders keep a label for one that is empty, as ImageFolder does.
+    objects, folders, summary = gathering.gather(pages, source, selection, on_page, not (labels or pairs))
     if not len(objects["key"]):
         raise BadIndexError(_why_empty(source, summary))
     if inventory and not inventory.has_etags:
         summary.doubts.append("The inventory has no ETag field, so the objects cannot be cached.")
     named = labels.attach(objects, source, classes, summary) if labels else None
     if named is None:
-        # A list of keys, or a pair's folder, need not reach into every folder.
-        known = set() if labels or pairs else folders
-        named = label_by_folder(objects, known, classes, summary, sort=labels is None)
+        named = label_by_folder(objects, folders, classes, summary, sort=labels is None)
     for pair in pairs:
         pair.attach(objects, pages, summary)
 

@@ -40,11 +40,13 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 
 def read_parquet(file: BinaryIO, name: str) -> Conformed:
     try:
-        parquet = pq.ParquetFile(file, page_checksum_verification=True)
+        # Millions of classes make long metadata.
+        options = {"page_checksum_verification": True, "thrift_string_size_limit": (1 << 31) - 1}
+        parquet = pq.ParquetFile(file, **options)
         stated_classes(parquet.schema_arrow, name)  # A newer format is refused before it is read.
         check_length(parquet.metadata.num_rows, name)
         repeated = repeated_columns(parquet.schema_arrow.names)
-        parquet = pq.ParquetFile(file, page_checksum_verification=True, read_dictionary=repeated)
+        parquet = pq.ParquetFile(file, read_dictionary=repeated, **options)
         table = parquet.read(use_threads=False)
         table.validate(full=True)
         if table.num_rows != parquet.metadata.num_rows:

@@ -15,40 +15,44 @@ from s3stream.store import Access, ListAgain, Listed
 
 Columns = dict[str, pa.Array]
 """Not a table, so that a column can be replaced, and its memory freed, one at a time."""
-Pages = Callable[[str], Iterable[list[Listed]]]
+Pages = Callable[[str, Callable[[str], bool]], Iterable[list[Listed]]]
 
 _LISTED = ("key", "size", "etag")
-_NO_CLASS = (Reason.EXCLUDED, Reason.NOT_INCLUDED, Reason.PARTNER)
+_NO_CLASS = (Reason.EXCLUDED, Reason.NOT_INCLUDED, Reason.PARTNER, Reason.NOT_UTF8)
 
 
 class Gathered(NamedTuple):
     objects: Columns
     folders: set[str]
-    """Those on the first level that ImageFolder would see in a copy."""
+    """Those on the first level that ImageFolder would see in a copy, if they were asked for."""
     summary: Summary
 
 
 def listing(access: Access) -> Pages:
     stores = {}
 
-    def pages(source: str) -> Iterable[list[Listed]]:
+    def pages(source: str, enters: Callable[[str], bool]) -> Iterable[list[Listed]]:
         if source not in stores:
             stores[source] = access.opened(source)
         with stores[source] as store:
-            yield from store.pages()
+            yield from store.pages(enters)
 
     return pages
 
 
 def gather(
-    pages: Pages, source: str, selection: Selection, on_page: Callable[[int], object] = lambda _: None
+    pages: Pages,
+    source: str,
+    selection: Selection,
+    on_page: Callable[[int], object] = lambda _: None,
+    with_folders: bool = False,
 ) -> Gathered:
     """In no fixed order. `on_page` hears how many keys have been listed."""
     try:
-        return _gather(pages(source), selection, on_page)
+        return _gather(pages(source, selection.enters), selection, on_page, with_folders)
     except ListAgain:
         pass
-    return _gather(pages(source), selection, on_page)
+    return _gather(pages(source, selection.enters), selection, on_page, with_folders)
 
 
 def reorder(columns: Columns, rows: object) -> None:
@@ -58,7 +62,7 @@ def reorder(columns: Columns, rows: object) -> None:
 
 
 def _gather(
-    pages: Iterable[list[Listed]], selection: Selection, on_page: Callable[[int], object]
+    pages: Iterable[list[Listed]], selection: Selection, on_page: Callable[[int], object], with_folders: bool
 ) -> Gathered:
     chunks: dict[str, list[pa.Array]] = {name: [pa.array([], schema.COLUMNS[name])] for name in _LISTED}
     folders, summary, rows = set(), Summary(), 0
@@ -71,7 +75,7 @@ def _gather(
             else:
                 summary.leave_out(reason, listed.key)
             folder, slash, _ = listed.key.partition("/")
-            if folder and slash and reason not in _NO_CLASS:
+            if with_folders and folder and slash and reason not in _NO_CLASS:
                 folders.add(folder)
         for name, values in zip(_LISTED, zip(*kept, strict=True), strict=False):
             chunks[name].append(pa.array(values, schema.COLUMNS[name]))

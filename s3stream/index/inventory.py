@@ -49,7 +49,7 @@ class Inventory:
                 ) from None
         self.has_etags = True
 
-    def pages(self, source: str) -> Iterator[list[Listed]]:
+    def pages(self, source: str, _enters: object) -> Iterator[list[Listed]]:
         bucket, prefix = split_url(source) if scheme_of(source) == "s3" else (None, "")
         if bucket != self._bucket:
             raise UsageError(

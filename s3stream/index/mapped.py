@@ -23,6 +23,7 @@ from s3stream.index.schema import Conformed
 # Raise this when the copy's layout or `conform` changes, so that older copies are passed over.
 _LAYOUT = 2
 _KEPT_SECONDS = 30 * 24 * 3600
+_KEPT_BYTES = 8 << 30
 _CHECKSUM_BYTES = 32  # In hexadecimal, after the Arrow file's end.
 _CAVEAT = b"s3stream.caveat"
 
@@ -94,9 +95,15 @@ def _path(digest: str) -> Path:
 
 
 def _drop_unused(folder: Path) -> None:
+    """A process that has one mapped keeps it, and makes it again for its workers."""
+    found, total = [], 0
     for path in [*folder.glob("*.arrow"), *folder.glob("*.parquet"), *folder.glob(".*.draft*")]:
         with contextlib.suppress(OSError):
-            if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+            found.append((path.stat(), path))
+    for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
+        total, age = total + status.st_size, time.time() - status.st_mtime
+        if age > _KEPT_SECONDS or (total > _KEPT_BYTES and age > 600):
+            with contextlib.suppress(OSError):
                 path.unlink()
 
 

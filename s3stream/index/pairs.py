@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
@@ -60,7 +61,14 @@ class Pair:
                 )
             summary.leave_out(Reason.NO_PARTNER, example, len(lone))
             reorder(objects, pc.indices_nonzero(found.is_valid()))
-        reorder(partners, found.drop_null())
+        places = found.drop_null().to_numpy()
+        if len(shared := np.flatnonzero(np.bincount(places)[places] > 1)):
+            one, other = objects["key"].take(np.flatnonzero(places == places[shared[0]])[:2]).to_pylist()
+            summary.doubts.append(
+                f"{len(shared):,} images share their {self.name} with another, as {one} and {other} do. If "
+                f"they should not, use {{path}} in the template, which keeps their folders."
+            )
+        reorder(partners, places)
         partners = {"source": schema.repeated(folder, len(partners["key"])), **partners}
         objects.update({f"{self.name}_{column}": values for column, values in partners.items()})
         summary.choices.append(("pair", f"{self.name}, in {folder}"))

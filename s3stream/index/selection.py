@@ -12,6 +12,8 @@ from s3stream.store import Listed
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 Globs = str | Iterable[str] | None
 
 
@@ -29,8 +31,13 @@ class Selection:
         self._any_kind = _compile([glob for glob in includes if glob == "*" or not glob.endswith("*")])
         excludes = _as_list(exclude, "exclude")
         self._exclude = _compile(excludes) if excludes else None
+        self._pruned = _compile([glob for glob in excludes if glob.endswith("*")])
         self.unmatched = {glob: _compile([glob]) for glob in includes + excludes}
         """The globs that no key has matched so far."""
+
+    def enters(self, folder: str) -> bool:
+        """False if all that it may hold is excluded."""
+        return not self._pruned.match(folder)
 
     def reason_against(self, listed: Listed) -> Reason | None:
         key = listed.key
@@ -40,6 +47,8 @@ class Selection:
             return Reason.EXCLUDED
         if self._include and not self._include.match(key):
             return Reason.NOT_INCLUDED
+        if not key.isascii() and _SURROGATE.search(key):
+            return Reason.NOT_UTF8
         if not key or key.endswith("/"):
             return Reason.MARKER
         if self._partners and self._partners.fullmatch(key):

@@ -15,6 +15,7 @@ class Reason(enum.Enum):
     MARKER = "folder markers"
     NOT_AN_IMAGE = "without an image extension"
     PARTNER = "named like the partners of --pair"
+    NOT_UTF8 = "with a name that is not UTF-8"
     EMPTY = "empty (zero bytes)"
     ARCHIVED = "archived (GLACIER or DEEP_ARCHIVE)"
     AT_ROOT = "outside the class folders"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -40,8 +40,11 @@ class Store(Protocol):
     def get(self, ref: ObjectRef) -> Future[bytes]:
         """Start fetching that very version. Cancelling the future ends the request."""
 
-    def pages(self) -> Iterator[list[Listed]]:
-        """Every object, once, in no promised order. May raise `ListAgain`, once."""
+    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
+        """Every object, once, in no promised order. May raise `ListAgain`, once.
+
+        A store that walks folders leaves out those for which `enters` is false.
+        """
 
     def stat(self, key: str) -> ObjectRef:
         """The version that is there now."""

@@ -97,7 +97,7 @@ class FsspecStore:
         read = partial(_read, session.filesystem, self._root + ref.key, ref, self._ledger)
         return session.submit(f"read {self._source}{ref.key}", read, ref.size)
 
-    def pages(self) -> Iterator[list[Listed]]:
+    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
         session, waiting = self._open(), deque[str]()
         with Arrivals[str, list[Mapping[str, Any]]]() as arrivals:
 
@@ -113,8 +113,8 @@ class FsspecStore:
                     if not path.startswith(above) or not (name := path[len(above) :].rstrip("/")):
                         continue
                     if info["type"] == "directory":
-                        waiting.append(f"{folder}{name}/")
-                        page.append(Listed(waiting[-1], 0, "", False))
+                        page.append(Listed(f"{folder}{name}/", 0, "", False))
+                        waiting.extend(filter(enters, [page[-1].key]))
                     elif info["type"] == "file":
                         page.append(Listed(folder + name, info["size"] or 0, drivers.version_of(info), False))
                 while waiting and len(arrivals) < MOST_LISTERS:

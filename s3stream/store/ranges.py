@@ -15,6 +15,7 @@ from s3stream.store.base import ListAgain
 # A range wastes up to one request, on the page that crosses its end.
 _FREE_SPLITS, _SPLITS_PER_PAGE = 4, 0.3
 _FEWEST_PAGES = 6
+_LOOK_BACK = 32
 _BLOCK = 4096
 _KINDS = (string.digits, string.ascii_lowercase, string.ascii_uppercase)
 
@@ -37,7 +38,9 @@ class Ranges:
 
     def __init__(self, listers: int) -> None:
         self._idle = listers - 1
-        self._splits = self._pages = 0
+        self._splits = 0
+        self._ends: list[str] = []
+        """The last key of each page so far, in order."""
         self._seams: dict[str, str | None] = {}
 
     def arrived(self, span: Range, keys: list[str], has_more: bool) -> tuple[int, list[Range]]:
@@ -58,10 +61,11 @@ class Ranges:
         if not keys:
             return 0, [span]
         sample = [span.last or keys[0], *keys[:: len(keys) // 16 + 1], keys[-1]]
-        span.last = keys[-1]
-        self._pages += 1
-        is_affordable = self._splits < _FREE_SPLITS + _SPLITS_PER_PAGE * self._pages
-        if self._idle > 0 and is_affordable and (point := split_point(sample, span.until)):
+        span.last, at = keys[-1], bisect.bisect(self._ends, keys[-1])
+        earlier = self._ends[max(at - _LOOK_BACK, 0) : at]
+        self._ends.insert(at, keys[-1])
+        is_affordable = self._splits < _FREE_SPLITS + _SPLITS_PER_PAGE * len(self._ends)
+        if self._idle > 0 and is_affordable and (point := split_point(sample, earlier, span.until)):
             self._idle, self._splits = self._idle - 1, self._splits + 1
             upper, span.until = Range(point, span.until), point
             return own, [span, upper]
@@ -72,14 +76,14 @@ class Ranges:
             raise ListAgain
 
 
-def split_point(sample: list[str], until: str | None) -> str | None:
+def split_point(sample: list[str], earlier: list[str], until: str | None) -> str | None:
     """A guess at a key well between the page that `sample` spans and `until`. None if few pages seem left.
 
     Keys are read as numbers, each place having the digits that were seen there and others of their kind.
     """
     first, last = sample[0], sample[-1]
     width = len(os.path.commonprefix([first, last])) + 4  # noqa: RUF071 (these are no paths)
-    seen = [*sample, until] if until else sample
+    seen = [*sample, *earlier[:1], until or last]
     places = [_digits(frozenset(_kin(key[at : at + 1]) for key in seen)) for at in range(width)]
 
     def number(key: str) -> int:
@@ -90,10 +94,12 @@ def split_point(sample: list[str], until: str | None) -> str | None:
 
     page = number(last) - number(first)
     room = (number(until) if until else math.prod(map(len, places))) - number(last)
-    if page <= 0 or (pages := room // page) < _FEWEST_PAGES:
+    if page <= 0 or room < _FEWEST_PAGES * page:
         return None
+    # One page says nothing of the gaps between folders, so the stride is taken over many.
+    stride = max(page, (number(last) - number(earlier[0])) // len(earlier) if earlier else 0)
     # A vast room is mostly empty, as after a long shared prefix. Roots find its filled part in a few tries.
-    rest, point = number(last) + min(room // 2, 8 * page * math.isqrt(pages)), ""
+    rest, point = number(last) + min(room // 2, 8 * stride * math.isqrt(room // stride + 1)), ""
     for digits in reversed(places):
         rest, digit = divmod(rest, len(digits))
         point = digits[digit] and digits[digit] + point  # An empty digit is the end of a key.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,9 @@ from s3stream.store.options import S3Options
 from s3stream.store.pool import acquire_pool
 from s3stream.store.route import find_route
 from s3stream.store.transfer import sdk_client
+
+# A download follows a `stat`, so the endpoint is known to be right, and an outage is worth a few minutes.
+_DOWNLOAD_ATTEMPTS, _UPLOAD_ATTEMPTS = 15, 4
 
 
 class _Session:
@@ -59,7 +62,7 @@ class S3Store:
             session, session.client.get, ObjectRef(self._prefix + ref.key, ref.size, ref.etag)
         )
 
-    def pages(self) -> Iterator[list[Listed]]:
+    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
         session = self._open()
         ask = partial(session.pool.submit, session, session.client.list_page, self._prefix)
         try:
@@ -76,13 +79,19 @@ class S3Store:
 
     def download(self, key: str, path: Path) -> None:
         route = self._contact.route()
-        with sdk_client(route, self._options, f"read {self._source}{key}") as (client, arguments):
+        with sdk_client(route, self._options, f"read {self._source}{key}", _DOWNLOAD_ATTEMPTS) as (
+            client,
+            arguments,
+        ):
             client.download_file(route.bucket, self._prefix + key, str(path), arguments)
 
     def upload(self, path: Path, key: str) -> None:
         route = self._contact.route()
         with (
-            sdk_client(route, self._options, f"write {self._source}{key}") as (client, arguments),
+            sdk_client(route, self._options, f"write {self._source}{key}", _UPLOAD_ATTEMPTS) as (
+                client,
+                arguments,
+            ),
             open(path, "rb") as file,
         ):
             client.upload_fileobj(file, route.bucket, self._prefix + key, arguments)

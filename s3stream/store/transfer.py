@@ -17,14 +17,16 @@ from s3stream.store.route import Route
 
 
 @contextlib.contextmanager
-def sdk_client(route: Route, options: S3Options, action: str) -> Iterator[tuple[Any, dict[str, str]]]:
+def sdk_client(
+    route: Route, options: S3Options, action: str, attempts: int
+) -> Iterator[tuple[Any, dict[str, str]]]:
     """A client, and the arguments that each of its calls needs. Its errors become ours."""
     import boto3  # Here, as few runs need it.
 
     config = Config(
         connect_timeout=3,
         read_timeout=30,
-        retries={"mode": "standard", "total_max_attempts": 3},
+        retries={"mode": "standard", "total_max_attempts": attempts},
         signature_version=UNSIGNED if options.anonymous else None,
     )
     try:
@@ -34,6 +36,10 @@ def sdk_client(route: Route, options: S3Options, action: str) -> Iterator[tuple[
             yield client, {"RequestPayer": "requester"} if options.request_payer else {}
     except ClientError as error:  # Only its code, as some servers echo credentials.
         code = str(error.response["Error"].get("Code"))[:60]
+        if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500:
+            raise UnreachableError(
+                printable(f"Cannot {action}: {route.origin} answered {code}. Try later.")
+            ) from None
         remedy = "Check the bucket's name, and that these credentials may do that"
         raise AccessError(printable(f"Cannot {action}: {route.origin} answered {code}. {remedy}.")) from None
     except NoCredentialsError:

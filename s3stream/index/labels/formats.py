@@ -25,6 +25,7 @@ from s3stream.index.labels.sheet import Sheet, distinct_names
 from s3stream.index.summary import some_of
 from s3stream.store import Access
 
+_MOST_FIELDS = 1000  # Each is padded to the length of the file.
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -140,6 +141,11 @@ def _json(file: IO[str], name: str, is_array: bool) -> Sheet:
             for column, value in (entry if is_array else json.loads(entry)).items():
                 values = columns.setdefault(column, [])
                 values += [*[None] * (len(places) - len(values)), value]
+                if len(columns) > _MOST_FIELDS:
+                    raise BadIndexError(
+                        f"{name} has more than {_MOST_FIELDS:,} fields. Give each image an object like "
+                        f'{{"file_name": "a.jpg", "label": "cat"}}.'
+                    )
             places.append(number)
             schema.check_length(len(places), name)
     except (json.JSONDecodeError, AttributeError, RecursionError) as error:
@@ -147,10 +153,6 @@ def _json(file: IO[str], name: str, is_array: bool) -> Sheet:
         raise BadIndexError(
             f"{name}: line {line} is no whole JSON object. Write one for each image, each on a line."
         ) from None
-    if len(columns) > layout.MAX_COLUMNS:
-        raise BadIndexError(
-            f"{name} has {len(columns):,} fields. Write an object for each image, each on a line."
-        )
     arrays = [_array(values + [None] * (len(places) - len(values))) for values in columns.values()]
     named = dict(zip(distinct_names(list(columns)), arrays, strict=True))
     return Sheet(name, named, np.array(places), "entry" if is_array else "line")

@@ -74,7 +74,10 @@ class Labels:
         rows = np.flatnonzero(found != matching.NONE)
         ours: Columns = {}
         if label is not None:
+            is_numbered_anew = classes is None
             ours, classes = self._labels(label, rows, classes, summary)
+            if is_numbered_anew and "label" in ours:
+                self._doubt_absent_classes(label, found, classes, summary)
             if "labels" not in ours and len(
                 empty := rows[ours["label"].is_null().to_numpy(zero_copy_only=False)]
             ):
@@ -91,12 +94,7 @@ class Labels:
         if label is not None or not self._takes_labels:
             classes = classes if label is not None and classes else []
             objects.update(_our_columns(ours, classes, len(rows)))
-        for name, values in sheet.columns.items():
-            if name not in _OURS or name not in (key, label):
-                kept = values.take(rows)
-                while name in objects or name in _OURS:
-                    name += "_"
-                objects[name] = kept if name == key else sheet.typed(kept)
+        self._keep_columns(objects, rows, key, label, summary)
         said = (
             f"labels from '{label}'"
             if label
@@ -106,6 +104,29 @@ class Labels:
         )
         summary.choices.append(("labels", f"keys from the column '{key}', {said}"))
         return classes if label is not None or not self._takes_labels else None
+
+    def _keep_columns(
+        self, objects: Columns, rows: Numbers, key: str, label: str | None, summary: Summary
+    ) -> None:
+        for column, values in self._sheet.columns.items():
+            if column in _OURS and column in (key, label):
+                continue
+            name = column
+            while name in objects or name in _OURS:
+                name += "_"
+            objects[name] = values.take(rows) if column == key else self._sheet.typed(values.take(rows))
+            if name != column:
+                summary.doubts.append(f"The index has a '{column}' of its own, so yours is target='{name}'.")
+
+    def _doubt_absent_classes(self, label: str, found: Numbers, classes: list[str], summary: Summary) -> None:
+        """One file often labels the training and the validation set."""
+        if len(classes) and classes[-1] != str(len(classes) - 1) and plain(label) != FIRST_WORD_ONLY:
+            others = pc.unique(self._sheet.text(label).filter(found == matching.NONE)).to_pylist()
+            if absent := sorted(set(others).difference(classes, [""])):
+                summary.doubts.append(
+                    f"Only rows with no object have the labels {some_of(absent)}, which get no number. If "
+                    "this is a part of a dataset, pass --classes-from."
+                )
 
     def _match(self, key: str, keys: pa.Array, source: str, summary: Summary) -> Numbers:
         values = self._sheet.text(key)
@@ -153,6 +174,14 @@ class Labels:
                 raise BadIndexError(
                     printable(f"{sheet.name}: '{label}' holds no labels. Give another --label-column.")
                 ) from None
+            if is_list and _is_one_hot(lists, texts):
+                raise BadIndexError(
+                    printable(
+                        f"{sheet.name}: '{label}' holds vectors of 0 and 1, not lists of classes. Pass "
+                        "--label-column none, and give the dataset "
+                        f"target={label + '_' * (label in _OURS)!r}."
+                    )
+                )
         elif plain(label) == FIRST_WORD_ONLY:
             texts = pc.replace_substring_regex(texts, r"(?s)\s.*", "")
         elif (joined := pc.index(pc.match_substring(texts, "|"), True).as_py()) >= 0:
@@ -160,7 +189,9 @@ class Labels:
                 f"'{texts[joined]}' ({sheet.place(rows[joined])}) is taken for one class. If it is several, "
                 "pass --label-separator '|'."
             )
-        codes, classes, doubts = numbering.numbered(texts, classes, lambda at: sheet.place(rows[owners[at]]))
+        codes, classes, doubts = numbering.numbered(
+            texts, classes, lambda at: sheet.place(rows[owners[at]]), label + "_" * (label in _OURS)
+        )
         summary.doubts += doubts
         if not is_several:
             return {"label": codes}, classes
@@ -178,17 +209,21 @@ class Labels:
         _, firsts, group = np.unique(objects, return_index=True, return_inverse=True)
         repeats = np.flatnonzero(firsts[group] != np.arange(len(rows)))
         if len(repeats):
+            earlier, later = firsts[group[repeats]], repeats
             for values in ours.values():
-                if "list" in str(values.type):
-                    values = pc.binary_join(values.cast(pa.large_list(pa.string())), " ")
-                differs = pc.not_equal(values.take(repeats), values.take(firsts[group[repeats]]))
-                if (at := pc.index(differs, True).as_py()) >= 0:
-                    first, second = rows[firsts[group[repeats[at]]]], rows[repeats[at]]
+                if (at := _first_difference(values, earlier, later)) is not None:
                     raise BadIndexError(
-                        f"{self._sheet.name} gives {self._examples(key, np.array([first]))} another label in "
-                        f"{self._sheet.place(second)}; {pc.sum(differs).as_py():,} rows disagree so. Correct "
-                        "them, or put an image's several labels in one row and pass --label-separator."
+                        f"{self._sheet.name} gives {self._examples(key, rows[earlier[at : at + 1]])} another "
+                        f"label in {self._sheet.place(rows[later[at]])}. Correct such rows, or put an "
+                        "image's several labels in one row and pass --label-separator."
                     )
+            for name, values in () if ours else self._sheet.columns.items():
+                if name != key and (at := _first_difference(values, rows[earlier], rows[later])) is not None:
+                    summary.doubts.append(
+                        f"{self._examples(key, rows[earlier[at : at + 1]])} has another '{name}' in "
+                        f"{self._sheet.place(rows[later[at]])}. Only the first of an image's rows is kept."
+                    )
+                    break
             summary.leave_out(Reason.REPEATED, self._examples(key, rows[repeats]), len(repeats))
         return np.sort(firsts)
 
@@ -197,6 +232,20 @@ class Labels:
         return some_of(
             [f"'{value[:150]}' ({self._sheet.place(row)})" for value, row in zip(values, rows, strict=False)]
         )
+
+
+def _first_difference(values: pa.Array, these: Numbers, those: Numbers) -> int | None:
+    pairs = zip(values.take(these), values.take(those), strict=True)
+    return next((at for at, (one, other) in enumerate(pairs) if one.as_py() != other.as_py()), None)
+
+
+def _is_one_hot(lists: pa.Array, texts: pa.Array) -> bool:
+    lengths = pc.unique(pc.list_value_length(lists)).drop_null().to_pylist()
+    return (
+        len(lengths) == 1
+        and lengths[0] > 1
+        and set(pc.unique(texts).to_pylist()) <= {"0", "1", "true", "false"}
+    )
 
 
 def _our_columns(found: Columns, classes: list[str], length: int) -> Columns:

@@ -42,7 +42,7 @@ def separator_of(lines: list[str], label_separator: str | None) -> str | None:
         len(each) > 1 and _is_file(each[0]) and best not in each[0] and not each[1].startswith(best)
         for each in words
     )
-    if is_list > len(lines) / 2:
+    if is_list > len(lines) / 2 and scores["\t"] <= len(lines) / 2:
         return " "
     if scores[best] >= len(lines) / 2 or scores[best] > len(lines) / 4 >= spaced - scores[best]:
         return best
@@ -75,7 +75,7 @@ def rows_of(
 
 
 def has_known_header(rows: Iterable[Row]) -> bool:
-    return any(_known_names(cells, set()) for _, cells in itertools.islice(_filled(rows), 30))
+    return any(_known_names(cells, set(), []) for _, cells in itertools.islice(_filled(rows), 30))
 
 
 def tabulate(rows: Iterable[Row], name: str, unit: str, named: set[str]) -> Sheet:
@@ -160,9 +160,9 @@ def _first_row(rows: list[list[str]], named: set[str]) -> tuple[int, bool]:
     needed = min(_usual_width([list(filter(None, cells)) for cells in rows]), 2)
     full = [n for n, cells in enumerate(rows[:30]) if sum(map(bool, cells)) >= needed or _has_file(cells)]
     before_data = list(itertools.takewhile(lambda n: not _has_file(rows[n]), full))
-    best = max(before_data, key=lambda n: _known_names(rows[n], named), default=None)
-    if best is not None and _known_names(rows[best], named):
-        return best, True
+    scores = {n: _known_names(rows[n], named, rows[n + 1 :]) for n in before_data}
+    if any(scores.values()):
+        return max(scores, key=scores.__getitem__), True
     wordy = [n for n in before_data if not any(_NUMBER.fullmatch(cell) or "/" in cell for cell in rows[n])]
     for number in reversed(wordy):
         if _is_header(rows[number], [rows[n] for n in full if n < number], rows[number + 1 :]):
@@ -171,16 +171,14 @@ def _first_row(rows: list[list[str]], named: set[str]) -> tuple[int, bool]:
     return next((n for n in full if _has_file(rows[n]) or len(rows[n]) == width), 0), False
 
 
-def _known_names(cells: list[str], named: set[str]) -> int:
-    known = [
-        plain(cell) in KEY_NAMES
-        or plain(cell) in LABEL_NAMES
-        or (plain(cell) in named and not cell.isdecimal())
-        for cell in cells
-        if cell
-    ]
-    is_data = _has_file(cells) or (not known[0] and any(_NUMBER.fullmatch(cell) for cell in cells))
-    return 0 if is_data else sum(known)
+def _known_names(cells: list[str], named: set[str], below: list[list[str]]) -> int:
+    """A name that comes again in its column is a value, as `Y` may be."""
+    values = {(at, cell) for row in below if row != cells for at, cell in enumerate(row)}
+    names = KEY_NAMES | LABEL_NAMES | {name for name in named if not name.isdecimal()}
+    known = [plain(cell) in names and (at, cell) not in values for at, cell in enumerate(cells) if cell]
+    first = next(filter(None, cells))
+    is_data = not known[0] and (_is_keylike(first) or any(map(_NUMBER.fullmatch, cells)))
+    return 0 if is_data or _has_file(cells) else sum(known)
 
 
 def _is_header(cells: list[str], above: list[list[str]], below: list[list[str]]) -> bool:

@@ -15,6 +15,7 @@ from s3stream.index.templates import Template, part_of
 
 NONE = -1
 _SAMPLE = 200
+_SPLIT = re.compile("train|val|test|dev|eval", re.IGNORECASE)
 
 
 def match(values: pa.Array, keys: pa.Array, source: str, template: Template | None) -> NDArray[np.int64]:
@@ -100,9 +101,27 @@ def _slashed(values: pa.Array) -> pa.Array:
 
 def _below(values: pa.Array, source: str) -> pa.Array:
     """Without `./`, and without a way that leads to the source's own folder, as in `D:/data/train/`."""
-    folder = "".join(f"\\x{{{ord(each):x}}}" for each in source[:-1].rpartition("/")[2])
-    values = pc.replace_substring_regex(values, rf"(?s)^(.*/)?{folder}/", "", max_replacements=1)
+    folders = source[:-1].split("/")
+    last = "".join(f"\\x{{{ord(each):x}}}" for each in folders[-1])
+    ways = pc.extract_regex(values, rf"(?s)^(?P<way>(?:.*/)?{last}/)").flatten()[0]
+    # Of `train/images/` and `val/images/`, only one leads to the source.
+    scores = {
+        way: _shared_ending(way[:-1].split("/"), folders) for way in pc.unique(ways).drop_null().to_pylist()
+    }
+    best = max(scores.values(), default=0)
+    is_below = pc.is_in(ways, pa.array([way for way in scores if scores[way] == best > 0], ways.type))
+    values = pc.if_else(
+        is_below, pc.replace_substring_regex(values, rf"(?s)^(.*/)?{last}/", "", max_replacements=1), values
+    )
     return pc.replace_substring_regex(values, r"^\.?/", "", max_replacements=1)
+
+
+def _shared_ending(way: list[str], source: list[str]) -> int:
+    """In folders. 0 where the two part at the names of different splits."""
+    for count, (one, other) in enumerate(zip(reversed(way), reversed(source), strict=False)):
+        if one != other:
+            return 0 if _SPLIT.match(one) and _SPLIT.match(other) else count
+    return min(len(way), len(source))
 
 
 def _folded(values: pa.Array) -> pa.Array:
