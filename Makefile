@@ -3,13 +3,13 @@ BIN := .venv/bin
 # Only the modules that are used get compiled, on first use, which saves a minute of installing.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-decoders bench-entries bench-feeding bench-listing
+.PHONY: demo test lint bench bench-decoders bench-entries bench-feeding bench-listing gpu
 
 demo: .venv/.demo
 	$(BIN)/s3stream demo $(FOLDER)
 
 test: .venv/.test .tools/minio
-	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest --numprocesses 3 $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check
@@ -30,6 +30,11 @@ bench-feeding: .venv/.bench
 
 bench-listing: .venv/.bench
 	$(BIN)/python -m benchmarks.listing $(ARGS)
+
+gpu: .venv/.test
+	$(BIN)/python -c 'import torch; torch.cuda.init()'
+	$(BIN)/pytest tests/test_on_device.py tests/test_prefetcher.py tests/test_transforms.py; \
+	tests=$$?; $(BIN)/python -m benchmarks.gpu $(ARGS) && exit $$tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

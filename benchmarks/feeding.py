@@ -8,20 +8,18 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import psutil
-import torch
-import torchvision
 
 from benchmarks.contenders import TRANSFORM
 from benchmarks.loading import simulated_bucket
-from s3stream import Cache, DataLoader, Index, S3ImageDataset, build_index
-from s3stream.transforms import Normalize, RandomResizedCrop
+from s3stream import DataLoader, Index, S3ImageDataset, build_index
+from s3stream.transforms import RandomResizedCrop
 
 BATCH, WORKERS = 64, 2
 
@@ -73,40 +71,7 @@ def start_and_memory(index: Path, batches: int) -> tuple[float, float, float]:
         return made - started, first - made, _heap_mb()
 
 
-def resnet50(index: Path, cache: Path, repeats: int) -> tuple[float, float]:
-    """Images per second from a warm pixel cache, and on a batch that stays on the GPU."""
-    torch.backends.cudnn.benchmark = True
-    crop = RandomResizedCrop(224, flip=True)
-    dataset = S3ImageDataset(index, crop, short_side=256, cache=Cache(ram="8GB", dir=cache))
-    dataset.warm()
-    normalize = Normalize("imagenet", channels_last=True)
-    options = {"shuffle": True, "drop_last": True, "device": "cuda", "batch_transform": normalize}
-    loader = DataLoader(
-        dataset, 256, multiprocessing_context=multiprocessing.get_all_start_methods()[0], **options
-    )
-    model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-
-    def rate(batches: Iterable) -> float:
-        torch.cuda.synchronize()
-        started, count = time.perf_counter(), 0
-        for images, labels in batches:
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = torch.nn.functional.cross_entropy(model(images), labels)
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
-            count += len(labels)
-        torch.cuda.synchronize()
-        return count / (time.perf_counter() - started)
-
-    resident = [next(iter(loader))] * (5 * len(loader))
-    rate(loader)
-    pairs = [(rate(itertools.chain.from_iterable([loader] * 5)), rate(resident)) for _ in range(repeats)]
-    return median(fed for fed, _ in pairs), median(alone for _, alone in pairs)
-
-
-def _apart(measure: Callable, *arguments: object):
+def apart(measure: Callable, *arguments: object):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(measure, *arguments).result()
 
@@ -132,30 +97,22 @@ def main() -> None:
         os.environ["XDG_CACHE_HOME"] = name
         index, repeats = Path(name, "index"), range(arguments.repeats)
         build_index(source, index)
-        fractions = sorted(_apart(waiting, index, 5) for _ in repeats)
+        fractions = sorted(apart(waiting, index, 5) for _ in repeats)
         print(
             f"wait_fraction: {median(fractions):.2%} ({fractions[0]:.2%} to {fractions[-1]:.2%}); target 2%"
         )
-        memory = _apart(memory_by_epoch, index, arguments.epochs)
+        memory = apart(memory_by_epoch, index, arguments.epochs)
         print(f"memory after each epoch, in MB: {' '.join(f'{each:.0f}' for each in memory)}")
         sizes = {rows: Path(name, str(rows)) for rows in (arguments.rows // 10, arguments.rows)}
         for rows, path in sizes.items():
-            _apart(_repeat_rows, index, rows, path)
-        runs = [{rows: _apart(start_and_memory, path, 40) for rows, path in sizes.items()} for _ in repeats]
+            apart(_repeat_rows, index, rows, path)
+        runs = [{rows: apart(start_and_memory, path, 40) for rows, path in sizes.items()} for _ in repeats]
         for rows in sizes:
             made, first, heap = map(median, zip(*(run[rows] for run in runs), strict=True))
             print(
                 f"{rows:,} rows: made in {made:.2f} s, first batch {first:.2f} s later (target 3 s), "
                 f"{heap:.0f} MB"
             )
-        if torch.cuda.is_available():
-            fed, alone = _apart(resnet50, index, Path(name, "cache"), arguments.repeats)
-            print(
-                f"ResNet-50: {fed:.0f} images/s fed, {alone:.0f} on resident data: {fed / alone:.2f}×; "
-                "target 0.95×"
-            )
-        else:
-            print("ResNet-50: not measured, as there is no GPU")
 
 
 if __name__ == "__main__":

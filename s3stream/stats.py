@@ -40,9 +40,10 @@ class Stats:
     disk_hits: int
     replaced: int
     """Samples that `on_error="replace"` swapped for another."""
+    gpu_hits: int
 
 
-Counter = Literal["requests", "bytes", "retries", "hedges", "ram_hits", "disk_hits", "replaced"]
+Counter = Literal["requests", "bytes", "retries", "hedges", "ram_hits", "disk_hits", "replaced", "gpu_hits"]
 _SLOTS = {field.name: slot for slot, field in enumerate(dataclasses.fields(Stats))}
 _WORD = array("q").itemsize
 

@@ -5,12 +5,14 @@ import hashlib
 import io
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from s3stream import S3ImageDataset, S3Options, build_index
+from s3stream import S3ImageDataset, S3Options, S3StreamWarning, build_index
+from s3stream.cli import main
 from s3stream.stats import Ledger
 from s3stream.store import ObjectRef, S3Store
 
@@ -84,3 +86,17 @@ def python(code, *arguments, **options):
 def cli(*arguments, **options):
     command = [sys.executable, "-m", "s3stream", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=110, **options)
+
+
+def cli_here(*arguments):
+    """Like `cli`, but in this process, which saves the seconds that its imports take."""
+    out, err, before = io.StringIO(), io.StringIO(), sys.argv
+    sys.argv = ["s3stream", *map(str, arguments)]
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), warnings.catch_warnings():
+            warnings.simplefilter("always", S3StreamWarning)
+            main()
+    except SystemExit as ended:
+        return subprocess.CompletedProcess(sys.argv, ended.code, out.getvalue(), err.getvalue())
+    finally:
+        sys.argv = before

@@ -6,20 +6,17 @@ import pytest
 
 from benchmarks.slow_s3 import Stored
 from s3stream import Index, build_index
-from s3stream.cli import main
-from tests.data import SOURCE, encode, picture, write
+from tests.data import SOURCE, cli_here, encode, picture, write
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """In this process, where torch has been imported already. Gives the exit code and what was printed."""
+def run(monkeypatch, tmp_path):
+    """Gives the exit code and what was printed."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
-        monkeypatch.setattr("sys.argv", ["s3stream", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, "".join(capsys.readouterr())
+        done = cli_here(*arguments)
+        return done.returncode, done.stdout + done.stderr
 
     return run
 

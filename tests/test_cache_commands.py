@@ -15,7 +15,7 @@ from s3stream import Cache, S3ImageDataset, build_index
 from s3stream.errors import UsageError
 from tests.caching import ENTRY, OVERHEAD, cached, entries, epoch, in_ram, on_disk, upload
 from tests.conftest import wait_until
-from tests.data import SOURCE, class_folders, cli, dataset_of, numbered
+from tests.data import SOURCE, class_folders, cli, cli_here, dataset_of, numbered
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -62,8 +62,10 @@ def test_warm_info_and_clear(s3, tmp_path):
     dir, index = tmp_path / "cache", tmp_path / "index"
     s3.put({**class_folders(6), "cat/bad\x1b.jpg": b"junk"})
     build_index(SOURCE, index)
-    assert "disk: empty" in cli("cache", "info", "--dir", dir).stdout and not dir.exists()
-    done = cli("cache", "warm", index, "--dir", dir, "--short-side", 20, "--mode", "l", "--exif-transpose")
+    assert "disk: empty" in cli_here("cache", "info", "--dir", dir).stdout and not dir.exists()
+    done = cli_here(
+        "cache", "warm", index, "--dir", dir, "--short-side", 20, "--mode", "l", "--exif-transpose"
+    )
     assert done.stdout.startswith("6 of 7 objects are cached: 6 added, 0 already there.")
     assert (done.returncode, done.stderr.count("\n")) == (
         1,
@@ -73,14 +75,14 @@ def test_warm_info_and_clear(s3, tmp_path):
     cache = Cache(ram="9MB", disk="9MB", dir=dir)
     with S3ImageDataset(index, short_side=20, mode="L", exif_transpose=True, cache=cache) as running:
         assert running[0][0].mode == "L" and running.stats().requests == 0
-        said = cli("cache", "info", "--dir", dir).stdout
+        said = cli_here("cache", "info", "--dir", dir).stdout
         assert (
             "disk: 6 entries" in said
             and "of a budget of 9.0 MB" in said
             and f"{SOURCE}  7 objects, in use" in said
         )
         assert "6 as pixels (short_side=20, mode='L', exif_transpose=True)" in said
-        report = json.loads(cli("cache", "info", "--dir", dir, "--json").stdout)
+        report = json.loads(cli_here("cache", "info", "--dir", dir, "--json").stdout)
         assert (report["disk"]["entries"], report["ram"]["entries"]) == (6, 1)
 
         shard = entries(on_disk(dir))[0].parent
@@ -126,7 +128,7 @@ def test_what_cannot_be_warmed_is_one_line(tmp_path):
         ("200", "", "holds nothing"),
         ("1GB", "file", "Cannot use"),
     ]:
-        done = cli("cache", "warm", "index", "--disk", disk, "--dir", tmp_path / dir)
+        done = cli_here("cache", "warm", "index", "--disk", disk, "--dir", tmp_path / dir)
         assert (done.returncode, done.stderr.count("\n")) == (1, 1) and said in done.stderr
 
 
@@ -135,8 +137,8 @@ def test_warm_says_what_it_evicted_and_keeps_bytes_where_pixels_would_not_fit(s3
         old.warm()
     s3.put(class_folders(30))
     build_index(SOURCE, tmp_path / "index")
-    said = cli(
+    said = cli_here(
         "cache", "warm", tmp_path / "index", "--dir", tmp_path, "--disk", "1MB", "--short-side", 256
     ).stdout
     assert "30 of 30" in said and "The pixels would not fit" in said and "older entries made way" in said
-    assert "are left of datasets being evicted" in cli("cache", "info", "--dir", tmp_path).stdout
+    assert "are left of datasets being evicted" in cli_here("cache", "info", "--dir", tmp_path).stdout

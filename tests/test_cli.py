@@ -10,7 +10,7 @@ import pytest
 from benchmarks.slow_s3 import Response, Stored, error
 from s3stream import Index
 from tests.conftest import free_port, wait_until
-from tests.data import SOURCE, class_folders, cli, write
+from tests.data import SOURCE, class_folders, cli, cli_here, write
 from tests.servers import tcp_server
 
 
@@ -78,7 +78,7 @@ def test_a_terminal_shows_progress(s3, tmp_path):
 
 def assert_fails(tmp_path, message, *arguments):
     (tmp_path / "old").write_bytes(b"the previous index")
-    done = cli("index", *arguments, "-o", tmp_path / "old")
+    done = cli_here("index", *arguments, "-o", tmp_path / "old")
     assert (done.returncode, done.stdout) == (1, "")
     assert re.fullmatch(f"Error: .*{message}.*\n", done.stderr), done.stderr
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the previous index"]

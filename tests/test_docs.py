@@ -8,7 +8,7 @@ import shlex
 import numpy as np
 import pytest
 
-from tests.data import ROOT, class_folders, cli, encode, picture
+from tests.data import ROOT, class_folders, cli_here, encode, picture
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,7 +47,7 @@ def test_the_examples_run(page, bucket, tmp_path, monkeypatch):
             assert json.loads(code)
         else:
             for program, *arguments in map(shlex.split, code.splitlines()):
-                done = cli(*arguments)
+                done = cli_here(*arguments)
                 assert (program, done.returncode, done.stderr) == ("s3stream", 0, "")
 
 

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 from s3stream import Cache, DataLoader, Index, S3ImageDataset, S3StreamError, S3StreamWarning, build_index
 from s3stream.transforms import CenterCrop
-from tests.data import SOURCE, cli, encode, picture
+from tests.data import SOURCE, cli_here, encode, picture
 
 VALUES = [0, 7, 255]
 
@@ -49,7 +49,7 @@ def command_line(moto, tmp_path, monkeypatch):
             moto.put_object(Bucket=bucket, Key=key, Body=body)
         monkeypatch.setenv("AWS_ENDPOINT_URL", moto.meta.endpoint_url)
         output = f"s3://{bucket}/index.parquet"
-        done = cli(
+        done = cli_here(
             "index",
             f"s3://{bucket}/{source}",
             "-o",
@@ -246,3 +246,16 @@ def test_the_preview_shows_what_the_model_sees(s3, paired):
     assert len(np.unique(with_mask[30:140, 170:320].reshape(-1, 3), axis=0)) == len(VALUES)
     with pytest.raises(S3StreamError, match="a sample is a bytes"):
         S3ImageDataset(paired, decoder=bytes).preview()
+
+
+def test_images_that_share_a_partner_are_pointed_out(s3):
+    s3.put(dict.fromkeys(["images/a/1.jpg", "images/b/1.jpg", "masks/1.png"], b"1"))
+    with pytest.warns(S3StreamWarning, match=r"2 images share their mask.*a/1.jpg and b/1.jpg.*\{path\}"):
+        build_index(SOURCE + "images", pair="mask=masks/{stem}.png")
+
+
+def test_a_mask_in_colours_is_not_blended(s3):
+    s3.put(segmentation(1) | {"masks/0.png": encode(mask(0).convert("RGB"), "PNG")})
+    index = build_index(SOURCE, pair="mask=masks/{stem}.png")
+    _, small = S3ImageDataset(index, target="mask", transforms=v2.Resize((9, 9)))[0]
+    assert small.shape == (3, 9, 9) and small.unique().tolist() == VALUES

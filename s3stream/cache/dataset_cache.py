@@ -98,7 +98,7 @@ def _free_ram_at_exit(_pid: int) -> None:
 
 
 def resolve(cache: object) -> Cache | None:
-    """The `cache` argument, with the budgets that this machine can bear. None if no tier is left."""
+    """The `cache` argument, with the budgets that this machine can bear. None without RAM and disk."""
     if cache is None or cache is False:
         return None
     upkeep.free_unused_ram()
@@ -126,10 +126,10 @@ def safe_disk(dir: Path) -> int:
 
 def _bearable(cache: Cache) -> Cache:
     ceiling, limit = _ram_ceiling(cache.dir, 0.8) if cache.ram else (0, "")
-    if not cache.ram and not cache.disk:
+    if not (cache.ram or cache.disk or cache.gpu):
         message = "The Cache has no budget, so nothing is cached. Give it ram= or disk=, or pass cache=None."
         warnings.warn(message, S3StreamWarning, stacklevel=4)
-    elif tiny := [budget for budget in (cache.ram, cache.disk) if 0 < budget < SMALLEST_BUDGET]:
+    elif tiny := [budget for budget in (cache.ram, cache.disk, cache.gpu) if 0 < budget < SMALLEST_BUDGET]:
         message = f'A cache budget of {tiny[0]:,} bytes holds nothing. Give it a unit, as in "{tiny[0]}GB".'
         warnings.warn(message, S3StreamWarning, stacklevel=4)
     elif cache.ram > ceiling:

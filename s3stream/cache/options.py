@@ -27,6 +27,7 @@ class Cache:
     Args:
         ram: Bytes, or a size such as "16GB" or "1.5 TiB". 0 turns the tier off. Freed with its last user.
         disk: Likewise. It outlives the job.
+        gpu: Likewise, but for each GPU of each process. It needs `short_side` and our DataLoader.
         dir: The disk tier goes in a private folder below it. By default, the user's cache folder.
         store: "bytes" keeps objects as they are, "pixels" what decoding, `short_side` and `preprocess`
             make of them, and "auto" keeps pixels wherever that costs no further GET.
@@ -34,6 +35,7 @@ class Cache:
 
     ram: int
     disk: int
+    gpu: int
     dir: Path
     store: Form
 
@@ -42,15 +44,23 @@ class Cache:
         *,
         ram: float | str = 0,
         disk: float | str = 0,
+        gpu: float | str = 0,
         dir: str | os.PathLike[str] | None = None,
         store: Form = "auto",
     ) -> None:
         if store not in ("auto", "bytes", "pixels"):
             raise UsageError(f'store must be "auto", "bytes" or "pixels", not {store!r}.')
-        vars(self).update(ram=budget(ram, "ram"), disk=budget(disk, "disk"), dir=folder(dir), store=store)
+        vars(self).update(
+            ram=budget(ram, "ram"),
+            disk=budget(disk, "disk"),
+            gpu=budget(gpu, "gpu"),
+            dir=folder(dir),
+            store=store,
+        )
 
     def __repr__(self) -> str:
         budgets = f"ram={in_words(self.ram)!r}, disk={in_words(self.disk)!r}"
+        budgets += f", gpu={in_words(self.gpu)!r}" if self.gpu else ""
         return f"Cache({budgets}, dir={str(self.dir)!r}, store={self.store!r})"
 
 

@@ -19,7 +19,7 @@ from PIL import Image
 
 from s3stream.cache import Cache, Pieces, PixelForm
 from s3stream.errors import DecodeError, S3StreamWarning, UsageError
-from s3stream.images import ImageDecoder, packing, shrinking
+from s3stream.images import ImageDecoder, packing, pixels_of, shrinking
 from s3stream.reader import Decoding, Packing
 from s3stream.stats import Ledger
 from s3stream.transforms.crops import fusable
@@ -52,31 +52,31 @@ class BaseStep:
         if preprocess_key is not None and preprocess is None and decoder is None:
             raise UsageError("preprocess_key names a `preprocess` or a `decoder`, and there is neither.")
         self._images, self._decoder, self._preprocess, self._key = images, decoder, preprocess, preprocess_key
-        self._short_side = short_side and int(short_side)
+        self.short_side = short_side and int(short_side)
         self._ledger, self._is_partner = ledger, is_partner
         self._is_watched = False
         # Our crops take an array, which is also the quickest to shrink and to cache.
-        self._gives_array = bool(short_side) and images.mode == "RGB" and not decoder and not preprocess
+        self._gives_array = bool(short_side) and self.gives_plain_rgb
 
     def __call__(self, data: bytes) -> Any:
-        if self._decoder is None and self._short_side and self._images.mode == "RGB":
-            value = shrinking.shrunk_rgb(data, self._images, self._short_side)
+        if self._decoder is None and self.short_side and self._images.mode == "RGB":
+            value = shrinking.shrunk_rgb(data, self._images, self.short_side)
             if self._gives_array:
                 return value
             value = Image.fromarray(value)
         else:
             value = self._images.image(data) if self._decoder is None else _decode(self._decoder, data)
-            if self._short_side:
-                value = (shrinking.thinned if self._is_partner else shrinking.shrunk)(value, self._short_side)
+            if self.short_side:
+                value = (shrinking.thinned if self._is_partner else shrinking.shrunk)(value, self.short_side)
         return value if self._preprocess is None else self._run(self._preprocess, value)
 
     def for_partners(self, are_images: bool) -> BaseStep:
         """They stay as they are stored, since their values may be classes. Other files go to the decoder."""
         if are_images or self._decoder is None:
             images = ImageDecoder(None, self._images.exif_transpose)
-            return BaseStep(images, None, self._short_side, None, None, self._ledger, is_partner=True)
+            return BaseStep(images, None, self.short_side, None, None, self._ledger, is_partner=True)
         return BaseStep(
-            ImageDecoder(), self._decoder, self._short_side, None, self._key, self._ledger, is_partner=True
+            ImageDecoder(), self._decoder, self.short_side, None, self._key, self._ledger, is_partner=True
         )
 
     def then(
@@ -92,6 +92,23 @@ class BaseStep:
             return Decoding(ahead, crop, shortcut=partial(crop._from_bytes, decoder=self._images)), None
         finish = Image.fromarray if self._gives_array and not crop else None
         return Decoding(self, finish, packing=self.packing if keeps_pixels else None), transform
+
+    def for_a_device(self, sends_jpegs: bool, keeps_pixels: bool) -> Decoding:
+        """Gives RGB pixels at `short_side`, or a JPEG of which the device can make them."""
+        if keeps_pixels:  # Without `short_side`, those are a PIL image's.
+            return Decoding(self, None if self._gives_array else pixels_of, packing=self.packing)
+        return Decoding(self._jpeg_or_rgb if sends_jpegs else self._rgb)
+
+    @property
+    def gives_plain_rgb(self) -> bool:
+        return self._images.mode == "RGB" and self._decoder is None and self._preprocess is None
+
+    def _rgb(self, data: bytes) -> Any:
+        return self(data) if self.short_side else self._images.pixels(data)
+
+    def _jpeg_or_rgb(self, data: bytes) -> Any:
+        jpeg = self._images.open_jpeg(data)
+        return (jpeg and jpeg.bare()) or self._rgb(data)
 
     @property
     def packing(self) -> Packing:
@@ -112,9 +129,9 @@ class BaseStep:
                 raise _reduced_decode_error()
             return None
         # Full-size pixels are several times the bytes, so a disk may read them slower than we decode.
-        if not insists and not (self._key or (self._short_side and not self._decoder)):
+        if not insists and not (self._key or (self.short_side and not self._decoder)):
             return None
-        settings: dict[str, object] = {"short_side": self._short_side, "preprocess_key": self._key}
+        settings: dict[str, object] = {"short_side": self.short_side, "preprocess_key": self._key}
         if self._decoder is None:
             settings |= {"mode": self._images.mode, "exif_transpose": self._images.exif_transpose}
         else:
@@ -122,11 +139,11 @@ class BaseStep:
         if self._is_partner:
             settings["partner"] = True
         libraries = [PIL.__version__, simplejpeg.__version__] if self._decoder is None else []
-        libraries += [PIL.__version__, torch.__version__.partition("+")[0]] if self._short_side else []
+        libraries += [PIL.__version__, torch.__version__.partition("+")[0]] if self.short_side else []
         recipe = json.dumps([_REVISION, settings, bool(self._preprocess), libraries], sort_keys=True)
         described = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
         channels = 1 if self._is_partner else len(self._images.mode or "RGB")
-        typical = 0 if self._key or not self._short_side else self._short_side**2 * 4 // 3 * channels + 256
+        typical = 0 if self._key or not self.short_side else self.short_side**2 * 4 // 3 * channels + 256
         return PixelForm(recipe, f"pixels ({described})", typical)
 
     def describe(self) -> list[str]:
@@ -134,7 +151,7 @@ class BaseStep:
             lines = [f"decoder: {self._decoder!r}"]
         else:
             lines = [f"mode: {self._images.mode}" + ", upright by EXIF" * self._images.exif_transpose]
-        lines += [f"short_side: {self._short_side}"] if self._short_side else []
+        lines += [f"short_side: {self.short_side}"] if self.short_side else []
         lines += [f"preprocess: {self._preprocess!r}"] if self._preprocess else []
         return lines + ([f"preprocess_key: {self._key!r}"] if self._key else [])
 
@@ -147,7 +164,7 @@ class BaseStep:
 
     @property
     def _only_decodes(self) -> bool:
-        return self._decoder is None and self._preprocess is None and not self._short_side
+        return self._decoder is None and self._preprocess is None and not self.short_side
 
     def _run(self, preprocess: Callable[[Any], Any], value: Any) -> Any:
         if self._is_watched:

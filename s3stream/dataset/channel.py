@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from s3stream.cache import Cache, DatasetCache, PixelForm, Session
 from s3stream.dataset.base_step import BaseStep
 from s3stream.dataset.warming import Warming
-from s3stream.errors import DecodeError, printable
+from s3stream.errors import DecodeError, UsageError, printable
 from s3stream.index.addresses import Addresses
 from s3stream.index.rows import Rows
 from s3stream.process import PerProcess
@@ -33,15 +33,25 @@ class Channel:
         self.rows, self.base = rows, base
         self._stores = {source: store_of(source) for source in rows.sources}
         self.reader: PerProcess[Reader] = PerProcess()
-        self.cache = None
-        if budgets:
-            addresses = Addresses(rows, [store.address for store in self._stores.values()])
-            self.cache = DatasetCache(budgets, addresses, pixels, ledger)
-            self.open_cache()
+        self.cache: DatasetCache | None = None
+        self._budgets, self._ledger = budgets, ledger
+        self._use_cache(pixels)
+
+    def keep_bytes_only(self) -> None:
+        """A device decodes to other pixels than the cached ones, and a cache must not change a result."""
+        if self._budgets and self._budgets.store == "pixels":
+            raise UsageError('To decode on the device, the cache must keep bytes. Drop its store="pixels".')
+        if (before := self.cache) and before.keeps_pixels:
+            self.reader.close()
+            self._use_cache(None)
+            before.close()
 
     def steps(self, transform: Callable[[Any], Any] | None) -> tuple[Decoding, Callable[[Any], Any] | None]:
         """How to `read`, and what is then left of `transform`."""
         return self.base.then(transform, bool(self.cache and self.cache.keeps_pixels))
+
+    def steps_for_a_device(self, sends_jpegs: bool) -> Decoding:
+        return self.base.for_a_device(sends_jpegs, bool(self.cache and self.cache.keeps_pixels))
 
     def read(self, row: int, decoding: Decoding) -> Any:
         try:
@@ -69,6 +79,12 @@ class Channel:
         self.reader.close()
         if self.cache:
             self.cache.close()
+
+    def _use_cache(self, pixels: PixelForm | None) -> None:
+        if self._budgets:
+            addresses = Addresses(self.rows, [store.address for store in self._stores.values()])
+            self.cache = DatasetCache(self._budgets, addresses, pixels, self._ledger)
+            self.open_cache()
 
     def _make_reader(self) -> Reader:
         if get_worker_info() is not None:

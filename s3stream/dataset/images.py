@@ -16,6 +16,7 @@ from PIL import Image
 from torch.utils.data import get_worker_info
 
 from s3stream.cache import Cache, resolve
+from s3stream.cache.options import in_words
 from s3stream.dataset import preview
 from s3stream.dataset.bad_samples import BadSamples, check_policy
 from s3stream.dataset.base_step import BaseStep
@@ -102,6 +103,11 @@ class S3ImageDataset(Batched):
             ImageDecoder(mode, exif_transpose), decoder, short_side, preprocess, preprocess_key, ledger
         )
         budgets, access = resolve(cache), Access(s3, filesystem)
+        self._gpu_cache = cache if isinstance(cache, Cache) and cache.gpu else None
+        if self._gpu_cache and not short_side:
+            raise UsageError(
+                "Cache(gpu=...) keeps shrunk pixels, and needs short_side. None is enlarged by it."
+            )
         pixels = base.pixel_form(budgets, transform) if budgets else None
         store_of = partial(access.store, ledger=ledger, since=time.time())
         self._index = open_index(index, access)
@@ -163,7 +169,7 @@ class S3ImageDataset(Batched):
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
         row = as_row(index, len(self._rows.labels))
-        self._watch_for_serial_use(row)
+        self._watch_for_slow_use(row)
         self._refuse_a_lone_crop()
         # Chosen on each read, as `transform` is assignable.
         decoding, transform = self._images.steps(self.transform)
@@ -233,6 +239,8 @@ class S3ImageDataset(Batched):
             lines.append(f"target: {printable(', '.join(self._targets.names))}")
         if self._images.cache:
             lines.append(f"cache: {self._images.cache.describe()}")
+        if self._gpu_cache:
+            lines.append(f"cache: pixels in {in_words(self._gpu_cache.gpu)} of each GPU")
         if self.transforms is not None:
             lines.append(f"transforms: {self.transforms!r}")
         if self.transform is not None:
@@ -260,7 +268,7 @@ class S3ImageDataset(Batched):
                 reader.prefetch([row])
         image = self._images.read(row, decoding)
         partners = {name: each.read(row, each.steps(None)[0]) for name, each in self._partners.items()}
-        return image, {name: as_mask_for(self.transforms, each) for name, each in partners.items()}
+        return image, {name: as_mask_for(self.transforms, name, each) for name, each in partners.items()}
 
     def _refuse_a_lone_crop(self) -> None:
         if self._targets.pairs and isinstance(self.transform, Crop):
@@ -268,8 +276,15 @@ class S3ImageDataset(Batched):
                 "The crop in `transform` would move the image and not its partner. Crop both in `transforms`."
             )
 
-    def _watch_for_serial_use(self, row: int) -> None:
-        if get_worker_info() is None or self._images.open_reader().expects(row):
+    def _watch_for_slow_use(self, row: int) -> None:
+        if get_worker_info() is None:
+            return
+        if self._gpu_cache:
+            self._gpu_cache = None  # This worker's copy, which will never use it.
+            if self._ledger.note("gpu"):
+                message = "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
+                warnings.warn(message, S3StreamWarning, stacklevel=3)
+        if self._images.open_reader().expects(row):
             return
         self._lone_reads += 1
         if self._lone_reads == _LONE_READS_TO_WARN and self._ledger.note("serial"):

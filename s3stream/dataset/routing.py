@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -28,6 +28,14 @@ class Routed:
     def extend(self, other: Routed) -> None:
         for part, rows in other._parts.values():
             self.add(part, rows)
+
+    def narrowed(self, keep: Callable[[Any, list[int]], list[int]]) -> Routed:
+        """To the rows that `keep` returns for each dataset."""
+        fewer = Routed()
+        for part, rows in self._parts.values():
+            if kept := keep(part, rows):
+                fewer.add(part, kept)
+        return fewer
 
     def overlaps(self, other: Routed) -> bool:
         shared = self._parts.keys() & other._parts.keys()

@@ -81,15 +81,17 @@ def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
     return matrix
 
 
-def as_mask_for(transforms: object, partner: object) -> object:
+def as_mask_for(transforms: object, name: str, partner: object) -> object:
     """torchvision's v2 transforms would take a bare mask for a second image, and blend its values."""
-    is_mask = isinstance(partner, Image.Image) and len(partner.getbands()) == 1
-    if is_mask and type(transforms).__module__.startswith("torchvision.transforms.v2"):
-        values = np.array(partner)
-        wide = values.astype(
-            np.uint8 if values.itemsize == 1 else np.float32 if values.dtype.kind == "f" else np.int32
-        )
-        return sys.modules["torchvision.tv_tensors"].Mask(torch.from_numpy(wide)[None])
+    is_v2 = type(transforms).__module__.startswith("torchvision.transforms.v2")
+    if (
+        is_v2
+        and isinstance(partner, Image.Image)
+        and (len(partner.getbands()) == 1 or "mask" in name.lower())
+    ):
+        planes = np.atleast_3d(np.asarray(partner)).transpose(2, 0, 1)
+        kind = np.uint8 if planes.itemsize == 1 else np.float32 if planes.dtype.kind == "f" else np.int32
+        return sys.modules["torchvision.tv_tensors"].Mask(torch.from_numpy(planes.astype(kind, order="C")))
     return partner
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ Pixels = NDArray[np.uint8]
 
 _BASELINE_FRAME, _START_OF_SCAN, _END_OF_IMAGE = 0xC0, 0xDA, b"\xff\xd9"
 _SKIPPED = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # Tables, restart interval, comment, metadata.
+_METADATA = {0xFE, *range(0xE1, 0xEE), 0xEF}  # JFIF's and Adobe's segments say what the colours are.
+_MARKER_IN_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")
 _WHOLE_SPECTRUM = b"\x00\x3f\x00"
 UPRIGHT: dict[int, Callable[[Pixels], Pixels]] = {
     2: lambda a: a[:, ::-1],
@@ -66,18 +69,64 @@ class Jpeg(NamedTuple):
             return None
         return pixels
 
+    def bare(self) -> BareJpeg | None:
+        """For another decoder. None unless it is one whole baseline scan, with tables that libjpeg accepts.
 
-def _height_offset(data: bytes) -> int | None:
-    """Where the height is written, if the file is one plain baseline scan that was not cut short."""
-    at, frame = 2, None
+        libjpeg has only warnings for such a file, so Pillow would not refuse it either.
+        """
+        data, segments = self.data, _segments(self.data)
+        end = _MARKER_IN_SCAN.search(data, segments[-1].end) if segments else None
+        if end is None or end[0] != _END_OF_IMAGE:
+            return None
+        head = data[:2] + b"".join(
+            data[each.start : each.end] for each in segments if each.marker not in _METADATA
+        )
+        scan = memoryview(data)[segments[-1].end : end.end()]
+        trial = (
+            self._replace(data=head + _END_OF_IMAGE, orientation=1).decode_top(1)
+            if self.stored_height > 3
+            else None
+        )
+        return None if trial is None else BareJpeg((head, scan), self)
+
+
+class BareJpeg(NamedTuple):
+    parts: tuple[bytes, memoryview]
+    """The file without its metadata, and so with no orientation."""
+    whole: Jpeg
+
+
+class _Segment(NamedTuple):
+    marker: int
+    start: int
+    end: int
+
+
+def largest_shrink(spare: float) -> int:
+    """By which the decoder can reduce an image that is `spare` times as large as it needs to be."""
+    return max(each for each in (1, 2, 4, 8) if each == 1 or each <= spare)
+
+
+def _segments(data: bytes) -> list[_Segment]:
+    """Up to the scan's header. Empty unless the file is one plain baseline scan."""
+    at, frame, segments = 2, None, []
     while at + 10 < len(data) and data[at] == 0xFF:
         marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+        segments.append(_Segment(marker, at, end))
         if marker == _BASELINE_FRAME:
             frame = at
         elif marker == _START_OF_SCAN and frame is not None:
             is_only_scan = data[at + 4] == data[frame + 9] and data[end - 3 : end] == _WHOLE_SPECTRUM
-            return frame + 5 if is_only_scan and data.rfind(_END_OF_IMAGE, end) > 0 else None
+            return segments if is_only_scan else []
         elif marker not in _SKIPPED:
             break
         at = end
+    return []
+
+
+def _height_offset(data: bytes) -> int | None:
+    """Where the height is written, if the file is one plain baseline scan that was not cut short."""
+    segments = _segments(data)
+    if segments and data.rfind(_END_OF_IMAGE, segments[-1].end) > 0:
+        return next(each.start + 5 for each in segments if each.marker == _BASELINE_FRAME)
     return None

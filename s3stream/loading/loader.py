@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sized
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,8 @@ from torch.utils.data import IterableDataset
 from s3stream.dataset import nesting
 from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks, state
+from s3stream.loading.making import BatchMaker
+from s3stream.loading.on_device import DeviceWork, Finisher, ParcelMaker, prepare_for_device
 from s3stream.loading.order import Order, OurOrder, UsersOrder
 from s3stream.loading.pipeline import Pipeline
 from s3stream.loading.progress import Loop, Progress
@@ -39,6 +42,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         device: Batches arrive there, copied while the model works on the one before.
         batch_transform: Runs on the device: on the images of (images, labels), or on a whole dict.
         distributed: "auto" shards under a process group, True insists on one, and False never shards.
+        decode: "cuda" decodes JPEGs and crops on the GPU, and "device" wherever `device` is.
         persistent_workers: True by default, unlike torch's.
 
     The other arguments are torch's.
@@ -56,6 +60,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         device: torch.device | str | int | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         distributed: bool | Literal["auto"] = "auto",
+        decode: Literal["cpu", "cuda", "device"] = "cpu",
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
@@ -92,9 +97,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 "in_order=False would make the order depend on timing, so nothing could resume. Drop it.",
             ),
             (bool(timeout) and not workers, "timeout needs workers. Drop it, or set num_workers."),
+            (
+                decode not in ("cpu", "cuda", "device"),
+                f'decode must be "cpu", "cuda" or "device", not {decode!r}.',
+            ),
+            (decode == "cuda" and device is None and not torch.cuda.device_count(), _NO_GPU),
             (prefetch_factor == 0, "prefetch_factor must be 1 or more."),
         )
         self.seed = None if seed is None else whole_number(seed, "seed")
+        self.decode, device = decode, "cuda" if decode == "cuda" and device is None else device
         self.device = None if device is None else usable_device(device)
         self.batch_transform, self.distributed = batch_transform, distributed
         is_ours = batch_sampler is None and (sampler is None or type(sampler).__iter__ is Sampler.__iter__)
@@ -131,7 +142,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 sampler if batch_sampler is None else batch_sampler,
             )
             order = UsersOrder(self._index_sampler, is_batched, own, may_be_unsharded=distributed is False)
-        is_cached = any(channel.cache for channel in nesting.channels(dataset))
+        self._is_on_device = prepare_for_device(self, decode, self.device)
+        self._work: PerProcess[DeviceWork] = PerProcess()
+        is_cached = any(part._images.cache or part._gpu_cache for part in nesting.our_datasets(dataset))
         self._progress = Progress(order, seeded, persistent_workers is not False, is_cached)
         self._stager: PerProcess[Stager] = PerProcess()
         self._fingerprint = "", -1
@@ -201,6 +214,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             raise UsageError(
                 "distributed=True, but there is no process group. Call init_process_group first."
             )
+        if self._is_on_device:
+            prepare_for_device(self, self.decode, self.device)  # A transform may have been assigned since.
         return Loop(self._progress, self._make_pipeline, self.batch_transform)
 
     def __len__(self) -> int:
@@ -227,10 +242,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         for channel in nesting.channels(self.dataset):
             channel.open_cache()  # If it was closed, the lease is again this process's, not its workers'.
         device, progress = self.device, self._progress
-        stager = None if device is None else self._stager.get(lambda: Stager(device))
-        return Pipeline(
-            self, stager, key_of("workers", progress.seeded.seed, ranks.rank(), progress.start.epoch)
-        )
+        seed = key_of("workers", progress.seeded.seed, ranks.rank(), progress.start.epoch)
+        if device is None or not self._is_on_device:
+            return Pipeline(
+                self, None if device is None else self._stager.get(lambda: Stager(device)), seed, BatchMaker
+            )
+        work = self._work.get(partial(DeviceWork, self.dataset, self.decode, device))
+        shapes = [shelf.shapes if shelf else None for shelf in work.shelves]
+        new_maker = partial(ParcelMaker, sends_jpegs=work.codec is not None, shapes=shapes)
+        return Pipeline(self, self._stager.get(lambda: Finisher(work)), seed, new_maker)
 
     def _seeded_sampler(
         self, dataset: Any, given: object, is_ours: bool, shuffle: bool, generator: torch.Generator | None
@@ -275,6 +295,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         )
 
 
+_NO_GPU = 'decode="cuda", but torch finds no GPU. Pass decode="cpu", or check the driver and torch\'s build.'
 _MAP_STYLE = "The loader takes a map-style dataset, such as an S3ImageDataset. For others, use GPUPrefetcher."
 _SHUFFLE_AND_SAMPLER = (
     "shuffle=True and a sampler each set the order. Give one: s3stream.Sampler shuffles by itself."

@@ -107,12 +107,18 @@ class BatchMaker(Dataset[Any]):
                         if task.run != self._run.value:
                             return None
                         seed(each)
-                        sample = self._dataset[index]
+                        sample = self._sample(index)
                         samples.append(memory.take_in(sample) if memory else sample)
             if not is_first and self._seconds_waited() - waited > 0.01 * (time.perf_counter() - started):
                 self._reach = min(2 * max(self._reach, len(seeds)), 1 << 20)
             seed(batch_seed)
             return self._collated(samples, memory)
+
+    def _route(self, indices: list[Any]) -> Routed:
+        return route(self._dataset, indices, self._guesses)
+
+    def _sample(self, index: Any) -> Any:
+        return self._dataset[index]
 
     def _collated(self, samples: list[Any], memory: BatchMemory | None) -> Any:
         if memory and memory.holds([each[0] if type(each) is tuple and each else None for each in samples]):
@@ -123,13 +129,11 @@ class BatchMaker(Dataset[Any]):
     @contextlib.contextmanager
     def _looking_ahead(self, task: Task) -> Iterator[None]:
         coming, routed = self._coming, None
-        coming.extend(
-            (number, route(self._dataset, indices, self._guesses)) for number, indices in task.coming
-        )
+        coming.extend((number, self._route(indices)) for number, indices in task.coming)
         while coming and coming[0][0] <= task.number:
             number, rows = coming.popleft()
             routed = rows if number == task.number else None
-        routed = routed or route(self._dataset, task.indices, self._guesses)
+        routed = routed or self._route(task.indices)
         window = Routed()
         for _, rows in coming:
             if window.count >= self._reach:

@@ -9,7 +9,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,7 +27,13 @@ _PATIENCE_SECONDS = 5.0
 class Pipeline:
     """One process's workers for one loader. It must not refer to the loader, whose collection closes it."""
 
-    def __init__(self, loader: torch.utils.data.DataLoader[Any], stager: Stager | None, seed: int) -> None:
+    def __init__(
+        self,
+        loader: torch.utils.data.DataLoader[Any],
+        stager: Stager | None,
+        seed: int,
+        new_maker: Callable[..., BatchMaker],
+    ) -> None:
         self.workers = loader.num_workers
         self.depth = (loader.prefetch_factor or 0) * self.workers + _READY if self.workers else 1
         self.schedule: Schedule | None = None
@@ -36,7 +42,7 @@ class Pipeline:
         context = loader.multiprocessing_context or multiprocessing
         self._run = context.RawValue(ctypes.c_int64) if self.workers else ctypes.c_int64()
         is_batched = loader.batch_sampler is not None
-        self._maker = BatchMaker(
+        self._maker = new_maker(
             loader.dataset, loader.collate_fn, is_batched, loader.worker_init_fn, self._run
         )
         self._feed = _Feed()

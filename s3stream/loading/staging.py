@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +64,8 @@ class Stager:
         if self._on_cuda and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.device = device
-        self._stream = torch.cuda.Stream(device) if self._on_cuda else None  # type: ignore[no-untyped-call]
+        # Of high priority, or its few short kernels would queue behind the model's.
+        self._stream = torch.cuda.Stream(device, -1) if self._on_cuda else None  # type: ignore[no-untyped-call]
         self._buffers = deque(
             _Buffer(torch.empty(0, dtype=torch.uint8, device="cpu")) for _ in range(_BUFFERS)
         )
@@ -88,10 +89,7 @@ class Stager:
             sent.append(place.copy_(tensor).to(target, non_blocking=self._on_cuda, copy=True))
             return sent[-1]
 
-        with contextlib.ExitStack() as stack:
-            if self._on_cuda:
-                stack.enter_context(torch.cuda.device(self.device))  # Or pinning would start up GPU 0.
-                stack.enter_context(torch.cuda.stream(self._stream))
+        with self.aside():
             needed = sum(_room_for(tensor) for tensor in _tensors(batch) if _is_plain(tensor))
             if needed > len(buffer.memory):
                 with torch.inference_mode(False):  # It is written again outside of that mode.
@@ -103,6 +101,15 @@ class Stager:
             finally:
                 buffer.copied = self._stream.record_event() if self._stream is not None else None
         return Staged(moved, sent, buffer.copied)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work within the block goes to the side stream."""
+        with contextlib.ExitStack() as stack:
+            if self._on_cuda:
+                stack.enter_context(torch.cuda.device(self.device))  # Or pinning would start up GPU 0.
+                stack.enter_context(torch.cuda.stream(self._stream))
+            yield
 
     def collect(self, staged: Staged) -> Any:
         """On the training thread, whose stream then waits for the copies. The thread itself does not."""

@@ -54,13 +54,17 @@ class BatchMemory:
     def _next_row(self, shape: tuple[int, ...]) -> torch.Tensor | None:
         if self.batch is None:
             whole = torch.Size((self._count, *shape))
-            # As torch's own collation does it: `share_memory_` would fill one block and copy it to another.
-            make = torch.UntypedStorage._new_shared if self._shared else torch.UntypedStorage
-            self.batch = torch.empty(0, dtype=torch.uint8).set_(make(whole.numel())).view(whole)
+            self.batch = new_bytes(whole.numel(), self._shared).view(whole)
         if len(self._given) == self._count or self.batch.shape[1:] != shape:
             return None
         self._given.append(self.batch[len(self._given)])
         return self._given[-1]
+
+
+def new_bytes(count: int, shared: bool) -> torch.Tensor:
+    """As torch's own collation does it: `share_memory_` would fill one block and copy it to another."""
+    make = torch.UntypedStorage._new_shared if shared and count else torch.UntypedStorage
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(make(count))
 
 
 def new_image(shape: tuple[int, ...]) -> torch.Tensor | None:

@@ -7,18 +7,37 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from s3stream.errors import UsageError
+from s3stream.errors import DecodeError, UsageError
 from s3stream.images import Box, ImageDecoder, Pixels, filter_name, pixels_of, resize
+from s3stream.images.jpeg import largest_shrink
 from s3stream.transforms.batch_memory import new_image
 
 Size = int | Sequence[int]
 Then = Callable[[torch.Tensor], Any] | None
+
+
+class Geometry(NamedTuple):
+    """A window is resized to `rows` and `columns`, and the output begins at `top` and `left` in that."""
+
+    window_top: int
+    window_left: int
+    height: int
+    width: int
+    rows: int
+    columns: int
+    top: int = 0
+    left: int = 0
+    flip: bool = False
+
+    @classmethod
+    def whole(cls, height: int, width: int) -> Geometry:
+        return cls(0, 0, height, width, height, width)
 
 
 class Crop(abc.ABC):
@@ -45,13 +64,18 @@ class Crop(abc.ABC):
         jpeg = decoder.open_jpeg(data)
         if jpeg is None:
             return self(decoder.pixels(data))
+        generator = torch.get_rng_state()
         box = self._choose(*jpeg.shape)
         # The smallest scale at which the region still has the output's resolution.
         spare = min(box.height / self.size[0], box.width / self.size[1]) if self.reduced_decode else 1
-        shrink = max(each for each in (1, 2, 4, 8) if each == 1 or each <= spare)
+        shrink = largest_shrink(spare)
         pixels = jpeg.decode(shrink) if shrink > 1 else jpeg.decode_top(self._rows_needed(box, jpeg.shape[0]))
         if pixels is None:
-            pixels = pixels_of(decoder.image(data))
+            try:
+                pixels = pixels_of(decoder.image(data))
+            except DecodeError:
+                torch.set_rng_state(generator)  # A substitute gets the crop that it gets on every other path.
+                raise
         return self._finish(self._render(pixels, box, jpeg.shape if shrink > 1 else None))
 
     def _rows_needed(self, box: Box, height: int) -> int:
@@ -61,6 +85,10 @@ class Crop(abc.ABC):
     @abc.abstractmethod
     def _choose(self, height: int, width: int) -> Box:
         """The region that the output shows."""
+
+    @abc.abstractmethod
+    def _geometry(self, height: int, width: int) -> Geometry:
+        """What `_choose` and `_render` would do, with the same random numbers, for a device to carry out."""
 
     @abc.abstractmethod
     def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
@@ -127,7 +155,14 @@ class RandomResizedCrop(Crop):
         rows = slice(round(box.top * down), round((box.top + box.height) * down))
         columns = slice(round(box.left * across), round((box.left + box.width) * across))
         resized = resize(pixels[rows, columns], self.size, self.interpolation)
-        return resized[:, ::-1] if self.flip and torch.rand(1).item() < 0.5 else resized
+        return resized[:, ::-1] if self._draw_flip() else resized
+
+    def _geometry(self, height: int, width: int) -> Geometry:
+        top, left, rows, columns = map(int, self._choose(height, width))
+        return Geometry(top, left, rows, columns, *self.size, flip=self._draw_flip())
+
+    def _draw_flip(self) -> bool:
+        return self.flip and torch.rand(1).item() < 0.5
 
 
 class CenterCrop(Crop):
@@ -161,6 +196,9 @@ class CenterCrop(Crop):
 
     def _choose(self, height: int, width: int) -> Box:
         return self._region(self._layout(height, width), height, width)
+
+    def _geometry(self, height: int, width: int) -> Geometry:
+        return Geometry(0, 0, height, width, *self._layout(height, width))
 
     def _region(self, layout: tuple[int, int, int, int], height: int, width: int) -> Box:
         """Where the crop lies in pixels of that height and width."""

@@ -1,0 +1,219 @@
+"""Feeding a GPU from few cores and from all: our three ways, DALI, and the model on resident data."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+import torch
+import torchvision
+
+from benchmarks import photos
+from benchmarks.feeding import apart
+from benchmarks.loading import simulated_bucket
+from s3stream import Cache, DataLoader, S3ImageDataset, build_index
+from s3stream.images import ImageDecoder
+from s3stream.images.codec import Codec
+from s3stream.transforms import Normalize, RandomResizedCrop
+
+FEEDS = {
+    "resident": "resident data",
+    "cpu": "ours, decoding on the CPU",
+    "device": "ours, decoding on the GPU",
+    "ram": "ours, pixels from RAM",
+    "tier": "ours, from the GPU tier",
+    "dali": "DALI, from local files",
+}
+MODELS = ("none", "resnet50", "resnet18")
+TARGETS = [
+    ("none", "device", "cpu", "few", 4),
+    ("resnet50", "device", "resident", "few", 0.9),
+    ("resnet18", "tier", "resident", "few", 0.95),
+    ("resnet50", "ram", "resident", "all", 0.95),
+]
+
+
+class Setting(NamedTuple):
+    index: Path
+    local: Path
+    scratch: Path
+    device: str
+    batch_size: int
+    epochs: int
+
+
+def _ours(feed: str, setting: Setting) -> Iterable:
+    budget = 400_000 * len(S3ImageDataset(setting.index)) + 10**7
+    tiers = {"ram": {"ram": budget}, "tier": {"gpu": budget}}.get(feed)
+    options = {"short_side": 256, "cache": Cache(**tiers, dir=setting.scratch)} if tiers else {}
+    return DataLoader(
+        S3ImageDataset(setting.index, RandomResizedCrop(224, flip=True), **options),
+        setting.batch_size,
+        shuffle=True,
+        drop_last=True,
+        device=setting.device,
+        decode="device" if feed in ("device", "tier") else "cpu",
+        multiprocessing_context=multiprocessing.get_all_start_methods()[0],
+    )
+
+
+def _dali(setting: Setting) -> Iterable:
+    """As NVIDIA's ResNet-50 example sets it up, but giving uint8 like the others."""
+    from nvidia.dali import fn, pipeline_def, types
+    from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
+
+    @pipeline_def(batch_size=setting.batch_size, num_threads=len(os.sched_getaffinity(0)), device_id=0)
+    def pipeline():
+        jpegs, labels = fn.readers.file(file_root=str(setting.local), random_shuffle=True, name="files")
+        images = fn.decoders.image_random_crop(
+            jpegs,
+            device="mixed",
+            output_type=types.RGB,
+            random_area=[0.08, 1.0],
+            preallocate_width_hint=5980,
+            preallocate_height_hint=6430,
+        )
+        images = fn.flip(fn.resize(images, size=[224, 224]), horizontal=fn.random.coin_flip())
+        return fn.transpose(images, perm=[2, 0, 1]), labels.gpu()
+
+    options = {"reader_name": "files", "last_batch_policy": LastBatchPolicy.DROP, "auto_reset": True}
+    iterator = DALIGenericIterator(pipeline(), ["images", "labels"], **options)
+
+    class Epochs:
+        def __iter__(self) -> Iterator:
+            return ((each["images"], each["labels"][:, 0].long()) for (each,) in iterator)
+
+    return Epochs()
+
+
+def _step(name: str, device: str) -> Callable:
+    if name == "none":
+        return lambda *_: None
+    torch.backends.cudnn.benchmark = True
+    model = getattr(torchvision.models, name)().to(device, memory_format=torch.channels_last)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    normalize = Normalize("imagenet", channels_last=True)
+
+    def step(images: torch.Tensor, labels: torch.Tensor) -> None:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = torch.nn.functional.cross_entropy(model(normalize(images)), labels)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+
+    return step
+
+
+def rate(feed: str, model: str, cores: list[int], setting: Setting) -> float:
+    """Images per second, after an epoch that starts the workers and fills any cache."""
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(1)
+    epoch = _dali(setting) if feed == "dali" else _ours(feed, setting)
+    if feed == "resident":
+        with epoch as loader:
+            epoch = [next(iter(loader))] * len(loader)
+    step = _step(model, setting.device)
+    for epochs in (1, setting.epochs):
+        started, count = time.perf_counter(), 0
+        for images, labels in itertools.chain.from_iterable([epoch] * epochs):
+            step(images, labels)
+            count += len(labels)
+        if setting.device == "cuda":
+            torch.cuda.synchronize()
+    return count / (time.perf_counter() - started)
+
+
+def difference(images: list[bytes], device: str) -> float:
+    """The mean, in levels of 255, between Pillow's pixels and the device's, over the JPEGs it gets."""
+    codec, decoder, means = Codec(torch.device(device)), ImageDecoder(), []
+    for data in images:
+        if bare := (jpeg := decoder.open_jpeg(data)) and jpeg.bare():
+            ours = codec.planes([torch.frombuffer(bytearray().join(bare.parts), dtype=torch.uint8)], {}).cpu()
+            theirs = torchvision.transforms.functional.pil_to_tensor(decoder.image(data))
+            means.append((ours.float() - theirs.flatten()).abs().mean().item())
+    return sum(means) / len(means)
+
+
+def report(rates: dict[tuple[str, str, str], float]) -> str:
+    """`rates` are by cores, model and feed."""
+    columns = list(dict.fromkeys(key[:2] for key in rates))
+    lines = ["| Images/s | " + " | ".join(f"{model}, {cores} cores" for cores, model in columns) + " |"]
+    lines.append("|---" + "|--:" * len(columns) + "|")
+    for feed in dict.fromkeys(key[2] for key in rates):
+        cells = (f"{rates[key]:,.0f}" if (key := (*column, feed)) in rates else "" for column in columns)
+        lines.append(f"| {FEEDS[feed]} | {' | '.join(cells)} |")
+    for model, feed, peer, cores, least in TARGETS:
+        if {(cores, model, feed), (cores, model, peer)} <= rates.keys():
+            ratio = rates[cores, model, feed] / rates[cores, model, peer]
+            verdict = f"{ratio:.2f}×, target {least}×: {'met' if ratio >= least else 'MISSED'}"
+            lines.append(f"\nModel {model}, {cores} cores: {FEEDS[feed]}, against {FEEDS[peer]}: {verdict}")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--images", type=Path, help="a folder of photos to serve, in place of generated ones")
+    parser.add_argument("--keys", type=int, default=10_240, help="images in an epoch")
+    parser.add_argument("--latency-ms", type=float, default=30, help="the server's median")
+    parser.add_argument("--cores", type=int, default=4, help="how many are few")
+    parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--epochs", type=int, default=3, help="that are timed in each run")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--feeds", nargs="+", choices=FEEDS, default=list(FEEDS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a GPU, and torch finds none.")
+    feeds = [
+        feed
+        for feed in arguments.feeds
+        if feed != "dali" or (find_spec("nvidia") and find_spec("nvidia.dali"))
+    ]
+    *ours, servers = sorted(os.sched_getaffinity(0))
+    choices = {"few": ours[: arguments.cores]} | ({"all": ours} if len(ours) > arguments.cores else {})
+    cases = [
+        case
+        for case in itertools.product(choices, arguments.models, feeds)
+        if case[1:] != ("none", "resident")
+    ]
+    with tempfile.TemporaryDirectory() as name, simulated_bucket(arguments, Path(name, "files")) as source:
+        os.environ["XDG_CACHE_HOME"] = name
+        for server in psutil.Process().children():
+            server.cpu_affinity([servers])
+        paths = Path(name, "index"), Path(name, "files", "train"), Path(name, "cache")
+        setting = Setting(*paths, arguments.device, arguments.batch_size, arguments.epochs)
+        build_index(source, setting.index)
+        runs: dict[tuple[str, str, str], list[float]] = {case: [] for case in cases}
+        for _, (cores, model, feed) in itertools.product(range(arguments.repeats), cases):
+            try:
+                runs[cores, model, feed].append(figure := apart(rate, feed, model, choices[cores], setting))
+            except Exception as error:  # The other rows are still worth having.
+                figure = f"FAILED with {error!r}"
+            print(f"{cores} cores, model {model}, {FEEDS[feed]}: {figure}", file=sys.stderr)
+    print(
+        f"Cores: {', '.join(f'{name} is {len(cores)}' for name, cores in choices.items())}; the server has "
+        "another.\n"
+    )
+    print(report({case: median(each) for case, each in runs.items() if each}))
+    mean = difference(photos.load(arguments.images, 1000), arguments.device)
+    print(f"\nDecoded pixels differ from Pillow's by a mean of {mean:.2f} in 255; target under 1.5.")
+    if any(len(each) < arguments.repeats for each in runs.values()):
+        raise SystemExit("Some runs failed: see above.")
+
+
+if __name__ == "__main__":
+    main()
