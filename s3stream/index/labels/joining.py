@@ -115,6 +115,12 @@ class Labels:
             while name in objects or name in _OURS:
                 name += "_"
             objects[name] = values.take(rows) if column == key else self._sheet.typed(values.take(rows))
+            if (
+                column not in (key, label)
+                and (odd := self._sheet.odd_one_among_numbers(objects[name])) is not None
+            ):
+                cell = f"'{objects[name][odd].as_py()[:100]}' ({self._sheet.place(rows[odd])})"
+                summary.doubts.append(f"The column '{column}' stays text, as {cell} is no plain number.")
             if name != column:
                 summary.doubts.append(f"The index has a '{column}' of its own, so yours is target='{name}'.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -110,14 +111,19 @@ def _by_name(
         )
     spellings: dict[str, str] = {}
     for name in words:
-        if (first := spellings.setdefault(name.casefold(), name)) != name:
+        if (first := spellings.setdefault(_spelling(name), name)) != name:
             doubts.append(
-                f"The labels {example(first)} and {example(name)} differ only in case, and are two classes."
+                f"The labels {example(first)} and {example(name)} are spelt nearly alike, and are two "
+                "classes."
             )
             break
     classes = sorted(names) if classes is None else classes
     refuse_unknown(names, classes, _CORRECT_THEM)
     return {name: number for number, name in enumerate(classes) if name in names}, classes, doubts
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).rstrip(".,;")
 
 
 def as_sets(rows: NDArray[np.int64], codes: pa.Array, length: int) -> pa.Array:

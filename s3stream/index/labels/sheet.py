@@ -75,6 +75,22 @@ class Sheet:
                 return numbers.cast(kind)
         return values
 
+    def odd_one_among_numbers(self, values: pa.Array) -> int | None:
+        """Of cells that `typed` left as text, though most look like numbers: the first that is none."""
+        if not self.is_text or not pa.types.is_large_string(values.type):
+            return None
+        is_missing = pc.is_in(pc.utf8_lower(values), pa.array(MISSING, values.type))
+        if (
+            2 * pc.sum(pc.match_substring_regex(values, r"^-?[\d.,]+$")).as_py()
+            <= pc.sum(pc.invert(is_missing)).as_py()
+        ):
+            return None
+        is_number = pc.match_substring_regex(
+            values, r"^-?\d*[.,]?\d*$" if self.has_decimal_commas else r"^-?\d*\.?\d*$"
+        )
+        first: int = pc.index(pc.or_(is_number, is_missing), False).as_py()
+        return first if first >= 0 else None
+
 
 def as_text(values: pa.Array) -> pa.Array:
     if pa.types.is_floating(values.type):
