@@ -79,6 +79,7 @@ def test_a_copy_is_checked_by_size(s3, run, tmp_path):
     build_index(SOURCE, "index")
     Index.open("index", source=write(tmp_path / "copy", {"c/0.jpg": b"0", "c/1.jpg": b"11"})).save("moved")
     assert json.loads(run("check", "moved", "--json")[1])["changed"] == [f"{tmp_path}/copy/c/1.jpg"]
+    assert "1 of 2 rows are sound" in run("check", "index", "--source", "copy")[1]
     s3.objects.clear()
     code, said = run("check", "index", "-o", "index")
     assert code == 1 and "nothing was written" in said and len(Index.open("index")) == 2

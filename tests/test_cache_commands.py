@@ -54,7 +54,7 @@ def test_warm_stops_fetching_once_the_cache_is_full(s3, tmp_path):
 
 
 def test_warm_needs_a_cache(s3):
-    with pytest.raises(UsageError, match="has none"):
+    with pytest.raises(UsageError, match="has neither"):
         cached(upload(s3, 1), None).warm()
 
 
@@ -75,6 +75,7 @@ def test_warm_info_and_clear(s3, tmp_path):
     cache = Cache(ram="9MB", disk="9MB", dir=dir)
     with S3ImageDataset(index, short_side=20, mode="L", exif_transpose=True, cache=cache) as running:
         assert running[0][0].mode == "L" and running.stats().requests == 0
+        wait_until(lambda: entries(in_ram(dir)))
         said = cli_here("cache", "info", "--dir", dir).stdout
         assert (
             "disk: 6 entries" in said

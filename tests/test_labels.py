@@ -153,6 +153,7 @@ def test_other_columns_are_kept_with_their_types(index):
     [
         ("Image Index,Finding Labels,Age\n007.jpg,b|a,1\n7.jpg,,2\nx1.jpg,c | a|a,3\n", "|"),
         ('id,tags\n007,"b,a"\n7,\nx1,"c, a"\n', ","),
+        (pd.DataFrame({"id": ["007", "7", "x1"], "labels": [["b", "a"], [], ["c", "a"]]}).to_csv(), ","),
         ("007.jpg b a\n7.jpg\nx1.jpg c  a\n", " "),
         (pd.DataFrame({"id": ["007", "7", "x1"], "labels": [["b", "a"], [], ["c", "a"]]}), None),
     ],
@@ -215,8 +216,13 @@ def test_the_suggested_template_works(index, ids, keys, template):
         ),
         ("id,y\n007,1\n7,l\na b,2\nx1,0\n", r"numbers, but for 'l' \(line 3\)", 4),
         (text().replace("7,collie", "7,ｐｕｇ."), "are spelt nearly alike", 4),
-        ("id,y,age\n007,a,1\n7,a,#DIV/0!\na b,b,2.5\nx1,b,4\n", r"'age' stays text.*'#DIV/0!' \(line 3\)", 4),
-        ("id\ty\tage\n007\ta\t1\n7\ta\t1,5\na b\tb\t2,5\nx1\tb\t4,5\n", r"'age' stays text.*'1,5'", 4),
+        (
+            "id,label,age\n007,a,1\n7,a,#DIV/0!\na b,b,2.5\nx1,b,4\n",
+            r"'age' stays text.*'#DIV/0!' \(line 3\)",
+            4,
+        ),
+        ("id\tlabel\tage\n007\ta\t1\n7\ta\t1,5\na b\tb\t2,5\nx1\tb\t4,5\n", r"'age' stays text.*'1,5'", 4),
+        ("Id,Target\n007,16 0\n7,5\na b,7 1\nx1,5\n", "--label-separator ' '", 4),
         (text().replace("collie", "NA"), r"'NA' \(line 3\) is taken for a class", 4),
         (text() + "x9,beagle\n", "labels beagle, which get no number.*--classes-from", 4),
         ("id,y\n007,1\n7,13558\na b,2\nx1,0\n", "13,559 classes, most of them empty", 4),
@@ -235,6 +241,10 @@ def test_what_is_left_out_or_doubtful_is_reported(index, labels, said, count):
         (text(), {"label_column": "race"}, "no column 'race'. It has id, breed.*--label-column"),
         (text("{},{},1", "id,colour,age"), {}, "id, colour, age.*--label-column"),
         (text("{0},{0},{1}", "left,right,label"), {}, "--key-column: left, right might"),
+        (text("{},1,2", "image,x,y"), {}, "--label-column"),
+        ("id,image,label\n7,IMG_1.jpg,a\n", {}, "column 'image' has"),
+        ("image_id,label\nimg_1,7\n", {}, "column 'image_id' has"),
+        ("id,label\ntest/7.png,a\n", {}, "Check SOURCE"),
         (text() + "x2,pug,small\n", {}, "line 6 has 3 cells"),
         (text().replace("collie", '"collie'), {}, "quote in line 3"),
         ("id,y\n007,0.5\n", {}, r"'0.5' \(line 2\).*--label-column none"),
@@ -304,3 +314,21 @@ def test_another_splits_rows_label_nothing_here(s3):
         assert rows(build_index("s3://data/val/images", labels=both), "label") == [("1.jpg", 2)]
     with pytest.raises(S3StreamError, match="names no object"):
         build_index("s3://data/val/images", labels=both[:1])
+
+
+@pytest.mark.parametrize("header", ["Bald Smiling Young", "image_id Bald Smiling Young"])
+def test_celebas_attributes(index, header):
+    built = index(f"2\n{header}\n007.jpg -1  1 1\n7.jpg  1 -1 1\n", KEYS[:2], label_column="none")
+    assert rows(built, "Smiling") == [("007.jpg", 1), ("7.jpg", -1)]
+
+
+def test_true_and_false_select_rows_and_ones_and_zeros_do_not(index):
+    built = index("id,label,is_valid,fold\n007,a,False,0\n7,a,TRUE,1\na b,b,false,0\nx1,b,True,1\n")
+    assert rows(built.select(built.table["is_valid"])) == [("7.jpg", "a"), ("x1.jpg", "b")]
+    with pytest.raises(S3StreamError, match="row numbers"):
+        built.select(built.table["fold"])
+
+
+def test_the_label_file_is_not_overwritten(index, tmp_path):
+    with pytest.raises(S3StreamError, match="would overwrite"):
+        index(text(), output=tmp_path / "labels")

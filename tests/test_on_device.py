@@ -265,7 +265,7 @@ def test_what_cannot_run_on_the_device_is_refused_at_once(s3):
         (ours, {"collate_fn": list}, "collate_fn"),
         (ours, {"decode": "gpu"}, 'decode must be "cpu"'),
         (ours, {"decode": "cuda"}, 'device="cuda", not cpu'),
-        (tiered, {"decode": "cpu", "device": None}, 'device="cuda", not None'),
+        (tiered, {"decode": "cpu", "device": None}, 'device="cuda" or "cpu", not None'),
         (S3ImageDataset(index, CROP, cache=Cache(ram="1MB", store="pixels")), {}, "must keep bytes"),
     ]
     if not torch.cuda.is_available():
@@ -278,7 +278,7 @@ def test_what_cannot_run_on_the_device_is_refused_at_once(s3):
     with pytest.raises(S3StreamError, match="needs short_side"):
         S3ImageDataset(index, CROP, cache=Cache(gpu="1GB"))
     with pytest.raises(S3StreamWarning, match="only under s3stream"):
-        next(iter(torch.utils.data.DataLoader(tiered, 2, num_workers=1)))
+        next(iter(torch.utils.data.DataLoader(tiered, 2)))
 
 
 def test_a_missing_extra_is_named(s3, monkeypatch):

@@ -259,3 +259,27 @@ def test_a_mask_in_colours_is_not_blended(s3):
     index = build_index(SOURCE, pair="mask=masks/{stem}.png")
     _, small = S3ImageDataset(index, target="mask", transforms=v2.Resize((9, 9)))[0]
     assert small.shape == (3, 9, 9) and small.unique().tolist() == VALUES
+
+
+def test_what_may_not_line_up_is_pointed_out(s3, paired):
+    with pytest.warns(S3StreamWarning, match="RandomHorizontalFlip in `transform`"):
+        S3ImageDataset(paired, v2.Compose([v2.RandomHorizontalFlip()]), target="mask")
+    with pytest.warns(S3StreamWarning, match="target='mask'"):
+        S3ImageDataset(paired, transforms=v2.ToImage())
+    s3.put(
+        {
+            "masks/0.png": encode(mask(0, size=(48, 64)), "PNG"),
+            "masks/1.png": encode(mask(1, size=(128, 96)), "PNG"),
+        }
+    )
+    dataset = S3ImageDataset(build_index(SOURCE, pair="large=masks/{stem}.png"), target="large")
+    assert dataset[1][1].size == (128, 96)
+    with pytest.warns(S3StreamWarning, match="64x48 and its large 48x64.*exif_transpose"):
+        dataset[0]
+
+
+def test_a_photo_can_have_an_array_as_its_mask(s3):
+    np.save(file := io.BytesIO(), np.array(mask(0)))
+    s3.put({"images/0.jpg": encode(picture()), "masks/0.npy": file.getvalue()})
+    image, array = S3ImageDataset(build_index(SOURCE, pair="mask=masks/{stem}.npy"), target="mask")[0]
+    assert image.size == (64, 48) and np.array_equal(array, mask(0))

@@ -130,7 +130,7 @@ def _bearable(cache: Cache) -> Cache:
         message = "The Cache has no budget, so nothing is cached. Give it ram= or disk=, or pass cache=None."
         warnings.warn(message, S3StreamWarning, stacklevel=4)
     elif tiny := [budget for budget in (cache.ram, cache.disk, cache.gpu) if 0 < budget < SMALLEST_BUDGET]:
-        message = f'A cache budget of {tiny[0]:,} bytes holds nothing. Give it a unit, as in "{tiny[0]}GB".'
+        message = f'A cache budget of {tiny[0]:,} bytes holds nothing. Give a size such as "16GB".'
         warnings.warn(message, S3StreamWarning, stacklevel=4)
     elif cache.ram > ceiling:
         message = (

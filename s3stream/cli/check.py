@@ -24,16 +24,25 @@ _EXAMPLES = 5
 @click.option(
     "-o", "--output", metavar="CLEAN_INDEX", help="Write the index without the rows that are at fault."
 )
+@click.option("--source", metavar="COPY", help="Check a copy of the data, by size.")
 @click.option("--strict", is_flag=True, help="Count new objects as a fault too.")
 @click.option("--json", "as_json", is_flag=True, help="Print the same for programs, with every URL.")
 @s3_flags
-def check(index: str, decode: bool, output: str | None, strict: bool, as_json: bool, s3: S3Options) -> None:
+def check(
+    index: str,
+    source: str | None,
+    decode: bool,
+    output: str | None,
+    strict: bool,
+    as_json: bool,
+    s3: S3Options,
+) -> None:
     """Find INDEX's missing and changed objects, and new ones, by listing.
 
     It exits with 1 if any is missing, changed or undecodable. New ones are only reported, as an index is
     often a part of its prefix on purpose.
     """
-    opened, access = Index.open(index, s3=s3), Access(s3)
+    opened, access = Index.open(index, source, s3=s3), Access(s3)
     if output is not None:
         check_writable(output, access)
     with progress_bar("Listing", "keys") as on_page:
@@ -62,9 +71,11 @@ def check(index: str, decode: bool, output: str | None, strict: bool, as_json: b
             lines.append(f"{findings.not_images:,} objects have no image extension, and were not decoded.")
         if output is not None and sound:
             lines.append(f"Wrote the sound rows to {output}.")
-        elif sound < len(opened):
+        elif 0 < sound < len(opened):
             lines.append("Index again, or write the sound rows with -o. --json lists every object.")
         click.echo("\n".join(map(printable, lines)))
     if output is not None and not sound:
-        raise BadIndexError("No row is sound, so nothing was written. Check the endpoint, or index again.")
+        raise BadIndexError(
+            "No row is sound, so nothing was written. Check where the data lies, or index again."
+        )
     sys.exit(int(sound < len(opened) or (strict and len(urls["new"]) > 0)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import pickle
 import random
@@ -20,6 +21,7 @@ from PIL import Image
 from s3stream.cache import Cache, Pieces, PixelForm
 from s3stream.errors import DecodeError, S3StreamWarning, UsageError
 from s3stream.images import ImageDecoder, packing, pixels_of, shrinking
+from s3stream.index.selection import IMAGE_EXTENSIONS
 from s3stream.reader import Decoding, Packing
 from s3stream.stats import Ledger
 from s3stream.transforms.crops import fusable
@@ -70,14 +72,14 @@ class BaseStep:
                 value = (shrinking.thinned if self._is_partner else shrinking.shrunk)(value, self.short_side)
         return value if self._preprocess is None else self._run(self._preprocess, value)
 
-    def for_partners(self, are_images: bool) -> BaseStep:
-        """They stay as they are stored, since their values may be classes. Other files go to the decoder."""
-        if are_images or self._decoder is None:
-            images = ImageDecoder(None, self._images.exif_transpose)
-            return BaseStep(images, None, self.short_side, None, None, self._ledger, is_partner=True)
-        return BaseStep(
-            ImageDecoder(), self._decoder, self.short_side, None, self._key, self._ledger, is_partner=True
-        )
+    def for_partners(self, key: str) -> BaseStep:
+        """For those named like `key`. They stay as they are stored, since their values may be classes."""
+        decoder = None if key.lower().endswith(IMAGE_EXTENSIONS) else self._decoder
+        name = self._key if decoder else None
+        if decoder is None and key.lower().endswith(".npy"):
+            decoder, name = _array_in, "npy"
+        images = ImageDecoder() if decoder else ImageDecoder(None, self._images.exif_transpose)
+        return BaseStep(images, decoder, self.short_side, None, name, self._ledger, is_partner=True)
 
     def then(
         self, transform: Callable[[Any], Any] | None, keeps_pixels: bool
@@ -204,6 +206,10 @@ def _decode(decoder: Callable[[bytes], Any], data: bytes) -> Any:
         raise
     except Exception as error:
         raise DecodeError(f"the decoder raised {type(error).__name__}: {error}") from error
+
+
+def _array_in(data: bytes) -> Any:
+    return np.load(io.BytesIO(data))
 
 
 def _name_of(function: object) -> str:

@@ -22,11 +22,15 @@ from s3stream.index.index import as_row
 class Batched(Dataset[Any], abc.ABC):
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
         indices = list(indices)
+        self._before_a_batch()
         with self._expecting(indices):
             return [self[index] for index in indices]
 
     def __add__(self, other: Dataset[Any]) -> Concat:
         return Concat([self, other])
+
+    def _before_a_batch(self) -> None:
+        """Of torch's loader. Ours reads the items itself."""
 
     @abc.abstractmethod
     def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:

@@ -17,13 +17,13 @@ from torch.utils.data import get_worker_info
 
 from s3stream.cache import Cache, resolve
 from s3stream.cache.options import in_words
-from s3stream.dataset import preview
+from s3stream.dataset import pairing, preview
 from s3stream.dataset.bad_samples import BadSamples, check_policy
 from s3stream.dataset.base_step import BaseStep
 from s3stream.dataset.batched import Batched, valid_rows
 from s3stream.dataset.channel import Channel
 from s3stream.dataset.samples import Samples
-from s3stream.dataset.targets import Targets, as_mask_for, multi_hot_matrix
+from s3stream.dataset.targets import Targets, multi_hot_matrix
 from s3stream.dataset.warming import Warmed
 from s3stream.errors import S3StreamWarning, UsageError, printable
 from s3stream.images import ImageDecoder
@@ -32,7 +32,6 @@ from s3stream.index.build import open_index
 from s3stream.index.index import as_row
 from s3stream.index.remote import Location
 from s3stream.index.rows import Rows
-from s3stream.index.selection import IMAGE_EXTENSIONS
 from s3stream.reader import Decoding
 from s3stream.stats import Ledger, Stats
 from s3stream.store import Access, S3Options
@@ -106,22 +105,22 @@ class S3ImageDataset(Batched):
         self._gpu_cache = cache if isinstance(cache, Cache) and cache.gpu else None
         if self._gpu_cache and not short_side:
             raise UsageError(
-                "Cache(gpu=...) keeps shrunk pixels, and needs short_side. None is enlarged by it."
+                "Cache(gpu=...) keeps shrunk pixels, and needs short_side. Pass, say, short_side=256."
             )
         pixels = base.pixel_form(budgets, transform) if budgets else None
         store_of = partial(access.store, ledger=ledger, since=time.time())
         self._index = open_index(index, access)
         self._targets = Targets(self._index, target)
         self._refuse_a_lone_crop()
+        if doubt := pairing.slip(self._index, self._targets, transform, transforms):
+            warnings.warn(doubt, S3StreamWarning, stacklevel=2)
         self._rows = Rows(self._index)
         self._bad = BadSamples(on_error, max_bad, len(self._index), ledger)
         self._images = Channel(self._rows, base, store_of, budgets, pixels, ledger)
         self._partners = {}
         for name in self._targets.pairs:
             rows = Rows(self._index, name)
-            step = base.for_partners(
-                all(key.lower().endswith(IMAGE_EXTENSIONS) for key in rows.keys[:1].to_pylist())
-            )
+            step = base.for_partners(rows.keys[0].as_py() if len(rows.keys) else "")
             pixels = step.pixel_form(budgets, None) if budgets else None
             self._partners[name] = Channel(rows, step, store_of, budgets, pixels, ledger)
         self._channels = [self._images, *self._partners.values()]
@@ -169,7 +168,7 @@ class S3ImageDataset(Batched):
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
         row = as_row(index, len(self._rows.labels))
-        self._watch_for_slow_use(row)
+        self._watch_for_serial_use(row)
         self._refuse_a_lone_crop()
         # Chosen on each read, as `transform` is assignable.
         decoding, transform = self._images.steps(self.transform)
@@ -205,7 +204,7 @@ class S3ImageDataset(Batched):
         """
         if self._images.cache is None:
             raise UsageError(
-                'warm() fills the cache, and this dataset has none. Pass cache=Cache(disk="100GB").'
+                'warm() fills RAM and disk, and this dataset has neither. Give it a Cache with disk="100GB".'
             )
         totals = Counter[str]()
         for channel in self._channels:
@@ -268,7 +267,17 @@ class S3ImageDataset(Batched):
                 reader.prefetch([row])
         image = self._images.read(row, decoding)
         partners = {name: each.read(row, each.steps(None)[0]) for name, each in self._partners.items()}
-        return image, {name: as_mask_for(self.transforms, name, each) for name, each in partners.items()}
+        for name, partner in partners.items():
+            if (doubt := pairing.misfit(image, name, partner)) and self._ledger.note(f"misfit-{name}"):
+                warnings.warn(printable(f"{self._rows.url(row)} {doubt}"), S3StreamWarning, stacklevel=2)
+        return image, {
+            name: pairing.as_mask_for(self.transforms, name, each) for name, each in partners.items()
+        }
+
+    def _before_a_batch(self) -> None:
+        if self._gpu_cache and not self._ledger.noted("gpu") and self._ledger.note("gpu"):
+            message = "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
+            warnings.warn(message, S3StreamWarning, stacklevel=3)
 
     def _refuse_a_lone_crop(self) -> None:
         if self._targets.pairs and isinstance(self.transform, Crop):
@@ -276,15 +285,8 @@ class S3ImageDataset(Batched):
                 "The crop in `transform` would move the image and not its partner. Crop both in `transforms`."
             )
 
-    def _watch_for_slow_use(self, row: int) -> None:
-        if get_worker_info() is None:
-            return
-        if self._gpu_cache:
-            self._gpu_cache = None  # This worker's copy, which will never use it.
-            if self._ledger.note("gpu"):
-                message = "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
-                warnings.warn(message, S3StreamWarning, stacklevel=3)
-        if self._images.open_reader().expects(row):
+    def _watch_for_serial_use(self, row: int) -> None:
+        if get_worker_info() is None or self._images.open_reader().expects(row):
             return
         self._lone_reads += 1
         if self._lone_reads == _LONE_READS_TO_WARN and self._ledger.note("serial"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 
 from s3stream.errors import UsageError, printable
 from s3stream.index import Index, schema
@@ -79,20 +77,6 @@ def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
     matrix[rows, labels.flatten().to_numpy()] = 1
     matrix.flags.writeable = False
     return matrix
-
-
-def as_mask_for(transforms: object, name: str, partner: object) -> object:
-    """torchvision's v2 transforms would take a bare mask for a second image, and blend its values."""
-    is_v2 = type(transforms).__module__.startswith("torchvision.transforms.v2")
-    if (
-        is_v2
-        and isinstance(partner, Image.Image)
-        and (len(partner.getbands()) == 1 or "mask" in name.lower())
-    ):
-        planes = np.atleast_3d(np.asarray(partner)).transpose(2, 0, 1)
-        kind = np.uint8 if planes.itemsize == 1 else np.float32 if planes.dtype.kind == "f" else np.int32
-        return sys.modules["torchvision.tv_tensors"].Mask(torch.from_numpy(planes.astype(kind, order="C")))
-    return partner
 
 
 def _is_number(kind: pa.DataType) -> bool:

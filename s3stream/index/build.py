@@ -94,6 +94,10 @@ def index_source(
     source = access.source(location)
     if output is not None:
         check_writable(output, access)
+        if isinstance(recipe.labels, str | os.PathLike) and os.path.realpath(
+            recipe.labels
+        ) == os.path.realpath(output):
+            raise UsageError("The index would overwrite the label file. Give it another name.")
     classes = None if recipe.classes_from is None else _classes_of(recipe.classes_from, access)
     if recipe.labels is None and recipe.label_options != LabelOptions():
         raise UsageError("The key and label options describe a label file. Give that in --labels.")

@@ -29,6 +29,10 @@ def chosen(mask_or_rows: Any, length: int) -> Numbers:
         if len(given) != length:
             raise UsageError(f"The mask has {len(given):,} entries, and the index has {length:,} rows.")
         return np.flatnonzero(given)
+    if len(given) == length > 2 and 0 <= given.min() <= given.max() <= 1:
+        raise UsageError(
+            "A 0 or 1 for each row would be taken for row numbers. Compare it, as in `values == 1`."
+        )
     if len(beyond := given[(given >= length) | (given < -length)]):
         raise RowError(f"Row {beyond[0]} is out of range: there are {length:,} rows.")
     return given.astype(np.int64) % max(length, 1)

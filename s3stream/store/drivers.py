@@ -71,7 +71,12 @@ def entries_in(filesystem: Any, folder: str) -> list[Mapping[str, Any]]:
 
 def failure_of(error: Exception) -> Failure:
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
-        return Failure("there is no such file", "Run `s3stream index` again", MissingObjectError, tries=1)
+        return Failure(
+            "there is no such file",
+            "Check the mount and any source=, or index again",
+            MissingObjectError,
+            tries=1,
+        )
     if isinstance(error, PermissionError):
         return Failure(
             f"access was denied ({_words_of(error)})", "Check your rights to it", AccessError, tries=1

@@ -172,7 +172,7 @@ class Labels:
         is_list = "list" in str(sheet.columns[label].type).partition("<")[0]
         texts = (sheet.columns[label] if is_list else sheet.text(label)).take(rows)
         if is_several := is_list or self._separator is not None:
-            lists = texts if is_list else pc.split_pattern(texts, self._separator)
+            lists = texts if is_list else pc.split_pattern(_without_brackets(texts), self._separator)
             owners = np.repeat(owners, pc.list_value_length(lists).fill_null(0).to_numpy())
             try:
                 texts = pc.utf8_trim_whitespace(as_text(pc.list_flatten(lists)))
@@ -190,11 +190,8 @@ class Labels:
                 )
         elif plain(label) == FIRST_WORD_ONLY:
             texts = pc.replace_substring_regex(texts, r"(?s)\s.*", "")
-        elif (joined := pc.index(pc.match_substring(texts, "|"), True).as_py()) >= 0:
-            summary.doubts.append(
-                f"'{texts[joined]}' ({sheet.place(rows[joined])}) is taken for one class. If it is several, "
-                "pass --label-separator '|'."
-            )
+        else:
+            self._doubt_single_labels(label, texts, rows, summary)
         codes, classes, doubts = numbering.numbered(
             texts, classes, lambda at: sheet.place(rows[owners[at]]), label + "_" * (label in _OURS)
         )
@@ -207,6 +204,20 @@ class Labels:
                 ("labels", f"{len(bare):,} rows have none, such as {sheet.place(bare[0])}")
             )
         return {"labels": sets}, classes
+
+    def _doubt_single_labels(self, label: str, texts: pa.Array, rows: Numbers, summary: Summary) -> None:
+        hints = {r"\|": "|", r"^\[.*\]$": ",", r"^\d+( \d+)+$" if plain(label) != "tags" else " ": " "}
+        for pattern, separator in hints.items():
+            if (at := pc.index(pc.match_substring_regex(texts, pattern), True).as_py()) >= 0:
+                summary.doubts.append(
+                    f"'{texts[at]}' ({self._sheet.place(rows[at])}) is taken for one class. If it is "
+                    f"several, pass --label-separator '{separator}'."
+                )
+                return
+        if len(texts) >= 20 and pc.count_distinct(texts).as_py() == len(texts):
+            summary.doubts.append(
+                f"Each row has a class of its own. If '{label}' holds none, pass --label-column none."
+            )
 
     def _without_repeats(
         self, key: str, rows: Numbers, objects: Numbers, ours: Columns, summary: Summary
@@ -243,6 +254,13 @@ class Labels:
 def _first_difference(values: pa.Array, these: Numbers, those: Numbers) -> int | None:
     pairs = zip(values.take(these), values.take(those), strict=True)
     return next((at for at, (one, other) in enumerate(pairs) if one.as_py() != other.as_py()), None)
+
+
+def _without_brackets(texts: pa.Array) -> pa.Array:
+    """pandas writes a list as `['a', 'b']`."""
+    bare = pc.replace_substring_regex(texts, r"""^\[['"]?|['"]?\]$""", "")
+    bare = pc.replace_substring_regex(bare, r"""['"], ?['"]""", ",")
+    return pc.if_else(pc.match_substring_regex(texts, r"^\[.*\]$"), bare, texts)
 
 
 def _is_one_hot(lists: pa.Array, texts: pa.Array) -> bool:

@@ -54,8 +54,18 @@ def rows_of(
 ) -> Iterator[Row]:
     """Raises `csv.Error` with the line's number."""
     if separator is None or separator == " ":
-        for number, line in enumerate(lines, 1):
+        lines = iter(lines)
+        top = list(itertools.islice(lines, LOOKED_AT))
+        width = _usual_width([_words(line, label_separator == " ") for line in top if line.strip()] or [[]])
+        for number, line in enumerate(itertools.chain(top, lines), 1):
             cells = [line.strip()] if separator is None else _words(line, label_separator == " ")
+            if number < 10 and width > 2 >= len(cells) and not _has_file(cells):
+                words = line.split()  # A header. CelebA's has no name for the keys.
+                cells = (
+                    {width: words, width - 1: ["image_id", *words]}.get(len(words), cells)
+                    if len(words) > 1
+                    else cells
+                )
             yield (
                 number,
                 [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells],
@@ -172,7 +182,7 @@ def _first_row(rows: list[list[str]], named: set[str]) -> tuple[int, bool]:
 
 
 def _known_names(cells: list[str], named: set[str], below: list[list[str]]) -> int:
-    """A name that comes again in its column is a value, as `Y` may be."""
+    """A name that comes again in its column is a value, as `photo` may be."""
     values = {(at, cell) for row in below if row != cells for at, cell in enumerate(row)}
     names = KEY_NAMES | LABEL_NAMES | {name for name in named if not name.isdecimal()}
     known = [plain(cell) in names and (at, cell) not in values for at, cell in enumerate(cells) if cell]

@@ -75,7 +75,9 @@ def suggested_template(values: pa.Array, keys: pa.Array) -> str | None:
     """The one that leads from most of the values to one of the keys."""
     sample = _slashed(_spread(values.filter(pc.not_equal(values, ""))))
     candidates: dict[str, None] = {}
-    for part in ("", "stem"):
+    # A folder that names a split is not to be dropped: the file may be another split's.
+    is_split = any(_SPLIT.match(folder) for value in sample.to_pylist() for folder in value.split("/")[:-1])
+    for part in ("",) if is_split else ("", "stem"):
         for value in part_of(sample, part).to_pylist()[:: len(sample) // 3 + 1]:
             shape = re.compile(rf"(.*)(?<![0-9])(0*){re.escape(value)}(?![0-9])(.*)", re.DOTALL)
             for key in keys.filter(pc.match_substring(keys, value))[:1000].to_pylist():

@@ -1,27 +1,23 @@
 """What people call the columns, as `plain` spells it."""
 
 _IMAGES = ("image", "img", "file", "photo", "picture")
-KEY_NAMES = {
-    *(
-        image + part
-        for image in _IMAGES
-        for part in ("", "s", "id", "name", "path", "file", "key", "index", "url")
-    ),
-    *("id", "idcode", "key", "s3key", "name", "fname", "path", "relativepath", "url", "uri"),
+_OF_AN_IMAGE = ("", "s", "id", "name", "path", "file", "key", "index", "url")
+IMAGE_NAMES = {image + part for image in _IMAGES for part in _OF_AN_IMAGE}
+KEY_NAMES = IMAGE_NAMES | {
+    "id",
+    "idcode",
+    "key",
+    "s3key",
+    "name",
+    "fname",
+    "path",
+    "relativepath",
+    "url",
+    "uri",
 }
 LABEL_NAMES = {
     *(word + part for word in ("label", "class", "category", "target") for part in ("", "s", "id", "name")),
-    *(
-        "classes",
-        "categories",
-        "y",
-        "tags",
-        "breed",
-        "species",
-        "diagnosis",
-        "findinglabels",
-        "predictionstring",
-    ),
+    *("classes", "categories", "tags", "breed", "species", "diagnosis", "findinglabels", "predictionstring"),
 }
 FIRST_WORD_ONLY = "predictionstring"
 """ImageNet's validation labels, where boxes follow the class."""

@@ -59,11 +59,13 @@ class Sheet:
             ) from None
 
     def typed(self, values: pa.Array) -> pa.Array:
-        """Some of a column's cells, as numbers if all are. A leading zero marks an id, which is text."""
+        """Some of a column's cells, as numbers or truths if all are. A leading zero marks an id."""
         if not self.is_text:
             return values
         is_missing = pc.is_in(pc.utf8_lower(values), pa.array(MISSING, values.type))
         numbers = pc.if_else(is_missing, pa.scalar(None, values.type), values)
+        if pc.all(pc.match_substring_regex(numbers, "(?i)^(true|false)$")).as_py():
+            return numbers.cast(pa.bool_())
         if self.has_decimal_commas:
             numbers = pc.replace_substring(numbers, ",", ".")
         whole = r"-?(0|[1-9]\d{0,17})"

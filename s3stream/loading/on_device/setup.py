@@ -40,8 +40,9 @@ def prepare_for_device(
         return False
     wish = "Cache(gpu=...)" if decode == "cpu" else f'decode="{decode}"'
     if device is None or device.type not in (("cuda",) if decode == "cuda" else ("cuda", "cpu")):
+        choices = '"cuda"' if decode == "cuda" else '"cuda" or "cpu"'
         raise UsageError(
-            f'{wish} needs the loader\'s device="cuda", not {device}. Pass that, or drop {wish}.'
+            f"{wish} needs the loader's device={choices}, not {device}. Pass that, or drop {wish}."
         )
     if obstacle := next(_obstacles(loader), None):
         raise UsageError(
@@ -70,7 +71,7 @@ def _obstacles(loader: torch.utils.data.DataLoader[Any]) -> Iterator[str]:
         elif (crop := fusable(part.transform)) is None or crop.then is not None:
             yield (
                 "Make the dataset's transform a RandomResizedCrop or CenterCrop of s3stream.transforms, with "
-                "no `then`, and move further steps to batch_transform"
+                "no `then`, and move further steps to batch_transform, which gets the whole batch"
             )
         elif crop.interpolation not in FILTERS:
             yield f"Use the interpolation {' or '.join(FILTERS)}"
