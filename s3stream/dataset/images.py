@@ -125,6 +125,7 @@ class S3ImageDataset(Batched):
             self._partners[name] = Channel(rows, step, store_of, budgets, pixels, ledger)
         self._channels = [self._images, *self._partners.values()]
         self._lone_reads = 0
+        self._warned: set[str] = set()
 
     @property
     def index(self) -> Index:
@@ -268,16 +269,24 @@ class S3ImageDataset(Batched):
         image = self._images.read(row, decoding)
         partners = {name: each.read(row, each.steps(None)[0]) for name, each in self._partners.items()}
         for name, partner in partners.items():
-            if (doubt := pairing.misfit(image, name, partner)) and self._ledger.note(f"misfit-{name}"):
-                warnings.warn(printable(f"{self._rows.url(row)} {doubt}"), S3StreamWarning, stacklevel=2)
+            if doubt := pairing.misfit(image, name, partner):
+                self._warn_once("misfit", printable(f"{self._rows.url(row)} {doubt}"))
         return image, {
             name: pairing.as_mask_for(self.transforms, name, each) for name, each in partners.items()
         }
 
     def _before_a_batch(self) -> None:
-        if self._gpu_cache and not self._ledger.noted("gpu") and self._ledger.note("gpu"):
-            message = "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
-            warnings.warn(message, S3StreamWarning, stacklevel=3)
+        if self._gpu_cache:
+            self._warn_once(
+                "gpu", "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        """Among all workers."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            if self._ledger.note(topic):
+                warnings.warn(message, S3StreamWarning, stacklevel=4)
 
     def _refuse_a_lone_crop(self) -> None:
         if self._targets.pairs and isinstance(self.transform, Crop):

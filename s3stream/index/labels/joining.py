@@ -10,19 +10,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, UsageError, printable
-from s3stream.index import schema
 from s3stream.index.gathering import Columns, reorder
-from s3stream.index.labels import matching, numbering, roles
+from s3stream.index.labels import matching, roles
+from s3stream.index.labels.column import LabelColumn, index_columns
 from s3stream.index.labels.formats import read_sheet
-from s3stream.index.labels.names import FIRST_WORD_ONLY
-from s3stream.index.labels.sheet import as_text, plain
+from s3stream.index.labels.names import OURS, kept_as
+from s3stream.index.labels.sheet import as_text
 from s3stream.index.summary import Reason, Summary, some_of
 from s3stream.index.templates import Template
 from s3stream.store import Access
 
 Numbers = NDArray[np.int64]
-
-_OURS = {*schema.COLUMNS, *schema.SEVERAL_LABELS, schema.COPY_OF, "row"}
 
 
 class LabelOptions(NamedTuple):
@@ -54,7 +52,7 @@ class Labels:
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in self._sheet.columns if name not in _OURS]
+        return [name for name in self._sheet.columns if name not in OURS]
 
     def attach(
         self, objects: Columns, source: str, classes: list[str] | None, summary: Summary
@@ -72,47 +70,38 @@ class Labels:
             )
         found = self._match(key, keys, source, summary)
         rows = np.flatnonzero(found != matching.NONE)
-        ours: Columns = {}
+        labels = pa.nulls(len(rows), pa.int32())
         if label is not None:
-            is_numbered_anew = classes is None
-            ours, classes = self._labels(label, rows, classes, summary)
-            if is_numbered_anew and "label" in ours:
-                self._doubt_absent_classes(label, found, classes, summary)
-            if "labels" not in ours and len(
-                empty := rows[ours["label"].is_null().to_numpy(zero_copy_only=False)]
-            ):
-                if len(empty) == len(rows):
-                    raise BadIndexError(
-                        printable(f"{sheet.name}: '{label}' is empty. Give another --label-column, or none.")
-                    )
-                summary.leave_out(Reason.EMPTY_LABEL, self._examples(key, empty), len(empty))
-                rows, ours = np.setdiff1d(rows, empty), {"label": ours["label"].drop_null()}
-        firsts = self._without_repeats(key, rows, found[rows], ours, summary)
-        reorder(ours, firsts)
-        rows = rows[firsts]
+            labels, classes = LabelColumn(sheet, label, self._separator, summary).read(rows, classes)
+            if labels.null_count == len(rows):
+                raise BadIndexError(
+                    printable(f"{sheet.name}: '{label}' is empty. Give another --label-column, or none.")
+                )
+            if labels.null_count:
+                is_empty = labels.is_null().to_numpy(zero_copy_only=False)
+                summary.leave_out(Reason.EMPTY_LABEL, self._examples(key, rows[is_empty]), labels.null_count)
+                rows, labels = rows[~is_empty], labels.drop_null()
+        firsts = self._without_repeats(key, rows, found[rows], None if label is None else labels, summary)
+        rows, labels = rows[firsts], labels.take(firsts)
         reorder(objects, found[rows])
-        if label is not None or not self._takes_labels:
-            classes = classes if label is not None and classes else []
-            objects.update(_our_columns(ours, classes, len(rows)))
+        if label is not None:
+            said = f"labels from '{label}'"
+        else:
+            said, classes = ("classes from the folders", None) if self._takes_labels else ("no labels", [])
+        if classes is not None:
+            objects.update(index_columns(labels, classes))
         self._keep_columns(objects, rows, key, label, summary)
-        said = (
-            f"labels from '{label}'"
-            if label
-            else "classes from the folders"
-            if self._takes_labels
-            else "no labels"
-        )
         summary.choices.append(("labels", f"keys from the column '{key}', {said}"))
-        return classes if label is not None or not self._takes_labels else None
+        return classes
 
     def _keep_columns(
         self, objects: Columns, rows: Numbers, key: str, label: str | None, summary: Summary
     ) -> None:
         for column, values in self._sheet.columns.items():
-            if column in _OURS and column in (key, label):
+            if column in OURS and column in (key, label):
                 continue
-            name = column
-            while name in objects or name in _OURS:
+            name = kept_as(column)
+            while name in objects:
                 name += "_"
             objects[name] = values.take(rows) if column == key else self._sheet.typed(values.take(rows))
             if (
@@ -123,16 +112,6 @@ class Labels:
                 summary.doubts.append(f"The column '{column}' stays text, as {cell} is no plain number.")
             if name != column:
                 summary.doubts.append(f"The index has a '{column}' of its own, so yours is target='{name}'.")
-
-    def _doubt_absent_classes(self, label: str, found: Numbers, classes: list[str], summary: Summary) -> None:
-        """One file often labels the training and the validation set."""
-        if len(classes) and classes[-1] != str(len(classes) - 1) and plain(label) != FIRST_WORD_ONLY:
-            others = pc.unique(self._sheet.text(label).filter(found == matching.NONE)).to_pylist()
-            if absent := sorted(set(others).difference(classes, [""])):
-                summary.doubts.append(
-                    f"Only rows with no object have the labels {some_of(absent)}, which get no number. If "
-                    "this is a part of a dataset, pass --classes-from."
-                )
 
     def _match(self, key: str, keys: pa.Array, source: str, summary: Summary) -> Numbers:
         values = self._sheet.text(key)
@@ -164,77 +143,21 @@ class Labels:
             summary.doubts.append(f"Rows with no object would find one with --key-template '{template}'.")
         return found
 
-    def _labels(
-        self, label: str, rows: Numbers, classes: list[str] | None, summary: Summary
-    ) -> tuple[Columns, list[str]]:
-        """Of those rows: `label`, which is null where it is empty, or `labels`."""
-        sheet, owners = self._sheet, np.arange(len(rows))
-        is_list = "list" in str(sheet.columns[label].type).partition("<")[0]
-        texts = (sheet.columns[label] if is_list else sheet.text(label)).take(rows)
-        if is_several := is_list or self._separator is not None:
-            lists = texts if is_list else pc.split_pattern(_without_brackets(texts), self._separator)
-            owners = np.repeat(owners, pc.list_value_length(lists).fill_null(0).to_numpy())
-            try:
-                texts = pc.utf8_trim_whitespace(as_text(pc.list_flatten(lists)))
-            except pa.ArrowException:
-                raise BadIndexError(
-                    printable(f"{sheet.name}: '{label}' holds no labels. Give another --label-column.")
-                ) from None
-            if is_list and _is_one_hot(lists, texts):
-                raise BadIndexError(
-                    printable(
-                        f"{sheet.name}: '{label}' holds vectors of 0 and 1, not lists of classes. Pass "
-                        "--label-column none, and give the dataset "
-                        f"target={label + '_' * (label in _OURS)!r}."
-                    )
-                )
-        elif plain(label) == FIRST_WORD_ONLY:
-            texts = pc.replace_substring_regex(texts, r"(?s)\s.*", "")
-        else:
-            self._doubt_single_labels(label, texts, rows, summary)
-        codes, classes, doubts = numbering.numbered(
-            texts, classes, lambda at: sheet.place(rows[owners[at]]), label + "_" * (label in _OURS)
-        )
-        summary.doubts += doubts
-        if not is_several:
-            return {"label": codes}, classes
-        sets = numbering.as_sets(owners, codes, len(rows))
-        if len(bare := rows[sets.value_lengths().to_numpy() == 0]):
-            summary.choices.append(
-                ("labels", f"{len(bare):,} rows have none, such as {sheet.place(bare[0])}")
-            )
-        return {"labels": sets}, classes
-
-    def _doubt_single_labels(self, label: str, texts: pa.Array, rows: Numbers, summary: Summary) -> None:
-        hints = {r"\|": "|", r"^\[.*\]$": ",", r"^\d+( \d+)+$" if plain(label) != "tags" else " ": " "}
-        for pattern, separator in hints.items():
-            if (at := pc.index(pc.match_substring_regex(texts, pattern), True).as_py()) >= 0:
-                summary.doubts.append(
-                    f"'{texts[at]}' ({self._sheet.place(rows[at])}) is taken for one class. If it is "
-                    f"several, pass --label-separator '{separator}'."
-                )
-                return
-        if len(texts) >= 20 and pc.count_distinct(texts).as_py() == len(texts):
-            summary.doubts.append(
-                f"Each row has a class of its own. If '{label}' holds none, pass --label-column none."
-            )
-
     def _without_repeats(
-        self, key: str, rows: Numbers, objects: Numbers, ours: Columns, summary: Summary
+        self, key: str, rows: Numbers, objects: Numbers, labels: pa.Array | None, summary: Summary
     ) -> Numbers:
         """The places, among `rows`, of each object's first row."""
         _, firsts, group = np.unique(objects, return_index=True, return_inverse=True)
         repeats = np.flatnonzero(firsts[group] != np.arange(len(rows)))
         if len(repeats):
             earlier, later = firsts[group[repeats]], repeats
-            for values in ours.values():
-                if (at := _first_difference(values, earlier, later)) is not None:
-                    raise BadIndexError(
-                        f"{self._sheet.name} gives {self._examples(key, rows[earlier[at : at + 1]])} another "
-                        f"label in {self._sheet.place(rows[later[at]])}. Correct such rows, or put an "
-                        "image's several labels in one row and pass --label-separator."
-                    )
-            for name, values in () if ours else self._sheet.columns.items():
+            if labels is not None and (at := _first_difference(labels, earlier, later)) is not None:
+                raise BadIndexError(
+                    f"{self._sheet.name} gives {self._examples(key, rows[earlier[at : at + 1]])} another "
+                    f"label in {self._sheet.place(rows[later[at]])}. Correct such rows, or put an "
+                    "image's several labels in one row and pass --label-separator."
+                )
+            for name, values in self._sheet.columns.items() if labels is None else ():
                 if name != key and (at := _first_difference(values, rows[earlier], rows[later])) is not None:
                     summary.doubts.append(
                         f"{self._examples(key, rows[earlier[at : at + 1]])} has another '{name}' in "
@@ -254,28 +177,3 @@ class Labels:
 def _first_difference(values: pa.Array, these: Numbers, those: Numbers) -> int | None:
     pairs = zip(values.take(these), values.take(those), strict=True)
     return next((at for at, (one, other) in enumerate(pairs) if one.as_py() != other.as_py()), None)
-
-
-def _without_brackets(texts: pa.Array) -> pa.Array:
-    """pandas writes a list as `['a', 'b']`."""
-    bare = pc.replace_substring_regex(texts, r"""^\[['"]?|['"]?\]$""", "")
-    bare = pc.replace_substring_regex(bare, r"""['"], ?['"]""", ",")
-    return pc.if_else(pc.match_substring_regex(texts, r"^\[.*\]$"), bare, texts)
-
-
-def _is_one_hot(lists: pa.Array, texts: pa.Array) -> bool:
-    lengths = pc.unique(pc.list_value_length(lists)).drop_null().to_pylist()
-    return (
-        len(lengths) == 1
-        and lengths[0] > 1
-        and set(pc.unique(texts).to_pylist()) <= {"0", "1", "true", "false"}
-    )
-
-
-def _our_columns(found: Columns, classes: list[str], length: int) -> Columns:
-    codes = found.get("label", pa.nulls(length, pa.int32()))
-    columns = schema.label_columns(pc.if_else(pc.less(codes, 0), pa.scalar(None, codes.type), codes), classes)
-    if (sets := found.get("labels")) is not None:
-        names = pa.array(classes, pa.large_string()).take(sets.flatten())
-        columns |= {"labels": sets, "class_names": pa.LargeListArray.from_arrays(sets.offsets, names)}
-    return columns

@@ -1,5 +1,7 @@
 """What people call the columns, as `plain` spells it."""
 
+from s3stream.index import schema
+
 _IMAGES = ("image", "img", "file", "photo", "picture")
 _OF_AN_IMAGE = ("", "s", "id", "name", "path", "file", "key", "index", "url")
 IMAGE_NAMES = {image + part for image in _IMAGES for part in _OF_AN_IMAGE}
@@ -21,3 +23,8 @@ LABEL_NAMES = {
 }
 FIRST_WORD_ONLY = "predictionstring"
 """ImageNet's validation labels, where boxes follow the class."""
+OURS = {*schema.COLUMNS, *schema.SEVERAL_LABELS, schema.COPY_OF, "row"}
+
+
+def kept_as(column: str) -> str:
+    return f"{column}_" if column in OURS else column

@@ -20,6 +20,7 @@ from s3stream.index.labels.sheet import MISSING
 # 1.000 and 1,000 may be a thousand.
 _WHOLE = re.compile(r"([-+]?\d{1,30})(?:[.,](?:0{0,2}|0{4,}))?", re.ASCII)
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?", re.ASCII)
+EMPTY = ("", "#N/A")
 _CORRECT_THEM = "Correct the labels, or use an index that has them all."
 
 _Codes = tuple[dict[str, int], list[str], list[str]]
@@ -58,7 +59,7 @@ def numbered(
         codes, classes, doubts = _by_value(values, classes, example)
     else:
         codes, classes, doubts = _by_name(
-            {text for text in texts if text not in ("", "#N/A")}, values, classes, example
+            {text for text in texts if text not in EMPTY}, values, classes, example
         )
     return Numbered(
         pa.array([codes.get(text) for text in texts], pa.int32()).take(encoded.indices), classes, doubts
