@@ -208,6 +208,10 @@ def main() -> None:
         f"Cores: {', '.join(f'{name} is {len(cores)}' for name, cores in choices.items())}; the server has "
         "another.\n"
     )
+    if arguments.device == "cuda":
+        print(f"On {torch.cuda.get_device_name()}.\n")
+    else:
+        print("The CPU stood in for the GPU, so these figures and verdicts say nothing about one.\n")
     print(report({case: median(each) for case, each in runs.items() if each}))
     mean = difference(photos.load(arguments.images, 1000), arguments.device)
     print(f"\nDecoded pixels differ from Pillow's by a mean of {mean:.2f} in 255; target under 1.5.")
