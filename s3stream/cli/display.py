@@ -12,13 +12,13 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, unit: str) -> Iterator[Callable[[int], None]]:
     """On a terminal only. Yields the function that takes the count so far."""
     console = Console(stderr=True)
     columns = TextColumn(title), BarColumn(), TextColumn(f"{{task.completed:,}} {unit}"), TimeElapsedColumn()
     progress = Progress(*columns, console=console, transient=True)
     with progress if console.is_terminal else contextlib.nullcontext():
-        bar = progress.add_task("", total=total)
+        bar = progress.add_task("", total=None)
         yield lambda count: progress.update(bar, completed=count)
 
 

@@ -51,7 +51,7 @@ class Targets:
             return partial(_multi_hot, schema.whole(table["labels"]), len(self._index.classes))
         values = schema.whole(table.column(table.column_names.index(name)))
         kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
-        if "list" in str(kind).partition("<")[0] and _is_number(kind.value_type) and not values.null_count:
+        if schema.is_list(kind) and _is_number(kind.value_type) and not values.null_count:
             return lambda row: torch.tensor(values[row].values.to_numpy(zero_copy_only=False))
         if pa.types.is_temporal(kind):  # torch cannot collate dates.
             return lambda row: str(values[row].as_py() or "")
@@ -73,8 +73,7 @@ class Targets:
 def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
     labels = schema.whole(index.table["labels"])
     matrix = np.zeros((len(labels), len(index.classes)), np.int64)
-    rows = np.repeat(np.arange(len(labels)), labels.value_lengths().fill_null(0).to_numpy())
-    matrix[rows, labels.flatten().to_numpy()] = 1
+    matrix[schema.owners(labels), labels.flatten().to_numpy()] = 1
     matrix.flags.writeable = False
     return matrix
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from s3stream.errors import RowError, UsageError
+from s3stream.index import schema
 
 Numbers = NDArray[np.int64]
 
@@ -64,7 +65,7 @@ def stratified(strata: Numbers, fractions: Any, seed: int) -> list[Numbers]:
 def rarest_labels(labels: pa.Array) -> Numbers:
     """Of rows with several. -1 where there is none."""
     values = labels.flatten().to_numpy()
-    rows = np.repeat(np.arange(len(labels)), labels.value_lengths().fill_null(0).to_numpy())
+    rows = schema.owners(labels)
     order = np.lexsort((values, np.bincount(values)[values], rows))
     labelled, first = np.unique(rows[order], return_index=True)
     strata = np.full(len(labels), -1)

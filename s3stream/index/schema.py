@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.store import as_folder
@@ -53,6 +54,16 @@ def columns_of(pair: str) -> list[str]:
 def pairs_in(columns: list[str]) -> list[str]:
     names = [column.removesuffix("_etag") for column in columns if column.endswith("_etag")]
     return [name for name in names if name and set(columns_of(name)) <= set(columns)]
+
+
+def is_list(kind: pa.DataType) -> bool:
+    """Of any of Arrow's list types."""
+    return "list" in str(kind).partition("<")[0]
+
+
+def owners(lists: pa.Array) -> NDArray[np.int64]:
+    """The row of each value of `lists.flatten()`."""
+    return np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())
 
 
 def has_several_labels(schema: pa.Schema) -> bool:

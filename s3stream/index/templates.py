@@ -38,7 +38,7 @@ class Template:
             raise UsageError(f"{flag} takes a template such as '{{stem}}.png', not {text!r}.")
         # With the slash inside, a key that lies in no folder gets none.
         parts = re.split(r"\{([^{}]*)\}", text.replace("{dir}/", "{dir/}"))
-        self._literals, self._fields, self._columns = parts[::2], parts[1::2], columns
+        self._literals, self._fields = parts[::2], parts[1::2]
         unknown = [each for each in self._fields if not _parsed(each) and each not in columns]
         if unknown or not self._fields or re.search("[{}]", "".join(self._literals)):
             fault = f"has the unknown field {{{unknown[0]}}}" if unknown else "needs a field in braces"
@@ -56,7 +56,7 @@ class Template:
             if match := _parsed(field):
                 values = part_of(keys, match["part"])
                 if match["ending"]:
-                    ending = "".join(f"\\x{{{ord(each):x}}}" for each in match["ending"])
+                    ending = literal_pattern(match["ending"])
                     values = pc.replace_substring_regex(values, f"{ending}$", "", max_replacements=1)
                 if match["width"]:
                     values = pc.utf8_lpad(values, int(match["width"]), "0")
@@ -81,3 +81,8 @@ class Template:
 def _parsed(field: str) -> re.Match[str] | None:
     match = _FIELD.fullmatch(field)
     return match if match and match["part"] in _CUTS else None
+
+
+def literal_pattern(text: str) -> str:
+    """Matches just that text in RE2, which Arrow uses."""
+    return "".join(f"\\x{{{ord(each):x}}}" for each in text)

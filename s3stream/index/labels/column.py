@@ -41,8 +41,9 @@ class LabelColumn:
         texts = sheet.text(self.name)
         if plain(self.name) == FIRST_WORD_ONLY:
             texts = pc.replace_substring_regex(texts, r"(?s)\s.*", "")
-        self._doubt_that_they_are_single(texts.take(rows), rows)
-        codes, named = self._numbered(texts.take(rows), rows, classes)
+        taken = texts.take(rows)
+        self._doubt_that_they_are_single(taken, rows)
+        codes, named = self._numbered(taken, rows, classes)
         if classes is None and named and named[-1] != str(len(named) - 1):
             self._doubt_absent_classes(texts, named)
         return codes, named
@@ -66,7 +67,7 @@ class LabelColumn:
                     f"--label-column none, and give the dataset target={kept_as(self.name)!r}."
                 )
             )
-        return np.repeat(np.arange(len(rows)), pc.list_value_length(lists).fill_null(0).to_numpy()), texts
+        return schema.owners(lists), texts
 
     def _numbered(
         self, texts: pa.Array, rows: Numbers, classes: list[str] | None
@@ -99,7 +100,7 @@ class LabelColumn:
 
 
 def is_list(values: pa.Array) -> bool:
-    return "list" in str(values.type).partition("<")[0]
+    return schema.is_list(values.type)
 
 
 def index_columns(labels: pa.Array, classes: list[str]) -> Columns:

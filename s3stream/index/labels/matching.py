@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, printable
-from s3stream.index.templates import Template, part_of
+from s3stream.index.templates import Template, literal_pattern, part_of
 
 NONE = -1
 _SAMPLE = 200
@@ -104,7 +104,7 @@ def _slashed(values: pa.Array) -> pa.Array:
 def _below(values: pa.Array, source: str) -> pa.Array:
     """Without `./`, and without a way that leads to the source's own folder, as in `D:/data/train/`."""
     folders = source[:-1].split("/")
-    last = "".join(f"\\x{{{ord(each):x}}}" for each in folders[-1])
+    last = literal_pattern(folders[-1])
     ways = pc.extract_regex(values, rf"(?s)^(?P<way>(?:.*/)?{last}/)").flatten()[0]
     # Of `train/images/` and `val/images/`, only one leads to the source.
     scores = {
