@@ -39,6 +39,17 @@ gpu: .venv/.test
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# What cannot share .venv gets an environment of its own, which falls back on .venv for everything else.
+.tools/simd: PACKAGE := --no-deps --no-cache-dir --ignore-installed pillow-simd
+.tools/simd: export CC := cc $(if $(filter x86_64,$(shell uname -m)),-mavx2)
+.tools/mosaic: PACKAGE := mosaicml-streaming
+.tools/simd .tools/mosaic: | $(BIN)/python
+	$(BIN)/python -m venv $@.new
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	  > "$$($@.new/bin/python -c 'import site; print(site.getsitepackages()[0])')/fallback.pth"
+	$@.new/bin/python -m pip install --quiet $(PACKAGE)
+	mv $@.new $@
+
 # .venv/.demo marks the extra `demo` as installed, and so on.
 .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'

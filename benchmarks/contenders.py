@@ -1,4 +1,4 @@
-"""Each way of loading, as a map-style dataset over the same images with the same transform.
+"""Each way of loading, as a dataset over the same images with the same transform.
 
 A library is imported only by its own contender, so none pays in memory for another.
 """
@@ -13,11 +13,14 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 
 import pyarrow.parquet as pq
 from PIL import Image
 from torch.utils.data import Dataset
 from torchvision import datasets, transforms
+
+from benchmarks import shards
 
 # uint8 for everyone, so that our crop gains nothing from skipping the conversion to floats.
 TRANSFORM = transforms.Compose(
@@ -30,25 +33,26 @@ class Job:
     """The endpoint and the credentials travel in the usual AWS variables."""
 
     source: str
-    index: str
-    local: str
-    scratch: str
-    cache: str
+    scratch: Path
     workers: int
     batch_size: int
-    hedge_delay: float
+    hedge_delay: float = 0.15
+
+    def __post_init__(self) -> None:
+        self.index, self.files, self.cache = (self.scratch / name for name in ("index", "files", "cache"))
+        self.keys = pq.read_metadata(self.index).num_rows
 
     def urls_and_labels(self) -> list[tuple[str, int]]:
         table = pq.read_table(self.index, columns=["key", "label"], use_threads=False).to_pydict()
         return [(self.source + key, label) for key, label in zip(table["key"], table["label"], strict=True)]
 
 
-def decode(data: bytes):
-    return TRANSFORM(Image.open(io.BytesIO(data)).convert("RGB"))
+def decode(data: bytes, transform: Callable = TRANSFORM):
+    return transform(Image.open(io.BytesIO(data)).convert("RGB"))
 
 
 def local(job: Job) -> Dataset:
-    return datasets.ImageFolder(job.local, TRANSFORM)
+    return datasets.ImageFolder(job.files / "train", TRANSFORM)
 
 
 class _Listed(Dataset):
@@ -66,7 +70,7 @@ class Boto3(_Listed):
         import boto3
 
         super().__init__(job)
-        self._connect = boto3.client
+        self._connect, self.transform = boto3.client, TRANSFORM
 
     @cached_property
     def client(self):
@@ -75,7 +79,7 @@ class Boto3(_Listed):
     def __getitem__(self, row: int):
         url, label = self.samples[row]
         bucket, key = url.removeprefix("s3://").split("/", 1)
-        return decode(self.client.get_object(Bucket=bucket, Key=key)["Body"].read()), label
+        return decode(self.client.get_object(Bucket=bucket, Key=key)["Body"].read(), self.transform), label
 
 
 class S3fs(_Listed):
@@ -137,7 +141,7 @@ def litdata_raw(job: Job) -> Dataset:
 
     return StreamingRawDataset(
         job.source,
-        cache_dir=job.scratch,
+        cache_dir=str(job.cache),
         indexer=Indexed(),
         transform=_decode_unlabelled,
         hedge_delay=job.hedge_delay,
@@ -152,7 +156,7 @@ def ours(job: Job, *, crop: bool = False, short_side: int | None = None, tier: s
 
     transform = RandomResizedCrop(224, flip=True) if crop else TRANSFORM
     # Room for everything, in a folder that starts empty.
-    budget = 1_000_000 * pq.read_metadata(job.index).num_rows + 10_000_000
+    budget = 1_000_000 * job.keys + 10_000_000
     cache = Cache(**{tier: budget}, dir=job.cache) if tier else None
     return S3ImageDataset(job.index, transform, short_side=short_side, cache=cache)
 
@@ -166,7 +170,9 @@ class _Ballast:
     PIXELS = bytes(256 * 341 * 3)
 
     def __init__(self) -> None:
-        self.folder = tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
+        from s3stream.cache.room import ram_home
+
+        self.folder = tempfile.mkdtemp(dir=ram_home())
         atexit.register(shutil.rmtree, self.folder)
 
     @cached_property
@@ -193,6 +199,8 @@ class Contender:
     is_warm: bool = False
     """Its cache is filled before the clock starts."""
     has_our_loader: bool = False
+    environment: str = ""
+    """Under .tools/, where it cannot share ours."""
 
 
 CONTENDERS = {
@@ -202,18 +210,20 @@ CONTENDERS = {
     "s3fs": Contender("s3fs, a batch at once", S3fs),
     "litdata": Contender("litData StreamingRawDataset, hedged", litdata_raw),
     "s3stream": Contender("s3stream, same transform", ours),
-    "s3stream-crop": Contender("s3stream, its own crop", partial(ours, crop=True)),
-    "s3stream-loader": Contender("same transform, our DataLoader", ours, has_our_loader=True),
+    "s3stream-loader": Contender("s3stream, same transform, our DataLoader", ours, has_our_loader=True),
     "s3stream-fill": Contender("same transform, filling the disk cache", partial(ours, tier="disk")),
     "s3stream-disk": Contender("same transform, bytes from disk", partial(ours, tier="disk"), is_warm=True),
+    "s3stream-crop": Contender("s3stream, its own crop", partial(ours, crop=True)),
     "s3stream-256": Contender("own crop, `short_side=256`, no cache", _shrunk),
     "s3stream-256-ballast": Contender("own crop, no cache, a plain write to RAM for each image", ballasted),
     "s3stream-256-fill": Contender("own crop, filling RAM with pixels", partial(_shrunk, tier="ram")),
     "s3stream-256-ram": Contender("own crop, pixels from RAM", partial(_shrunk, tier="ram"), is_warm=True),
-    "s3stream-256-ram-loader": Contender(
-        "own crop, pixels from RAM, our DataLoader",
-        partial(_shrunk, tier="ram"),
-        is_warm=True,
-        has_our_loader=True,
+    "webdataset": Contender("WebDataset", lambda job: shards.read_tars(job.files, decode)),
+    "mosaic": Contender(
+        "MosaicML Streaming",
+        lambda job: shards.read_mds(job.cache, job.batch_size, decode),
+        environment="mosaic",
     ),
 }
+PACKED = ["webdataset", "mosaic"]
+"""They read shards, which have to be written first."""

@@ -13,10 +13,10 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import psutil
 import pyarrow as pa
 from torch.utils.data import DataLoader
 
+from benchmarks.processes import own_memory
 from s3stream import Cache, Index, S3ImageDataset
 from s3stream.demo.server import isolated_from_aws
 
@@ -53,11 +53,6 @@ def fill(folder: Path, rows: int) -> float:
         return time.perf_counter() - started
 
 
-def _heap(_batch: object) -> int:
-    """Of the worker that calls it. The index's map is left out, as all processes share it."""
-    return sum(each.anonymous for each in psutil.Process().memory_maps(grouped=False))
-
-
 def measure(folder: Path, seed: int, reads: int = 50_000) -> dict[str, float]:
     index = Index.open(folder / "index")
     _open(folder, index, cached=False)  # The AWS SDK loads once, with a cache or without.
@@ -65,7 +60,7 @@ def measure(folder: Path, seed: int, reads: int = 50_000) -> dict[str, float]:
     dataset = _open(folder, index)
     opening = time.perf_counter() - started
     batches = np.random.default_rng(seed).integers(len(index), size=(reads // 500, 500))
-    before, *_, after = DataLoader(dataset, batch_sampler=batches, num_workers=1, collate_fn=_heap)
+    before, *_, after = DataLoader(dataset, batch_sampler=batches, num_workers=1, collate_fn=own_memory)
     chance = np.random.default_rng(seed + 1000)
     scattered = _read(dataset, chance.integers(len(index), size=reads))
     # As many different entries at either size, so that the system's caches favour neither.

@@ -1,24 +1,21 @@
-"""How our DataLoader feeds a training loop: its waiting, its memory, its start, and with a GPU ResNet-50."""
+"""How our DataLoader feeds a training loop: its waiting, its memory and its start."""
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import multiprocessing
-import os
-import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import psutil
 
+from benchmarks import bucket, photos
 from benchmarks.contenders import TRANSFORM
-from benchmarks.loading import simulated_bucket
-from s3stream import DataLoader, Index, S3ImageDataset, build_index
+from benchmarks.processes import apart
+from s3stream import DataLoader, Index, S3ImageDataset
 from s3stream.transforms import RandomResizedCrop
 
 BATCH, WORKERS = 64, 2
@@ -71,11 +68,6 @@ def start_and_memory(index: Path, batches: int) -> tuple[float, float, float]:
         return made - started, first - made, _heap_mb()
 
 
-def apart(measure: Callable, *arguments: object):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(measure, *arguments).result()
-
-
 def _repeat_rows(index: Path, rows: int, path: Path) -> None:
     table = Index.open(index).table
     Index.from_table(table.take(np.arange(rows) % len(table))).save(path)
@@ -83,27 +75,22 @@ def _repeat_rows(index: Path, rows: int, path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("--images", type=Path, help="a folder of photos to serve, in place of generated ones")
-    parser.add_argument("--keys", type=int, default=1280, help="images in an epoch")
-    parser.add_argument("--latency-ms", type=float, default=30, help="the server's median")
+    parser = bucket.flags(__doc__, keys=1280, has_chart=False)
     parser.add_argument("--epochs", type=int, default=20, help="over which memory is followed")
     parser.add_argument("--rows", type=int, default=10_000_000, help="of the large index")
-    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, simulated_bucket(arguments, Path(name, "files")) as source:
-        os.environ["XDG_CACHE_HOME"] = name
-        index, repeats = Path(name, "index"), range(arguments.repeats)
-        build_index(source, index)
+    images, repeats = photos.load(arguments.images, arguments.keys), range(arguments.repeats)
+    with (
+        bucket.laid_out(images, arguments.keys) as scratch,
+        bucket.served(scratch, arguments.latency_ms) as index,
+    ):
         fractions = sorted(apart(waiting, index, 5) for _ in repeats)
         print(
             f"wait_fraction: {median(fractions):.2%} ({fractions[0]:.2%} to {fractions[-1]:.2%}); target 2%"
         )
         memory = apart(memory_by_epoch, index, arguments.epochs)
         print(f"memory after each epoch, in MB: {' '.join(f'{each:.0f}' for each in memory)}")
-        sizes = {rows: Path(name, str(rows)) for rows in (arguments.rows // 10, arguments.rows)}
+        sizes = {rows: scratch / str(rows) for rows in (arguments.rows // 10, arguments.rows)}
         for rows, path in sizes.items():
             apart(_repeat_rows, index, rows, path)
         runs = [{rows: apart(start_and_memory, path, 40) for rows, path in sizes.items()} for _ in repeats]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import multiprocessing
 import os
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -19,10 +17,9 @@ import psutil
 import torch
 import torchvision
 
-from benchmarks import photos
-from benchmarks.feeding import apart
-from benchmarks.loading import simulated_bucket
-from s3stream import Cache, DataLoader, S3ImageDataset, build_index
+from benchmarks import bucket, photos, training
+from benchmarks.processes import apart
+from s3stream import Cache, DataLoader, S3ImageDataset
 from s3stream.images import ImageDecoder
 from s3stream.images.codec import Codec
 from s3stream.transforms import Normalize, RandomResizedCrop
@@ -35,7 +32,6 @@ FEEDS = {
     "tier": "ours, from the GPU tier",
     "dali": "DALI, from local files",
 }
-MODELS = ("none", "resnet50", "resnet18")
 TARGETS = [
     ("none", "device", "cpu", "few", 4),
     ("resnet50", "device", "resident", "few", 0.9),
@@ -97,24 +93,6 @@ def _dali(setting: Setting) -> Iterable:
     return Epochs()
 
 
-def _step(name: str, device: str) -> Callable:
-    if name == "none":
-        return lambda *_: None
-    torch.backends.cudnn.benchmark = True
-    model = getattr(torchvision.models, name)().to(device, memory_format=torch.channels_last)
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    normalize = Normalize("imagenet", channels_last=True)
-
-    def step(images: torch.Tensor, labels: torch.Tensor) -> None:
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            loss = torch.nn.functional.cross_entropy(model(normalize(images)), labels)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-
-    return step
-
-
 def rate(feed: str, model: str, cores: list[int], setting: Setting) -> float:
     """Images per second, after an epoch that starts the workers and fills any cache."""
     os.sched_setaffinity(0, cores)
@@ -123,14 +101,14 @@ def rate(feed: str, model: str, cores: list[int], setting: Setting) -> float:
     if feed == "resident":
         with epoch as loader:
             epoch = [next(iter(loader))] * len(loader)
-    step = _step(model, setting.device)
+    step = training.step_of(model, setting.device, is_mixed=True)
+    normalize = Normalize("imagenet", channels_last=True)
     for epochs in (1, setting.epochs):
         started, count = time.perf_counter(), 0
         for images, labels in itertools.chain.from_iterable([epoch] * epochs):
-            step(images, labels)
+            step(images if model == "none" else normalize(images), labels)
             count += len(labels)
-        if setting.device == "cuda":
-            torch.cuda.synchronize()
+        training.finish(setting.device)
     return count / (time.perf_counter() - started)
 
 
@@ -162,18 +140,12 @@ def report(rates: dict[tuple[str, str, str], float]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("--images", type=Path, help="a folder of photos to serve, in place of generated ones")
-    parser.add_argument("--keys", type=int, default=10_240, help="images in an epoch")
-    parser.add_argument("--latency-ms", type=float, default=30, help="the server's median")
+    parser = bucket.flags(__doc__, keys=10_240, has_chart=False)
     parser.add_argument("--cores", type=int, default=4, help="how many are few")
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--epochs", type=int, default=3, help="that are timed in each run")
-    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--feeds", nargs="+", choices=FEEDS, default=list(FEEDS))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=training.MODELS, default=list(training.MODELS))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
@@ -190,13 +162,15 @@ def main() -> None:
         for case in itertools.product(choices, arguments.models, feeds)
         if case[1:] != ("none", "resident")
     ]
-    with tempfile.TemporaryDirectory() as name, simulated_bucket(arguments, Path(name, "files")) as source:
-        os.environ["XDG_CACHE_HOME"] = name
+    images = photos.load(arguments.images, arguments.keys)
+    with (
+        bucket.laid_out(images, arguments.keys) as scratch,
+        bucket.served(scratch, arguments.latency_ms) as index,
+    ):
         for server in psutil.Process().children():
             server.cpu_affinity([servers])
-        paths = Path(name, "index"), Path(name, "files", "train"), Path(name, "cache")
+        paths = index, scratch / "files" / "train", scratch / "cache"
         setting = Setting(*paths, arguments.device, arguments.batch_size, arguments.epochs)
-        build_index(source, setting.index)
         runs: dict[tuple[str, str, str], list[float]] = {case: [] for case in cases}
         for _, (cores, model, feed) in itertools.product(range(arguments.repeats), cases):
             try:

@@ -11,28 +11,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
 import boto3
-import psutil
 
+from benchmarks import bucket
 from benchmarks.catalogue import LAYOUTS
+from benchmarks.processes import own_memory
 from benchmarks.slow_s3 import BUCKET, requests_so_far
 from s3stream import Index
-from s3stream.demo.server import isolated_from_aws
 
 
-@contextlib.contextmanager
-def catalogue(page_ms: float) -> Iterator[None]:
-    command = [sys.executable, "-m", "benchmarks.catalogue", "--page-ms", str(page_ms)]
-    with isolated_from_aws(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            os.environ["AWS_ENDPOINT_URL"] = server.stdout.readline().strip()
-            yield
-        finally:
-            server.kill()
+def catalogue(page_ms: float) -> contextlib.AbstractContextManager[None]:
+    return bucket.server("benchmarks.catalogue", "--page-ms", page_ms)
 
 
 def index(layout: str, keys: int, output: Path) -> dict[str, float]:
@@ -68,10 +60,6 @@ def beside_boto3(
     return ours, median(paces) * keys, requests
 
 
-def _own_memory(_batch: object = None) -> int:
-    return sum(each.anonymous for each in psutil.Process().memory_maps(grouped=False))
-
-
 def in_use(path: Path) -> dict[str, float]:
     """Opening the index, and the memory of a worker that has looked up rows all over it."""
     import numpy as np
@@ -86,7 +74,7 @@ def in_use(path: Path) -> dict[str, float]:
     rows = np.random.default_rng(0).integers(len(samples), size=(20, 5000))
     for method in ("fork", "spawn"):
         loader = DataLoader(
-            samples, batch_sampler=rows, num_workers=1, collate_fn=_own_memory, multiprocessing_context=method
+            samples, batch_sampler=rows, num_workers=1, collate_fn=own_memory, multiprocessing_context=method
         )
         figures[method] = list(loader)[-1] / 1e6
     return figures

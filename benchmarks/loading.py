@@ -4,139 +4,98 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
-import json
-import os
-import shutil
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
-from benchmarks import photos, report
-from benchmarks.contenders import CONTENDERS, Job
-from benchmarks.slow_s3 import BUCKET
+from benchmarks import bucket, photos, report
+from benchmarks.contenders import CONTENDERS, PACKED, Job
+from benchmarks.epoch import race
+from benchmarks.processes import Launcher
 from s3stream import Index, S3ImageDataset, build_index
-from s3stream.demo.server import isolated_from_aws
 from s3stream.store import as_folder
+
+TARGETS = [
+    ("s3stream", "local", 0.85),
+    ("s3stream", "litdata", 1.1),
+    ("s3stream", "connector", 7),
+    ("s3stream-crop", "local", 1.15),
+    ("s3stream-loader", "local", 0.9),
+    ("s3stream-256-ram", "local", 4),
+    ("s3stream-disk", "local", 0.95),
+    ("s3stream-fill", "s3stream", 0.9),
+    ("s3stream-256-fill", "s3stream-256", 0.9),
+]
+SMALL_BATCH_TARGETS = [("s3stream-loader", "local", 0.9)]
+FAR_TARGETS = [("s3stream-loader", "local", 0.85)]
+MOST_REQUESTS = 1.05
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    parser, names = (
+        bucket.flags(__doc__, keys=5120, repeats=5),
+        [name for name in CONTENDERS if name not in PACKED],
     )
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("--images", type=Path, help="a folder of photos to serve, in place of generated ones")
-    where.add_argument("--bucket", metavar="URL", help="read the images under this real prefix instead")
-    parser.add_argument("--keys", type=int, default=5120, help="images in an epoch")
-    parser.add_argument("--repeats", type=int, default=5, help="epochs of each contender")
-    parser.add_argument("--latency-ms", type=float, default=30, help="the server's median")
+    parser.add_argument("--bucket", metavar="URL", help="read the images under this real prefix instead")
     parser.add_argument("--workers", type=int, default=2, help="DataLoader workers")
     parser.add_argument("--batch-size", type=int, default=64, help="images in a batch")
-    parser.add_argument("--hedge-delay", type=float, default=0.15, help="litData's, in seconds")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="contenders")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="where results go")
+    parser.add_argument("--hedge-delay", type=float, default=Job.hedge_delay, help="litData's, in seconds")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="contenders")
     return parser.parse_args()
 
 
-@contextlib.contextmanager
-def simulated_bucket(arguments: argparse.Namespace, files: Path) -> Iterator[str]:
-    photos.lay_out(photos.load(arguments.images, arguments.keys), arguments.keys, files / "train")
-    command = [sys.executable, "-m", "benchmarks.slow_s3", files, "--latency-ms", str(arguments.latency_ms)]
-    with isolated_from_aws(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            os.environ["AWS_ENDPOINT_URL"] = server.stdout.readline().strip()
-            yield f"s3://{BUCKET}/train/"
-        finally:
-            server.kill()
-
-
-def index_and_copy(source: str, keys: int, path: Path, copy: Path) -> None:
+def index_and_copy(source: str, keys: int, scratch: Path) -> None:
     """Index an even spread of a real prefix, and download that part for ImageFolder."""
     table = build_index(source).table
     index = Index.from_table(table.take(list(range(0, len(table), max(1, len(table) // keys)))[:keys]))
-    index.save(path)
+    index.save(scratch / "index")
     with S3ImageDataset(index, decoder=bytes) as dataset:
         dataset.prefetch(range(len(dataset)))
         for row, (data, label) in enumerate(dataset):
-            (copy / str(label)).mkdir(parents=True, exist_ok=True)
-            (copy / str(label) / f"{row}.jpg").write_bytes(data)
+            folder = scratch / "files" / "train" / str(label)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{row}.jpg").write_bytes(data)
 
 
-def memory_of(process: psutil.Process) -> int:
-    """With its workers. Proportional sizes count shared pages once; only Linux has them."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            memory = member.memory_full_info()
-            total += getattr(memory, "pss", memory.uss)
-    return total
-
-
-def run_epoch(name: str, job: Job, seed: int, counted: bool) -> report.Run:
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.epoch",
-        name,
-        json.dumps(dataclasses.asdict(job)),
-        str(seed),
-        str(counted),
-    ]
-    peak = 0
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        while True:
-            try:
-                output, _ = process.communicate(timeout=1)
-                break
-            except subprocess.TimeoutExpired:
-                peak = max(peak, memory_of(process))
-    shutil.rmtree(job.cache, ignore_errors=True)
-    if process.returncode:
-        raise SystemExit(f"{name} failed. Install the `bench` extra, or leave it out with --only.")
-    figures = json.loads(output.splitlines()[-1])
-    return report.Run(
-        images_per_second=figures["images"] / figures["seconds"],
-        first_batch_seconds=figures["first_batch"],
-        cpu_ms=1000 * figures["cpu"] / figures["images"],
-        requests=figures["requests"] / figures["images"] if counted else None,
-        peak_mb=peak / 1e6,
-    )
+def verdicts(middle: dict[str, report.Run], job: Job, latency_ms: float) -> list[list[str]]:
+    rows = []
+    targets = FAR_TARGETS if latency_ms >= 150 else SMALL_BATCH_TARGETS if job.batch_size < 64 else TARGETS
+    for ours, peer, least in targets:
+        if ours in middle and peer in middle:
+            ratio = middle[ours].images_per_second / middle[peer].images_per_second
+            what = f"{CONTENDERS[ours].title}, against {CONTENDERS[peer].title}"
+            rows.append((what, f"at least {least}×", f"{ratio:.2f}×", ratio >= least))
+    if most := max(
+        (run.requests or 0 for name, run in middle.items() if name.startswith("s3stream")), default=0
+    ):
+        rows.append(
+            ("s3stream's GETs per image", f"at most {MOST_REQUESTS}", f"{most:.3f}", most <= MOST_REQUESTS)
+        )
+    return [[*cells, "met" if is_met else "MISSED"] for *cells, is_met in rows]
 
 
 def main() -> None:
     arguments = parse()
-    runs: dict[str, list[report.Run]] = {name: [] for name in CONTENDERS if name in arguments.only}
     with contextlib.ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        index, local = scratch / "train.parquet", scratch / "files" / "train"
         if arguments.bucket:
-            source, setting = as_folder(arguments.bucket), "a real bucket"
-            index_and_copy(source, arguments.keys, index, local)
+            source, setting = as_folder(arguments.bucket), "A real bucket"
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            index_and_copy(source, arguments.keys, scratch)
         else:
-            source = stack.enter_context(simulated_bucket(arguments, local.parent))
-            setting = f"simulated S3 at {arguments.latency_ms:g} ms"
-            build_index(source, index)
-        paths = map(str, (index, local, scratch, scratch / "cache"))
-        job = Job(source, *paths, arguments.workers, arguments.batch_size, arguments.hedge_delay)
-        setting += f", {len(Index.open(index)):,} keys, {job.workers} workers, batch {job.batch_size}"
-        for repeat in range(arguments.repeats):
-            # Interleaved, in an order that turns, so that a drifting machine favours no one.
-            turn = repeat % len(runs)
-            for name in [*runs][turn:] + [*runs][:turn]:
-                runs[name].append(run_epoch(name, job, repeat, counted=not arguments.bucket))
-                print(f"{repeat + 1}/{arguments.repeats} {name}: {runs[name][-1]}", file=sys.stderr)
-    print(
-        report.write(
-            runs,
-            f"{setting}, median of {arguments.repeats}",
-            report.targets_for(arguments.latency_ms, arguments.batch_size),
-            arguments.out,
+            source, setting = bucket.SOURCE, f"Simulated S3 at {arguments.latency_ms:g} ms"
+            images = photos.load(arguments.images, arguments.keys)
+            scratch = stack.enter_context(bucket.laid_out(images, arguments.keys))
+            stack.enter_context(bucket.served(scratch, arguments.latency_ms))
+        job = Job(source, scratch, arguments.workers, arguments.batch_size, arguments.hedge_delay)
+        setting += f", {job.keys:,} keys, {job.workers} workers, batch {job.batch_size}"
+        setting += f", median of {arguments.repeats}"
+        runs = race(
+            stack.enter_context(Launcher()), arguments.only, job, arguments.repeats, not arguments.bucket
         )
-    )
+    middle = report.medians(runs)
+    targets = report.table(["", "Target", "Measured", ""], verdicts(middle, job, arguments.latency_ms))
+    chart = report.figure(setting, height=1.2 + 0.36 * len(runs))
+    report.draw_speeds(chart.subplots(), middle)
+    report.publish(arguments.out / "loading", [f"{setting}.", report.speeds(runs), targets], runs, chart)
 
 
 if __name__ == "__main__":

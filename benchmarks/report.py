@@ -1,34 +1,34 @@
-"""The loading benchmark's table, targets and chart."""
+"""The benchmarks' tables and charts."""
 
 from __future__ import annotations
 
 import json
 import os
 import platform
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING, NamedTuple
 
 from benchmarks.contenders import CONTENDERS
 
-TARGETS = [
-    ("s3stream", "local", 0.85),
-    ("s3stream", "litdata", 1.1),
-    ("s3stream", "connector", 7),
-    ("s3stream-crop", "local", 1.15),
-    ("s3stream-loader", "local", 0.9),
-    ("s3stream-256-ram", "local", 4),
-    ("s3stream-disk", "local", 0.95),
-    ("s3stream-fill", "s3stream", 0.9),
-    ("s3stream-256-fill", "s3stream-256", 0.9),
-]
-SMALL_BATCH_TARGETS = [("s3stream-loader", "local", 0.9)]
-FAR_TARGETS = [("s3stream-loader", "local", 0.85)]
-MOST_REQUESTS = 1.05
-_PACKAGES = {"torch", "torchvision", "pillow", "boto3", "s3fs", "s3torchconnector", "litdata", "simplejpeg"}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+OURS, LOCAL, OTHERS = "#1f6feb", "#444", "#b5b5b5"
+_PACKAGES = {
+    "torch",
+    "torchvision",
+    "pillow",
+    "boto3",
+    "s3fs",
+    "s3torchconnector",
+    "litdata",
+    "simplejpeg",
+    "webdataset",
+}
 
 
 class Run(NamedTuple):
@@ -42,79 +42,93 @@ class Run(NamedTuple):
         return f"{self.images_per_second:.0f} images/s, {self.cpu_ms:.2f} ms of CPU each"
 
 
-def targets_for(latency_ms: float, batch_size: int) -> list[tuple[str, str, float]]:
-    return FAR_TARGETS if latency_ms >= 150 else SMALL_BATCH_TARGETS if batch_size < 64 else TARGETS
-
-
-def write(
-    runs: dict[str, list[Run]], setting: str, targets: list[tuple[str, str, float]], folder: Path
-) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    middle = {
+def medians(runs: dict[str, list[Run]]) -> dict[str, Run]:
+    return {
         name: Run(*(None if None in figures else median(figures) for figures in zip(*each, strict=True)))
         for name, each in runs.items()
     }
-    text = "\n".join(
-        [
-            f"{setting}.",
-            "",
-            *_table(runs, middle),
-            "",
-            *_targets(middle, targets),
-            "",
-            _machine(),
-            "",
-        ]
-    )
-    (folder / "loading.md").write_text(text, encoding="utf-8")
-    raw = {name: [run._asdict() for run in each] for name, each in runs.items()}
-    (folder / "loading.json").write_text(json.dumps({"setting": setting, "runs": raw}, indent=1))
-    _chart(middle, setting).savefig(folder / "loading.png", dpi=130)
-    return text
 
 
-def _against_local(name: str, middle: dict[str, Run]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |".replace("|  |", "| |") for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---" + "|--:" * (len(header) - 1) + "|", *lines[1:]])
+
+
+def with_range(figures: Sequence[float]) -> str:
+    return f"{median(figures):,.0f} ({min(figures):,.0f}–{max(figures):,.0f})"
+
+
+def against_local(name: str, middle: dict[str, Run]) -> str:
     if "local" not in middle:
         return ""
     return f"{middle[name].images_per_second / middle['local'].images_per_second:.2f}×"
 
 
-def _table(runs: dict[str, list[Run]], middle: dict[str, Run]) -> list[str]:
-    lines = [
-        "| | Images/s (range) | Of local | First batch | CPU/image | Requests/image | Peak memory |",
-        "|---|--:|--:|--:|--:|--:|--:|",
-    ]
-    for name, run in middle.items():
-        speeds = [each.images_per_second for each in runs[name]]
-        cells = [
+def speeds(runs: dict[str, list[Run]]) -> str:
+    middle = medians(runs)
+    rows = [
+        [
             CONTENDERS[name].title,
-            f"{run.images_per_second:.0f} ({min(speeds):.0f}–{max(speeds):.0f})",
-            _against_local(name, middle),
+            with_range([each.images_per_second for each in runs[name]]),
+            against_local(name, middle),
             f"{run.first_batch_seconds:.2f} s",
             f"{run.cpu_ms:.1f} ms",
             "not counted" if run.requests is None else f"{run.requests:.3f}",
             f"{run.peak_mb:,.0f} MB",
         ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return lines
+        for name, run in middle.items()
+    ]
+    return table(
+        ["", "Images/s (range)", "Of local", "First batch", "CPU/image", "Requests/image", "Peak memory"],
+        rows,
+    )
 
 
-def _targets(middle: dict[str, Run], targets: list[tuple[str, str, float]]) -> list[str]:
-    rows = []
-    for ours, peer, least in targets:
-        if ours in middle and peer in middle:
-            ratio = middle[ours].images_per_second / middle[peer].images_per_second
-            what = f"{CONTENDERS[ours].title}, against {CONTENDERS[peer].title}"
-            rows.append((what, f"at least {least}×", f"{ratio:.2f}×", ratio >= least))
-    if counts := [
-        run.requests for name, run in middle.items() if name.startswith("s3stream") and run.requests
-    ]:
-        most = max(counts)
-        rows.append(
-            ("s3stream's GETs per image", f"at most {MOST_REQUESTS}", f"{most:.3f}", most <= MOST_REQUESTS)
-        )
-    lines = [f"| {what} | {goal} | {got} | {'met' if met else 'MISSED'} |" for what, goal, got, met in rows]
-    return ["| | Target | Measured | |", "|---|--:|--:|---|", *lines]
+def figure(title: str, width: float = 8, height: float = 4) -> Figure:
+    # Here, so that it is no part of a contender's memory.
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+    chart = Figure(figsize=(width, height), layout="constrained")
+    chart.suptitle(title, fontsize=10)
+    return chart
+
+
+def draw_bars(axes: Axes, bars: Iterable[tuple[str, float, str, str]]) -> None:
+    """From the top down: each one's title, images per second, label and colour."""
+    titles, rates, labels, colours = zip(*bars, strict=True)
+    axes.bar_label(
+        axes.barh([title.replace("`", "") for title in titles], rates, color=colours), labels, padding=4
+    )
+    axes.margins(x=0.15)
+    axes.yaxis.set_inverted(True)
+    axes.set_xlabel("images per second")
+
+
+def draw_speeds(axes: Axes, middle: dict[str, Run]) -> None:
+    draw_bars(
+        axes,
+        (
+            (
+                CONTENDERS[name].title,
+                run.images_per_second,
+                against_local(name, middle),
+                OURS if "s3stream" in name else LOCAL if name == "local" else OTHERS,
+            )
+            for name, run in middle.items()
+        ),
+    )
+
+
+def publish(stem: Path, paragraphs: list[str], raw: object, chart: Figure | None = None) -> None:
+    """Print the text, and write it, each run's figures and the chart."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    print(text := "\n\n".join([*paragraphs, _machine()]))
+    stem.with_suffix(".md").write_text(f"{text}\n", encoding="utf-8")
+    stem.with_suffix(".json").write_text(json.dumps(raw))
+    if chart:
+        chart.savefig(stem.with_suffix(".png"), dpi=110)
 
 
 def _machine() -> str:
@@ -122,22 +136,3 @@ def _machine() -> str:
     versions = ", ".join(f"{name} {found[name]}" for name in sorted(_PACKAGES & found.keys()))
     system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     return f"{system}, Python {platform.python_version()}, {versions}."
-
-
-def _chart(middle: dict[str, Run], setting: str) -> Figure:
-    names = sorted(middle, key=lambda name: middle[name].images_per_second)
-    figure = Figure(figsize=(8, 1.2 + 0.36 * len(names)), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh(
-        [CONTENDERS[name].title.replace("`", "") for name in names],
-        [middle[name].images_per_second for name in names],
-        color=[
-            "#1f6feb" if "s3stream" in name else "#444" if name == "local" else "#b5b5b5" for name in names
-        ],
-    )
-    axes.bar_label(bars, [_against_local(name, middle) for name in names], padding=4)
-    axes.margins(x=0.1)
-    axes.set_xlabel("images per second")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(setting, fontsize=10)
-    return figure

@@ -30,6 +30,8 @@ from urllib.parse import parse_qsl, quote_plus, unquote
 from xml.sax.saxutils import escape
 
 BUCKET = "data"
+_PIECE = 1 << 19
+"""A longer body is sent piece by piece, at a connection's speed."""
 FAULTS = {
     "slowdown": "503 SlowDown",
     "error": "500 InternalError",
@@ -122,7 +124,9 @@ class Server:
             refusals = {"slowdown": error(503, "SlowDown"), "error": error(500, "InternalError")}
             response = refusals.get(fault, response)
             response.fault = fault
-        response.delay = self.latency.draw(self._chance, len(response.body) * (request.method == "GET"))
+        response.delay = self.latency.draw(
+            self._chance, min(len(response.body), _PIECE) * (request.method == "GET")
+        )
         return response
 
     def answer(self, request: Request) -> Response:
@@ -235,10 +239,22 @@ class Connection(asyncio.Protocol):
             body = body[:middle]
         elif response.fault == "flip" and body:
             body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
+        head = "\r\n".join([*lines, "", ""]).encode()
+        self._write(*((b"", b"") if response.fault == "reset" else (head, memoryview(body))), response)
+
+    def _write(self, head: bytes, body: bytes | memoryview, response: Response) -> None:
+        if self._transport.is_closing():
+            return
+        latency = self._server.latency
+        piece = _PIECE if latency.median_ms else len(body)
+        if parts := [part for part in (head, body[:piece]) if part]:
+            self._transport.writelines(parts)
+        if rest := body[piece:]:
+            pause = min(len(rest), piece) / latency.bytes_per_second
+            asyncio.get_running_loop().call_later(pause, self._write, b"", rest, response)
+            return
         if response.fault != "hang":
             self._server.unanswered.discard(self)
-        if response.fault != "reset":
-            self._transport.writelines(("\r\n".join([*lines, "", ""]).encode(), body))
         if response.close or response.fault in ("cut", "reset"):
             self.close()
 

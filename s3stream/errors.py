@@ -22,11 +22,27 @@ class BadIndexError(S3StreamError):
 
 
 class AccessError(S3StreamError):
-    """Credentials are missing or refused, or the bucket does not exist."""
+    """The store answers, and does not let us read."""
+
+
+class CredentialsError(AccessError):
+    """Credentials are missing, expired or rejected."""
+
+
+class BucketError(AccessError):
+    """There is no such bucket, at that endpoint or in that region."""
 
 
 class UnreachableError(S3StreamError):
     """The store gave no usable answer in time."""
+
+
+class UnknownHostError(UnreachableError):
+    """The endpoint's name, or the proxy's, has no address."""
+
+
+class TlsError(UnreachableError):
+    """The server's certificate was refused, or it speaks no TLS."""
 
 
 class RefusedError(UnreachableError):

@@ -21,6 +21,7 @@ from PIL import Image
 from s3stream.cache import Pieces, Session, Slot
 from s3stream.errors import DecodeError
 from s3stream.index.rows import Rows
+from s3stream.stages import stage
 from s3stream.store import Store
 
 MAX_HELD_BYTES = 256 << 20
@@ -125,7 +126,8 @@ class Reader:
                 self._advance()
             yield
             if self._cache:
-                self._cache.settle()
+                with stage("cache"):
+                    self._cache.settle()
         finally:
             with self._lock:
                 for row in rows:
@@ -183,17 +185,23 @@ class Reader:
     def _decode(self, fetch: _Fetch, decode: Callable[[bytes], Any], packing: Packing | None) -> Any:
         """Only what has been decoded is cached. It is packed at once, as a transform may write to it."""
         cache, slot = self._cache, fetch.slot
-        if cache is None or slot is None:
-            return decode(fetch.body.result())
         if fetch.body is not _CACHED:
-            value = decode(fetch.body.result())
-            cache.keep(slot, fetch.body.result(), packing and partial(packing.pack, value))
+            with stage("decode"):
+                value = decode(fetch.body.result())
+            if cache and slot:
+                with stage("cache"):
+                    cache.keep(slot, fetch.body.result(), packing and partial(packing.pack, value))
             return value
-        hit = cache.read(slot)
-        if hit is None:
-            raise _Unusable
-        value = packing.unpack(hit.body) if packing and hit.is_pixels else decode(bytes(hit.body))
-        cache.used(slot, hit, packing and partial(packing.pack, value))
+        assert cache and slot
+        with stage("cache"):
+            if (hit := cache.read(slot)) is None:
+                raise _Unusable
+            if packing and hit.is_pixels:
+                value = packing.unpack(hit.body)
+            else:
+                with stage("decode"):
+                    value = decode(bytes(hit.body))
+            cache.used(slot, hit, packing and partial(packing.pack, value))
         return value
 
     def _doubt_the_cache(self) -> None:
@@ -220,7 +228,7 @@ class Reader:
                     self._decode_ahead(*arrived, decoding)
                     continue
                 started = time.perf_counter()
-                with self._arrival:
+                with stage("network"), self._arrival:
                     if self._arrivals == seen:
                         self._arrival.wait(timeout=1)  # Windows delivers Ctrl-C only between waits.
                 self.seconds_waited += time.perf_counter() - started
@@ -286,7 +294,8 @@ class Reader:
         return self._request(row, slot, hint)
 
     def _request(self, row: int, slot: Slot | None, hint: int = 0) -> _Fetch:
-        fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)), slot, hint)
+        with stage("network"):
+            fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)), slot, hint)
         # Weakly, or the future and the fetch would keep each other, and the bytes, until a collection.
         fetch.body.add_done_callback(partial(self._arrived, weakref.ref(fetch)))
         return fetch

@@ -8,20 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import mmap
 import os
+import re
 import secrets
 import shutil
+import socket
 import tempfile
 import threading
+import warnings
 import weakref
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+import psutil
+import xxhash
 from filelock import FileLock
 
+from s3stream.errors import S3StreamWarning
 from s3stream.process import PerProcess
 
 
@@ -42,6 +49,17 @@ class Stats:
     """Samples that `on_error="replace"` swapped for another."""
     gpu_hits: int
 
+    def as_dict(self, prefix: str = "") -> dict[str, float]:
+        """For TensorBoard, W&B and the like. `prefix` goes before each name."""
+        return {prefix + name: value for name, value in vars(self).items()}
+
+    # So that `dict(stats)` and `**stats` work too.
+    def keys(self) -> list[str]:
+        return list(vars(self))
+
+    def __getitem__(self, name: str) -> float:
+        return self.as_dict()[name]
+
 
 Counter = Literal["requests", "bytes", "retries", "hedges", "ram_hits", "disk_hits", "replaced", "gpu_hits"]
 _SLOTS = {field.name: slot for slot, field in enumerate(dataclasses.fields(Stats))}
@@ -52,7 +70,8 @@ class Ledger:
     """Shared by the process that made it and every copy that reaches a worker."""
 
     def __init__(self) -> None:
-        self._name = f"s3stream-{secrets.token_hex(8)}"
+        _remove_abandoned_folders()
+        self._name = f"{_prefix()}{os.getpid()}-{secrets.token_hex(8)}"
         self._page: PerProcess[_Page] = PerProcess()
         self._open_page()
 
@@ -69,6 +88,11 @@ class Ledger:
     def noted(self, topic: str) -> set[int]:
         """The set `topic`, as all processes have filled it. Not to be changed."""
         return self._open_page().noted(topic)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """Among all processes."""
+        if self.note(topic):
+            warnings.warn(message, S3StreamWarning, stacklevel=3)
 
     def post(self, name: str, text: str) -> None:
         """Leave `text` for the other processes, in place of what was posted under `name`."""
@@ -127,6 +151,8 @@ class _Page:
 
     def note(self, topic: str, number: int) -> bool:
         with self._lock:
+            if number in self._sets.get(topic, ()):
+                return False
             with contextlib.suppress(OSError), self._appending(topic) as file:
                 if number in self.noted(topic):
                     return False
@@ -162,6 +188,21 @@ class _Page:
 
     def close(self) -> None:
         """The map goes with the last reference to it; a request that is ending may still count."""
+
+
+@functools.cache
+def _prefix() -> str:
+    """With the host's name, as containers may share the temporary folder and not their process numbers."""
+    return f"s3stream-{xxhash.xxh32_hexdigest(os.fsencode(socket.gethostname()))}-"
+
+
+@functools.cache
+def _remove_abandoned_folders() -> None:
+    """Those of jobs that were killed."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
+        maker = re.fullmatch(r"(\d{1,9})-[0-9a-f]{16}", folder.name.removeprefix(_prefix()))
+        if maker and not psutil.pid_exists(int(maker[1])):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -8,21 +8,9 @@ from s3stream import errors
 from tests.data import ROOT, python
 
 LAYERS = [
-    *(
-        "__main__",
-        "cli",
-        "demo",
-        "audit",
-        "loading",
-        "dataset",
-        "transforms",
-        "reader",
-        "images",
-        "index",
-        "cache",
-    ),
-    *("store", "stats", "machine", "process", "errors"),
-]
+    "__main__", "cli", "demo", "doctor", "audit", "loading", "dataset", "transforms", "reader", "images",
+    "index", "cache", "store", "stats", "stages", "machine", "process", "errors",
+]  # fmt: skip
 
 
 def imports(path):

@@ -6,7 +6,6 @@ import io
 import json
 import pickle
 import random
-import warnings
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
@@ -19,7 +18,7 @@ import torch
 from PIL import Image
 
 from s3stream.cache import Cache, Pieces, PixelForm
-from s3stream.errors import DecodeError, S3StreamWarning, UsageError
+from s3stream.errors import DecodeError, UsageError
 from s3stream.images import ImageDecoder, packing, pixels_of, shrinking
 from s3stream.index.selection import IMAGE_EXTENSIONS
 from s3stream.reader import Decoding, Packing
@@ -174,7 +173,7 @@ class BaseStep:
         self._is_watched, before = True, _generators()
         result = preprocess(value)
         if _generators() != before:
-            self._warn_once(
+            self._ledger.warn_once(
                 "random",
                 "preprocess seems to draw random numbers. It runs out of order, and a cache would repeat one "
                 "draw in every epoch. Move the random part to `transform`.",
@@ -187,16 +186,12 @@ class BaseStep:
         try:
             return Pieces(packing.pack(value))
         except packing.Unpackable as kind:
-            self._warn_once(
+            self._ledger.warn_once(
                 "unpackable",
                 f"The cache cannot keep a {kind}, so it keeps such objects' bytes. It takes PIL images, "
                 "plain arrays and tensors, numbers and text, and tuples, lists and dicts of those.",
             )
             return None
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if self._ledger.note(topic):
-            warnings.warn(message, S3StreamWarning, stacklevel=2)
 
 
 def _decode(decoder: Callable[[bytes], Any], data: bytes) -> Any:

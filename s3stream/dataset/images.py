@@ -33,6 +33,7 @@ from s3stream.index.index import as_row
 from s3stream.index.remote import Location
 from s3stream.index.rows import Rows
 from s3stream.reader import Decoding
+from s3stream.stages import stage
 from s3stream.stats import Ledger, Stats
 from s3stream.store import Access, S3Options
 from s3stream.transforms.crops import Crop
@@ -125,7 +126,6 @@ class S3ImageDataset(Batched):
             self._partners[name] = Channel(rows, step, store_of, budgets, pixels, ledger)
         self._channels = [self._images, *self._partners.values()]
         self._lone_reads = 0
-        self._warned: set[str] = set()
 
     @property
     def index(self) -> Index:
@@ -175,11 +175,12 @@ class S3ImageDataset(Batched):
         decoding, transform = self._images.steps(self.transform)
         row, (image, partners) = self._bad.read(row, partial(self._read, decoding))
         target = self._targets.of(row, partners)
-        sample = (
-            image if transform is None else transform(image),
-            target if self.target_transform is None else self.target_transform(target),
-        )
-        return sample if self.transforms is None else self.transforms(*sample)
+        with stage("transform"):
+            sample = (
+                image if transform is None else transform(image),
+                target if self.target_transform is None else self.target_transform(target),
+            )
+            return sample if self.transforms is None else self.transforms(*sample)
 
     def prefetch(self, rows: Iterable[SupportsIndex]) -> None:
         """Start fetching rows that this process will read soon, and return at once."""
@@ -270,23 +271,16 @@ class S3ImageDataset(Batched):
         partners = {name: each.read(row, each.steps(None)[0]) for name, each in self._partners.items()}
         for name, partner in partners.items():
             if doubt := pairing.misfit(image, name, partner):
-                self._warn_once("misfit", printable(f"{self._rows.url(row)} {doubt}"))
+                self._ledger.warn_once("misfit", printable(f"{self._rows.url(row)} {doubt}"))
         return image, {
             name: pairing.as_mask_for(self.transforms, name, each) for name, each in partners.items()
         }
 
     def _before_a_batch(self) -> None:
         if self._gpu_cache:
-            self._warn_once(
+            self._ledger.warn_once(
                 "gpu", "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
             )
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        """Among all workers."""
-        if topic not in self._warned:
-            self._warned.add(topic)
-            if self._ledger.note(topic):
-                warnings.warn(message, S3StreamWarning, stacklevel=4)
 
     def _refuse_a_lone_crop(self) -> None:
         if self._targets.pairs and isinstance(self.transform, Crop):
@@ -298,11 +292,10 @@ class S3ImageDataset(Batched):
         if get_worker_info() is None or self._images.open_reader().expects(row):
             return
         self._lone_reads += 1
-        if self._lone_reads == _LONE_READS_TO_WARN and self._ledger.note("serial"):
-            warnings.warn(
+        if self._lone_reads == _LONE_READS_TO_WARN:
+            self._ledger.warn_once(
+                "serial",
                 "A DataLoader worker reads this dataset one item at a time, and waits for S3 on each. Join "
                 "datasets with `a + b`, an S3ImageDataset on the left. A wrapper, or a subclass that reads "
                 "other rows than it is asked for, needs a `__getitems__` that first calls `prefetch(rows)`.",
-                S3StreamWarning,
-                stacklevel=3,
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sized
@@ -14,7 +15,7 @@ from torch.utils.data import IterableDataset
 from s3stream.dataset import nesting
 from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks, state
-from s3stream.loading.making import BatchMaker
+from s3stream.loading.making import BatchMaker, Timer
 from s3stream.loading.on_device import DeviceWork, Finisher, ParcelMaker, prepare_for_device
 from s3stream.loading.order import Order, OurOrder, UsersOrder
 from s3stream.loading.pipeline import Pipeline
@@ -148,6 +149,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._progress = Progress(order, seeded, persistent_workers is not False, is_cached)
         self._stager: PerProcess[Stager] = PerProcess()
         self._fingerprint = "", -1
+        self._timer: Timer = contextlib.nullcontext
 
     @property
     def epoch(self) -> int:
@@ -245,12 +247,16 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         seed = key_of("workers", progress.seeded.seed, ranks.rank(), progress.start.epoch)
         if device is None or not self._is_on_device:
             return Pipeline(
-                self, None if device is None else self._stager.get(lambda: Stager(device)), seed, BatchMaker
+                self,
+                None if device is None else self._stager.get(lambda: Stager(device)),
+                seed,
+                BatchMaker,
+                self._timer,
             )
         work = self._work.get(partial(DeviceWork, self.dataset, self.decode, device))
         shapes = [shelf.shapes if shelf else None for shelf in work.shelves]
         new_maker = partial(ParcelMaker, sends_jpegs=work.codec is not None, shapes=shapes)
-        return Pipeline(self, self._stager.get(lambda: Finisher(work)), seed, new_maker)
+        return Pipeline(self, self._stager.get(lambda: Finisher(work)), seed, new_maker, self._timer)
 
     def _seeded_sampler(
         self, dataset: Any, given: object, is_ours: bool, shuffle: bool, generator: torch.Generator | None

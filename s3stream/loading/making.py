@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
@@ -18,10 +18,18 @@ from s3stream.loading import generators, shuffling
 from s3stream.loading.sampler import as_array
 from s3stream.loading.schedule import Task
 from s3stream.reader import Reader
+from s3stream.stages import Stopwatch, stage
 from s3stream.transforms.batch_memory import BatchMemory
 
 _FIRST_REACH = 32
 _WATCH_SECONDS = 0.05
+
+Timer = Callable[[], contextlib.AbstractContextManager[Stopwatch | None]]
+
+
+class Made(NamedTuple):
+    batch: Any
+    stopwatch: Stopwatch | None = None
 
 
 class BatchMaker(Dataset[Any]):
@@ -37,9 +45,10 @@ class BatchMaker(Dataset[Any]):
         is_batched: bool,
         worker_init: Callable[[int], None] | None,
         run: Any,
+        timer: Timer,
     ) -> None:
         self._dataset, self._collate, self._is_batched = dataset, collate, is_batched
-        self._worker_init, self._run = worker_init, run
+        self._worker_init, self._run, self._timer = worker_init, run, timer
         self._channels = nesting.channels(dataset)
         self._reads_batches = is_batched and nesting.has_own_batching(dataset)
         self._writes_in_place = is_batched and collate is default_collate and not self._reads_batches
@@ -60,20 +69,21 @@ class BatchMaker(Dataset[Any]):
         if self._worker_init:
             self._worker_init(number)
 
-    def __getitem__(self, task: Task) -> Any:
+    def __getitem__(self, task: Task) -> Made:
         with self._switching:
             if task.run != self._run.value:
-                return None
+                return Made(None)
             is_first = task.run != self._serving
             if is_first:
                 self._serving = task.run
                 self.drop_requests()
         try:
-            return self._make(task, is_first)
+            with self._timer() as stopwatch:
+                return Made(self._make(task, is_first), stopwatch)
         except Exception:
             if task.run == self._run.value:
                 raise
-            return None
+            return Made(None)
 
     def drop_requests(self) -> None:
         self._coming = deque()
@@ -112,7 +122,8 @@ class BatchMaker(Dataset[Any]):
             if not is_first and self._seconds_waited() - waited > 0.01 * (time.perf_counter() - started):
                 self._reach = min(2 * max(self._reach, len(seeds)), 1 << 20)
             seed(batch_seed)
-            return self._collated(samples, memory)
+            with stage("collate"):
+                return self._collated(samples, memory)
 
     def _route(self, indices: list[Any]) -> Routed:
         return route(self._dataset, indices, self._guesses)

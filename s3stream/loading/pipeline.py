@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 import multiprocessing.util
 import os
 import queue
@@ -15,13 +16,17 @@ from typing import Any
 import torch
 
 from s3stream.errors import S3StreamError
-from s3stream.loading.making import BatchMaker
+from s3stream.loading.making import BatchMaker, Made, Timer
 from s3stream.loading.schedule import Schedule, Task
 from s3stream.loading.staging import Staged, Stager
+from s3stream.stages import Stopwatch, stage
+
+log = logging.getLogger("s3stream")
 
 _READY = 2
 """Batches that wait in this process, or on the device."""
 _PATIENCE_SECONDS = 5.0
+_SECONDS_BETWEEN_COMPLAINTS = 30
 
 
 class Pipeline:
@@ -33,17 +38,20 @@ class Pipeline:
         stager: Stager | None,
         seed: int,
         new_maker: Callable[..., BatchMaker],
+        timer: Timer,
     ) -> None:
         self.workers = loader.num_workers
         self.depth = (loader.prefetch_factor or 0) * self.workers + _READY if self.workers else 1
         self.schedule: Schedule | None = None
         self.stager = stager
+        self.stopwatch: Stopwatch | None = None
+        """Of the last batch that was received, if the timer gives one."""
         self._owner = os.getpid()
         context = loader.multiprocessing_context or multiprocessing
         self._run = context.RawValue(ctypes.c_int64) if self.workers else ctypes.c_int64()
         is_batched = loader.batch_sampler is not None
         self._maker = new_maker(
-            loader.dataset, loader.collate_fn, is_batched, loader.worker_init_fn, self._run
+            loader.dataset, loader.collate_fn, is_batched, loader.worker_init_fn, self._run, timer
         )
         self._feed = _Feed()
         self._torch = torch.utils.data.DataLoader(
@@ -87,13 +95,12 @@ class Pipeline:
         """The schedule's upcoming batch. The schedule moves past it."""
         assert self.schedule is not None
         if self._receiver is None:
-            batch = next(self._batches)
-            batch = self.stager.send(batch) if self.stager else batch
+            batch, self.stopwatch = _sent(next(self._batches), self.stager)
             self.schedule.advance()
         else:
             try:
-                while (batch := self._receiver.take(1)) is _NOTHING:
-                    self._check_workers()
+                with stage("wait"):
+                    batch, self.stopwatch = self._await(self._receiver)
             except (OSError, EOFError):  # A batch's memory is handed over by its worker, which may be dying.
                 time.sleep(0.5)
                 self._check_workers()
@@ -114,6 +121,21 @@ class Pipeline:
 
     def close(self) -> None:
         self._at_exit()
+
+    def _await(self, receiver: _Receiver) -> Made:
+        seconds = 0
+        while (made := receiver.take(1)) is None:
+            self._check_workers()
+            if (seconds := seconds + 1) % _SECONDS_BETWEEN_COMPLAINTS == 0:
+                assert self.schedule is not None
+                log.warning(
+                    "The training loop has waited %d s for a batch from the worker with the pid %d. If that "
+                    "worker logs no trouble with the store, it is slow or stuck in the dataset, a transform "
+                    "or collate_fn.",
+                    seconds,
+                    self._batches._workers[self.schedule.upcoming_worker].pid,
+                )
+        return made
 
     def _close(self) -> None:
         self.cancel()
@@ -145,14 +167,11 @@ class _Feed:
         return self.tasks
 
 
-_NOTHING = object()
-
-
 class _Receiver:
     """Whatever ends its thread, other than the end of the run, is raised in the training loop."""
 
     def __init__(self, batches: Iterator[Any], stager: Stager | None) -> None:
-        self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[tuple[Made | None, BaseException | None]] = queue.SimpleQueue()
         self._room = threading.Semaphore(_READY)
         self._stopped = False
         self._thread = threading.Thread(
@@ -160,11 +179,11 @@ class _Receiver:
         )
         self._thread.start()
 
-    def take(self, seconds: float) -> Any:
+    def take(self, seconds: float) -> Made | None:
         try:
             batch, error = self._ready.get(timeout=seconds)
         except queue.Empty:
-            return _NOTHING
+            return None
         if error is None:
             return batch
         try:
@@ -192,7 +211,7 @@ class _Receiver:
             while self._room.acquire() and not self._stopped:
                 batch = next(batches)
                 if not self._stopped:
-                    self._ready.put((stager.send(batch) if stager else batch, None))
+                    self._ready.put((_sent(batch, stager), None))
                 del batch
         except StopIteration:
             self._ready.put(
@@ -200,6 +219,11 @@ class _Receiver:
             )
         except BaseException as error:
             self._ready.put((None, error))
+
+
+def _sent(made: Made, stager: Stager | None) -> Made:
+    with stage("copy"):
+        return Made(stager.send(made.batch), made.stopwatch) if stager else made
 
 
 def _wake(batches: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from s3stream.errors import UsageError
 from s3stream.loading.staging import Staged, Stager, transformed, usable_device
+from s3stream.stages import stage
 
 
 class GPUPrefetcher:
@@ -51,7 +52,8 @@ class GPUPrefetcher:
             with ThreadPoolExecutor(1, "s3stream-prefetch") as copier:
                 coming = _send_next(batches, stager, copier)
                 while coming is not None:
-                    batch = stager.collect(coming.result())
+                    with stage("copy"):
+                        batch = stager.collect(coming.result())
                     coming = _send_next(batches, stager, copier)
                     yield batch if self._transform is None else transformed(batch, self._transform)
         finally:
@@ -60,7 +62,8 @@ class GPUPrefetcher:
 
 def _send_next(batches: Iterator[Any], stager: Stager, copier: ThreadPoolExecutor) -> Future[Staged] | None:
     try:
-        return copier.submit(stager.send, next(batches))
+        with stage("wait"):
+            return copier.submit(stager.send, next(batches))
     except StopIteration:
         return None
     except Exception as error:  # It is raised in its turn, after the good batch before it.

@@ -17,6 +17,7 @@ from s3stream.loading.sampler import Sampler
 from s3stream.loading.schedule import Schedule
 from s3stream.loading.staging import transformed
 from s3stream.process import PerProcess
+from s3stream.stages import Stopwatch
 
 
 class Progress:
@@ -107,6 +108,8 @@ class Loop(Iterator[Any]):
         self._start: Place | None = None
         self._is_over = self._has_all = False
         self._left_at: float | None = None
+        self.stopwatch: Stopwatch | None = None
+        """Of the last batch, for `diagnose`."""
         progress.loop += 1
         self._number, progress.is_looping = progress.loop, False
         if progress.order.is_foreseeable:
@@ -172,7 +175,7 @@ class Loop(Iterator[Any]):
             self._pipeline = progress.prepare(self._make, progress.reached)
             self._schedule.begin()
             batch = self._pipeline.receive()
-        self._early -= 1
+        self._early, self.stopwatch = self._early - 1, self._pipeline.stopwatch
         batch = self._transformed(batch, upcoming)
         progress.reached = upcoming.after
         self._note_the_end()

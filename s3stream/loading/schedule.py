@@ -65,6 +65,10 @@ class Schedule:
         """None at the end of the epoch that has begun."""
         return self._drawn[0] if self._drawn and self._drawn[0].after.epoch == self._begun else None
 
+    @property
+    def upcoming_worker(self) -> int:
+        return self._delivered % self._workers
+
     def advance(self) -> None:
         self._drawn.popleft()
         self._delivered += 1

@@ -13,6 +13,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from s3stream.errors import UsageError
+from s3stream.stages import stage
 
 _BUFFERS = 3
 _ALIGNMENT = 256
@@ -53,6 +54,12 @@ def usable_device(device: object) -> torch.device:
     return chosen
 
 
+def numbered(device: torch.device) -> torch.device:
+    """A bare "cuda" is the current GPU of the calling thread, and another thread's may differ."""
+    is_bare = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_bare else device
+
+
 class Stager:
     """Made on the training thread. `send` may then run on another, one call at a time.
 
@@ -61,9 +68,7 @@ class Stager:
 
     def __init__(self, device: torch.device) -> None:
         self._on_cuda = device.type == "cuda"
-        if self._on_cuda and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        self.device = device
+        self.device = device = numbered(device)
         # Of high priority, or its few short kernels would queue behind the model's.
         self._stream = torch.cuda.Stream(device, -1) if self._on_cuda else None  # type: ignore[no-untyped-call]
         self._buffers = deque(
@@ -90,14 +95,14 @@ class Stager:
             return sent[-1]
 
         with self.aside():
-            needed = sum(_room_for(tensor) for tensor in _tensors(batch) if _is_plain(tensor))
+            needed = sum(_room_for(tensor) for tensor in tensors_in(batch) if _is_plain(tensor))
             if needed > len(buffer.memory):
                 with torch.inference_mode(False):  # It is written again outside of that mode.
                     buffer.memory = torch.empty(
                         needed, dtype=torch.uint8, device="cpu", pin_memory=self._on_cuda
                     )
             try:
-                moved = _map(move, batch)
+                moved = map_tensors(move, batch)
             finally:
                 buffer.copied = self._stream.record_event() if self._stream is not None else None
         return Staged(moved, sent, buffer.copied)
@@ -119,7 +124,7 @@ class Stager:
             for tensor in staged.sent:
                 # Or the side stream could be given this memory again while the model still reads it.
                 tensor.record_stream(stream)
-        return _map(lambda tensor: tensor.to(self.device), staged.batch)
+        return map_tensors(lambda tensor: tensor.to(self.device), staged.batch)
 
     def close(self) -> None:
         self._buffers.clear()
@@ -127,9 +132,10 @@ class Stager:
 
 def transformed(batch: Any, transform: Callable[[Any], Any]) -> Any:
     """Of a tuple or a list, such as (images, labels), the first item is transformed. Else the whole."""
-    if isinstance(batch, tuple | list) and batch:
-        return _like(batch, [transform(batch[0]), *batch[1:]])
-    return transform(batch)
+    with stage("batch_transform"):
+        if isinstance(batch, tuple | list) and batch:
+            return _like(batch, [transform(batch[0]), *batch[1:]])
+        return transform(batch)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -141,26 +147,26 @@ def _room_for(tensor: torch.Tensor) -> int:
     return (tensor.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
 
 
-def _tensors(batch: Any) -> list[torch.Tensor]:
+def tensors_in(batch: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         found.append(tensor)
         return tensor
 
-    _map(note, batch)
+    map_tensors(note, batch)
     return found
 
 
-def _map(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-        return PackedSequence(function(value.data), value.batch_sizes, *_map(function, value[2:]))
+        return PackedSequence(function(value.data), value.batch_sizes, *map_tensors(function, value[2:]))
     if isinstance(value, tuple | list):
-        return _like(value, [_map(function, each) for each in value])
+        return _like(value, [map_tensors(function, each) for each in value])
     if isinstance(value, Mapping):
-        items = {name: _map(function, each) for name, each in value.items()}
+        items = {name: map_tensors(function, each) for name, each in value.items()}
         if not isinstance(value, MutableMapping):
             return items
         twin = copy.copy(value)
@@ -169,7 +175,7 @@ def _map(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, _map(function, getattr(value, field.name)))
+            object.__setattr__(record, field.name, map_tensors(function, getattr(value, field.name)))
         return record
     return value
 

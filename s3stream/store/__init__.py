@@ -1,7 +1,7 @@
 """Getting and listing objects. The layers above see blocking calls, futures and our own errors."""
 
 from s3stream.store.access import Access
-from s3stream.store.base import ListAgain, Listed, ObjectRef, Store
+from s3stream.store.base import ListAgain, Listed, ObjectRef, Store, Timed
 from s3stream.store.location import as_folder, beside, scheme_of, split_url
 from s3stream.store.options import S3Options
 from s3stream.store.s3 import S3Store
@@ -14,6 +14,7 @@ __all__ = [
     "S3Options",
     "S3Store",
     "Store",
+    "Timed",
     "as_folder",
     "beside",
     "scheme_of",

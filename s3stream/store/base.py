@@ -26,6 +26,14 @@ class Listed(NamedTuple):
     archived: bool
 
 
+class Timed(NamedTuple):
+    """Seconds from the start of the attempt that succeeded."""
+
+    body: bytes
+    first_byte: float
+    whole: float
+
+
 class ListAgain(Exception):
     """The pages so far are void, as the server's order cannot be relied on. The next listing is serial."""
 
@@ -39,6 +47,9 @@ class Store(Protocol):
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
         """Start fetching that very version. Cancelling the future ends the request."""
+
+    def timed_get(self, ref: ObjectRef) -> Future[Timed]:
+        """With no hedge, which would hide the tail. Where a driver hides the first byte, it is the last."""
 
     def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
         """Every object, once, in no promised order. May raise `ListAgain`, once.

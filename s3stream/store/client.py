@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any, Generic, TypeVar
 
-from s3stream.errors import MissingObjectError, printable
+from s3stream.errors import MissingObjectError
 from s3stream.stats import Ledger
 from s3stream.store import replies
-from s3stream.store.base import ObjectRef
+from s3stream.store.base import ObjectRef, Timed
 from s3stream.store.connection import OnSuccess, Reply
 from s3stream.store.contact import Contact
 from s3stream.store.credentials import CredentialChain, no_answer
@@ -23,6 +23,7 @@ from s3stream.store.gate import Gate
 from s3stream.store.hedging import Hedging
 from s3stream.store.options import S3Options
 from s3stream.store.pages import Page, parse_page
+from s3stream.store.persisting import Persistence
 from s3stream.store.retry import FIRST_CONTACT_SECONDS, RetryPlan, longest_attempt
 from s3stream.store.route import find_route
 from s3stream.store.signers import LeanSigner, Request, SdkSigner
@@ -31,10 +32,7 @@ from s3stream.store.watch import Watch
 
 T = TypeVar("T")
 
-log = logging.getLogger("s3stream")
-
 _LONGEST_PAGE = 32 << 20
-_SECONDS_BETWEEN_COMPLAINTS = 30.0
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
@@ -60,19 +58,23 @@ class Client:
         self._clock_offset = 0.0
         self._contacted = False
         self._recorded: object = None
-        self._complained_at = 0.0
+        self._persistence = Persistence(gate, options.retry_for, ledger, self._has_contact)
 
-    async def get(self, ref: ObjectRef) -> bytes:
-        """`ref.key` is the whole key."""
+    async def get(self, ref: ObjectRef, moments: list[float] | None = None) -> bytes:
+        """`ref.key` is the whole key. `moments` gets each attempt's start and first byte, and bars hedges."""
         action = f"read s3://{self._route.bucket}/{ref.key}"
 
         def on_success(headers: Mapping[str, str]) -> None:
             replies.check_version(ref, headers, self._route)
             self._made_contact()
+            if moments is not None:
+                moments.append(time.perf_counter())
 
         async def attempt(silence: float) -> bytes:
             replies.check_size(ref)
             started = time.monotonic()
+            if moments is not None:
+                moments.append(time.perf_counter())
             _, headers, body = await self._send(Request(ref.key, {}), silence, ref.size, on_success)
             if len(body) != ref.size:
                 raise Failure(f"{len(body):,} bytes arrived instead of {ref.size:,}", at_once=1)
@@ -82,7 +84,12 @@ class Client:
             self._ledger.add("bytes", ref.size)
             return replies.unpack(body, headers)
 
-        return await self._persist(_Job(action, attempt, ref.size, hedged=True))
+        return await self._persist(_Job(action, attempt, ref.size, hedged=moments is None))
+
+    async def timed_get(self, ref: ObjectRef) -> Timed:
+        moments: list[float] = []
+        body = await self.get(ref, moments)
+        return Timed(body, moments[-1] - moments[-2], time.perf_counter() - moments[-2])
 
     async def stat(self, key: str) -> ObjectRef:
         """By a GET that is broken off, since a HEAD's refusal does not say why."""
@@ -118,34 +125,17 @@ class Client:
         for transport in self._transports.values():
             transport.close()
 
-    async def _persist(self, job: _Job[T]) -> T:
-        """Repeat the job's attempt until it succeeds or the plan gives up."""
-        # The place is kept through pauses: a struggling store then gets fewer requests, not new ones.
-        await self._gate.enter(job.size)
+    def _persist(self, job: _Job[T]) -> Coroutine[Any, Any, T]:
+        return self._persistence.run(job.action, job.size, partial(self._attempt, job))
+
+    async def _attempt(self, job: _Job[T], plan: RetryPlan) -> T:
+        watch: Watch[T] = Watch()
+        self._look_later(watch, job, plan, time.monotonic())
         try:
-            now = time.monotonic()
-            plan = RetryPlan(self._options.retry_for, now)
-            while True:
-                watch: Watch[T] = Watch()
-                self._look_later(watch, job, plan, now)
-                try:
-                    result = await watch.run(job.attempt(plan.silence))
-                except Failure as caught:
-                    failure = caught
-                else:
-                    self._gate.speed_up()
-                    return result
-                self._heed(failure)
-                now = time.monotonic()
-                pause = plan.pause_after(failure, now, self._has_contact())
-                if pause is None:
-                    raise failure.to_error(job.action, len(plan.failures), now - plan.started)
-                self._report(job.action, failure, now, now - plan.started)
-                await asyncio.sleep(pause)
-                self._ledger.add("retries")
-                now = time.monotonic()
-        finally:
-            self._gate.leave(job.size)
+            return await watch.run(job.attempt(plan.silence))
+        except Failure as failure:
+            self._heed(failure)
+            raise
 
     def _look_later(self, watch: Watch[T], job: _Job[T], plan: RetryPlan, started: float) -> None:
         delay = self._hedging.delay(job.size) if job.hedged and self._contacted else _SECONDS_BETWEEN_LOOKS
@@ -212,16 +202,3 @@ class Client:
     def _has_contact(self) -> bool:
         self._contacted = self._contacted or self._contact.is_made()
         return self._contacted
-
-    def _report(self, action: str, failure: Failure, now: float, waited: float) -> None:
-        level = logging.DEBUG
-        if waited > 10 and now > self._complained_at + _SECONDS_BETWEEN_COMPLAINTS:
-            level, self._complained_at = logging.WARNING, now
-        if log.isEnabledFor(level):
-            log.log(
-                level,
-                "Still trying to %s after %.0f s: %s",
-                printable(action),
-                waited,
-                printable(failure.cause),
-            )

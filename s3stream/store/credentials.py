@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from aiobotocore.session import AioSession
 from botocore.exceptions import CredentialRetrievalError
 
-from s3stream.errors import AccessError
+from s3stream.errors import CredentialsError
 from s3stream.store.failure import Failure
 from s3stream.store.sigv4 import Keys
 
@@ -90,7 +90,7 @@ class CredentialChain:
             raise _unavailable("no AWS credentials were found")
         keys = await credentials.get_frozen_credentials()
         if not f"{keys.access_key}{keys.token}".isprintable():
-            raise Failure("the AWS credentials hold a line break", "Remove it", AccessError, tries=1)
+            raise Failure("the AWS credentials hold a line break", "Remove it", CredentialsError, tries=1)
         return Identity(session, keys)
 
     def _new_session(self) -> Any:
@@ -104,7 +104,7 @@ class CredentialChain:
 def _refuse_to_prompt(_: str) -> NoReturn:
     remedy = "Sign in first, and export the keys that `aws configure export-credentials --format env` prints"
     raise Failure(
-        "the AWS profile asks for an MFA code, which workers cannot type", remedy, AccessError, tries=1
+        "the AWS profile asks for an MFA code, which workers cannot type", remedy, CredentialsError, tries=1
     )
 
 
@@ -113,4 +113,4 @@ def no_answer() -> Failure:
 
 
 def _unavailable(cause: str) -> Failure:
-    return Failure(cause, _HOW_TO_SIGN_IN, AccessError, early_seconds=_EARLY_SECONDS)
+    return Failure(cause, _HOW_TO_SIGN_IN, CredentialsError, early_seconds=_EARLY_SECONDS)

@@ -18,7 +18,7 @@ import aiohappyeyeballs
 from botocore.httpsession import ProxyConfiguration
 from botocore.utils import get_environ_proxies
 
-from s3stream.errors import UsageError
+from s3stream.errors import TlsError, UnknownHostError, UsageError
 from s3stream.store.connection import Connection
 from s3stream.store.failure import Failure
 from s3stream.store.route import Route
@@ -57,17 +57,17 @@ class Dialer:
         except ssl.SSLCertVerificationError as error:
             cause = f"the TLS certificate of {self.peer} was refused ({error.verify_message})"
             remedy = "For a private CA, set AWS_CA_BUNDLE to its certificate"
-            raise Failure(cause, remedy, early_seconds=0) from None
+            raise Failure(cause, remedy, TlsError, early_seconds=0) from None
         except ssl.SSLError:
             remedy = "If the server speaks plain HTTP, begin the endpoint URL with http://"
             raise Failure(
-                f"no TLS connection could be made to {self.peer}", remedy, early_seconds=1
+                f"no TLS connection could be made to {self.peer}", remedy, TlsError, early_seconds=1
             ) from None
-        except (OSError, UnicodeError) as error:
-            if isinstance(error, socket.gaierror | UnicodeError):
-                reason = "the host name is unknown"
-            else:
-                reason = os.strerror(error.errno) if error.errno else "refused or dropped"
+        except (socket.gaierror, UnicodeError):
+            cause = f"no connection could be made to {self.peer} (the host name is unknown)"
+            raise Failure(cause, error=UnknownHostError, early_seconds=_EARLY_SECONDS) from None
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno else "refused or dropped"
             cause = f"no connection could be made to {self.peer} ({reason})"
             raise Failure(cause, early_seconds=_EARLY_SECONDS) from None
 

@@ -17,11 +17,12 @@ from s3stream.errors import MissingObjectError
 from s3stream.process import PerProcess
 from s3stream.stats import Ledger
 from s3stream.store import drivers, replies
-from s3stream.store.base import Listed, ObjectRef
+from s3stream.store.base import Listed, ObjectRef, Timed
 from s3stream.store.failure import Failure
 from s3stream.store.listing import MOST_LISTERS, Arrivals
 from s3stream.store.options import S3Options
-from s3stream.store.pool import acquire_pool
+from s3stream.store.persisting import Persistence
+from s3stream.store.pool import acquire_pool, with_live_pool
 from s3stream.store.retry import RetryPlan, longest_attempt
 from s3stream.store.threads import Threads
 
@@ -34,38 +35,28 @@ class _Session:
     """One process's calls to the driver. They block, so the event loop watches them from outside."""
 
     def __init__(self, filesystem: Any, options: S3Options, ledger: Ledger) -> None:
-        self.filesystem, self._options, self._ledger = filesystem, options, ledger
+        self.filesystem, self._ledger = filesystem, ledger
         ledger.add("requests", 0)
         self.pool, self._threads = acquire_pool(), Threads()
-        self._has_contact = False
+        self._contacted = False
+        gate = self.pool.gate(options.concurrency)
+        self._persistence = Persistence(gate, options.retry_for, ledger, self._has_contact)
 
     def submit(self, action: str, call: Callable[[], T], size: int | None = None) -> Future[T]:
         """Without a `size` it may take any time."""
-        return self.pool.submit(self, self._persist, action, call, size)
+        attempt = partial(self._attempt, call, size)
+        return self.pool.submit(self, self._persistence.run, action, size or 0, attempt)
 
     def close(self) -> None:
         self.pool.release(self, partial(asyncio.sleep, 0))
         self._threads.close()
 
-    async def _persist(self, action: str, call: Callable[[], T], size: int | None) -> T:
-        gate = self.pool.gate(self._options.concurrency)
-        await gate.enter(size or 0)
-        try:
-            plan = RetryPlan(self._options.retry_for, time.monotonic())
-            while True:
-                try:
-                    return await self._attempt(call, None if size is None else longest_attempt(plan, size))
-                except Failure as failure:
-                    now = time.monotonic()
-                    self._has_contact = self._has_contact or bool(self._ledger.noted(_ANSWERED))
-                    if (pause := plan.pause_after(failure, now, self._has_contact)) is None:
-                        raise failure.to_error(action, len(plan.failures), now - plan.started) from None
-                await asyncio.sleep(pause)
-                self._ledger.add("retries")
-        finally:
-            gate.leave(size or 0)
+    def _has_contact(self) -> bool:
+        self._contacted = self._contacted or bool(self._ledger.noted(_ANSWERED))
+        return self._contacted
 
-    async def _attempt(self, call: Callable[[], T], seconds: float | None) -> T:
+    async def _attempt(self, call: Callable[[], T], size: int | None, plan: RetryPlan) -> T:
+        seconds = None if size is None else longest_attempt(plan, size)
         self._ledger.add("requests")
         try:
             result = await asyncio.wait_for(asyncio.wrap_future(self._threads.submit(call)), seconds)
@@ -77,8 +68,8 @@ class _Session:
             raise
         except Exception as error:  # Each driver has errors of its own.
             raise drivers.failure_of(error) from None
-        if not self._has_contact:
-            self._has_contact = True
+        if not self._contacted:
+            self._contacted = True
             self._ledger.note(_ANSWERED)
         return result
 
@@ -93,9 +84,10 @@ class FsspecStore:
         self._session: PerProcess[_Session] = PerProcess()
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
-        session = self._open()
-        read = partial(_read, session.filesystem, self._root + ref.key, ref, self._ledger)
-        return session.submit(f"read {self._source}{ref.key}", read, ref.size)
+        return self._submit(_read, ref)
+
+    def timed_get(self, ref: ObjectRef) -> Future[Timed]:
+        return self._submit(_timed_read, ref)
 
     def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
         session, waiting = self._open(), deque[str]()
@@ -140,10 +132,13 @@ class FsspecStore:
     def close(self) -> None:
         self._session.close()
 
+    def _submit(self, read: Callable[[Any, str, ObjectRef, Ledger], T], ref: ObjectRef) -> Future[T]:
+        session = self._open()
+        call = partial(read, session.filesystem, self._root + ref.key, ref, self._ledger)
+        return session.submit(f"read {self._source}{ref.key}", call, ref.size)
+
     def _open(self) -> _Session:
-        if (session := self._session.peek()) and session.pool.ended:
-            self._session.close()
-        return self._session.get(self._make_session)
+        return with_live_pool(self._session, self._make_session)
 
     def _make_session(self) -> _Session:
         # A driver's connections do not survive a fork. A copy is made anew from its arguments.
@@ -164,6 +159,12 @@ def _read(filesystem: Any, path: str, ref: ObjectRef, ledger: Ledger) -> bytes:
         raise Failure(f"{len(body):,} bytes arrived instead of {ref.size:,}", "Check the store", at_once=1)
     ledger.add("bytes", ref.size)
     return body
+
+
+def _timed_read(filesystem: Any, path: str, ref: ObjectRef, ledger: Ledger) -> Timed:
+    started = time.perf_counter()
+    body, seconds = _read(filesystem, path, ref, ledger), time.perf_counter() - started
+    return Timed(body, seconds, seconds)
 
 
 def _info(filesystem: Any, path: str) -> Mapping[str, Any]:

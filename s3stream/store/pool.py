@@ -8,9 +8,10 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from s3stream.errors import S3StreamError
+from s3stream.process import Closeable, PerProcess
 from s3stream.store.gate import Gate
 
 try:
@@ -137,6 +138,12 @@ class Pool:
         self._loop.close()
 
 
+class _PoolUser(Closeable, Protocol):
+    pool: Pool
+
+
+User = TypeVar("User", bound=_PoolUser)
+
 _lock = threading.RLock()
 _pool: Pool | None = None
 _forked = threading.Event()
@@ -150,6 +157,14 @@ def acquire_pool() -> Pool:
             _pool = Pool()
         _pool.users += 1
         return _pool
+
+
+def with_live_pool(holder: PerProcess[User], make: Callable[[], User]) -> User:
+    """What `holder` has, made anew if its pool's thread has died."""
+    if (user := holder.get(make)).pool.ended:
+        holder.close()
+        user = holder.get(make)
+    return user
 
 
 def _before_fork() -> None:

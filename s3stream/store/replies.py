@@ -8,7 +8,15 @@ import zlib
 from collections.abc import Mapping
 from xml.etree import ElementTree
 
-from s3stream.errors import AccessError, BadSampleError, ChangedObjectError, MissingObjectError, RefusedError
+from s3stream.errors import (
+    AccessError,
+    BadSampleError,
+    BucketError,
+    ChangedObjectError,
+    CredentialsError,
+    MissingObjectError,
+    RefusedError,
+)
 from s3stream.store.base import MAX_OBJECT_BYTES, ObjectRef
 from s3stream.store.failure import Failure
 from s3stream.store.route import Route
@@ -52,29 +60,31 @@ def judge_refusal(
         return Failure(answer, "Try later, or raise S3Options(retry_for=...)")
     if code == "RequestTimeTooSkewed":
         cause, date = "this machine's clock is too far from the server's", headers.get("date", "")
-        return Failure(cause, "Set the clock", AccessError, tries=3, at_once=1, signal="clock", detail=date)
+        return Failure(
+            cause, "Set the clock", CredentialsError, tries=3, at_once=1, signal="clock", detail=date
+        )
     if code in _EXPIRED:
         cause, remedy = f"the AWS credentials have expired ({code})", "Renew them, as with `aws sso login`"
-        return Failure(cause, remedy, AccessError, early_seconds=1, at_once=1, signal="credentials")
+        return Failure(cause, remedy, CredentialsError, early_seconds=1, at_once=1, signal="credentials")
     if code in _WRONG_KEYS:
         # Tried again, in case the keys were rotated under a running job.
         cause = f"{route.origin} rejected the AWS credentials ({code})"
         remedy = "Check the access key, the secret key and the profile, and that they belong to this endpoint"
-        return Failure(cause, remedy, AccessError, tries=5, signal="credentials")
+        return Failure(cause, remedy, CredentialsError, tries=5, signal="credentials")
     return _judge_final(status, code, said.get("Message", ""), route, of_object)
 
 
 def _judge_final(status: int, code: str, message: str, route: Route, of_object: bool) -> Failure:
     if code == "NoSuchBucket":
         cause = f"the bucket '{route.bucket}' does not exist at {route.origin}"
-        return Failure(cause, "Check its name and the endpoint URL", AccessError, tries=1)
+        return Failure(cause, "Check its name and the endpoint URL", BucketError, tries=1)
     if code == "NoSuchKey" and of_object:
         return Failure("the object no longer exists", _INDEX_AGAIN, MissingObjectError, tries=1)
     if code == "InvalidObjectState":
         return Failure("the object is archived", "Restore it, or index again", MissingObjectError, tries=1)
     if code in ("PermanentRedirect", "TemporaryRedirect", "IllegalLocationConstraintException"):
         cause = f"the bucket is not in the region {route.region} ({code})"
-        return Failure(cause, "Give its region in --region or S3Options(region=...)", AccessError, tries=1)
+        return Failure(cause, "Give its region in --region or S3Options(region=...)", BucketError, tries=1)
     if not code:
         return not_s3(route, f"status {status} and no S3 error code")
     words = f"{code}: {message[:300].rstrip('.')}" if message and message != code else code

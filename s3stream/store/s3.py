@@ -11,12 +11,12 @@ from pathlib import Path
 from s3stream.process import PerProcess
 from s3stream.stats import Ledger
 from s3stream.store import listing
-from s3stream.store.base import ListAgain, Listed, ObjectRef
+from s3stream.store.base import ListAgain, Listed, ObjectRef, Timed
 from s3stream.store.client import Client
 from s3stream.store.contact import Contact
 from s3stream.store.location import split_url
 from s3stream.store.options import S3Options
-from s3stream.store.pool import acquire_pool
+from s3stream.store.pool import acquire_pool, with_live_pool
 from s3stream.store.route import find_route
 from s3stream.store.transfer import sdk_client
 
@@ -48,6 +48,7 @@ class S3Store:
         self._options = options or S3Options()
         route = find_route(bucket, self._options)
         self.address = f"{route.service} {bucket}/{self._prefix}"
+        self.configured_region = route.region
         self._contact = Contact(route, self._options, since or time.time())
         self._ledger = ledger
         # A directory bucket lists in no order.
@@ -56,11 +57,22 @@ class S3Store:
         )
         self._session: PerProcess[_Session] = PerProcess()
 
+    @property
+    def bucket_region(self) -> str | None:
+        """Once it has answered. None where any region would have been accepted."""
+        route = self._contact.route()
+        is_checked = route.service.startswith("aws") and (
+            route.region in route.host or not self._options.anonymous
+        )
+        return route.region if is_checked or route.region != self.configured_region else None
+
     def get(self, ref: ObjectRef) -> Future[bytes]:
         session = self._open()
-        return session.pool.submit(
-            session, session.client.get, ObjectRef(self._prefix + ref.key, ref.size, ref.etag)
-        )
+        return session.pool.submit(session, session.client.get, self._in_bucket(ref))
+
+    def timed_get(self, ref: ObjectRef) -> Future[Timed]:
+        session = self._open()
+        return session.pool.submit(session, session.client.timed_get, self._in_bucket(ref))
 
     def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
         session = self._open()
@@ -99,12 +111,11 @@ class S3Store:
     def close(self) -> None:
         self._session.close()
 
+    def _in_bucket(self, ref: ObjectRef) -> ObjectRef:
+        return ObjectRef(self._prefix + ref.key, ref.size, ref.etag)
+
     def _open(self) -> _Session:
-        session = self._session.get(self._make_session)
-        if session.pool.ended:
-            self._session.close()
-            session = self._session.get(self._make_session)
-        return session
+        return with_live_pool(self._session, self._make_session)
 
     def _make_session(self) -> _Session:
         return _Session(self._contact, self._options, self._ledger)

@@ -10,7 +10,7 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
-from s3stream.errors import AccessError, UnreachableError, printable
+from s3stream.errors import AccessError, CredentialsError, UnreachableError, printable
 from s3stream.store.failure import CHECK_NETWORK
 from s3stream.store.options import S3Options
 from s3stream.store.route import Route
@@ -43,7 +43,9 @@ def sdk_client(
         remedy = "Check the bucket's name, and that these credentials may do that"
         raise AccessError(printable(f"Cannot {action}: {route.origin} answered {code}. {remedy}.")) from None
     except NoCredentialsError:
-        raise AccessError(printable(f"Cannot {action}: there are no AWS credentials. Set some up.")) from None
+        raise CredentialsError(
+            printable(f"Cannot {action}: there are no AWS credentials. Set some up.")
+        ) from None
     except (BotoCoreError, boto3.exceptions.Boto3Error) as error:
         cause = f"{route.origin} failed ({type(error).__name__})"
         raise UnreachableError(printable(f"Cannot {action}: {cause}. {CHECK_NETWORK}.")) from None

@@ -16,6 +16,7 @@ from PIL import Image
 from s3stream.errors import DecodeError, UsageError
 from s3stream.images import Box, ImageDecoder, Pixels, filter_name, pixels_of, resize
 from s3stream.images.jpeg import largest_shrink
+from s3stream.stages import stage
 from s3stream.transforms.batch_memory import new_image
 
 Size = int | Sequence[int]
@@ -56,8 +57,9 @@ class Crop(abc.ABC):
 
     def __call__(self, image: Image.Image | torch.Tensor | Pixels) -> Any:
         """From a PIL image, a uint8 CHW tensor or a uint8 HWC array to a uint8 CHW tensor."""
-        pixels = _as_pixels(image)
-        return self._finish(self._render(pixels, self._choose(*pixels.shape[:2])))
+        with stage("transform"):
+            pixels = _as_pixels(image)
+            return self._finish(self._render(pixels, self._choose(*pixels.shape[:2])))
 
     def _from_bytes(self, data: bytes, decoder: ImageDecoder) -> Any:
         """Chooses the region from a JPEG's header, and then decodes no more than it needs."""
@@ -76,7 +78,8 @@ class Crop(abc.ABC):
             except DecodeError:
                 torch.set_rng_state(generator)  # A substitute gets the crop that it gets on every other path.
                 raise
-        return self._finish(self._render(pixels, box, jpeg.shape if shrink > 1 else None))
+        with stage("transform"):
+            return self._finish(self._render(pixels, box, jpeg.shape if shrink > 1 else None))
 
     def _rows_needed(self, box: Box, height: int) -> int:
         """How many of the image's rows, from the top, `_render` reads."""

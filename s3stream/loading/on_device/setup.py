@@ -14,6 +14,7 @@ from s3stream.errors import UsageError
 from s3stream.images.codec import Codec, library
 from s3stream.images.resampling import FILTERS, resampler_for
 from s3stream.loading.on_device.tier import shelf_of
+from s3stream.loading.staging import numbered
 from s3stream.transforms.crops import fusable
 
 
@@ -21,8 +22,7 @@ class DeviceWork:
     """What a loader holds on its device, from the first loop on, by when each rank has chosen its GPU."""
 
     def __init__(self, dataset: Any, decode: str, device: torch.device) -> None:
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        device = numbered(device)
         self.device, self.resample = device, resampler_for(device)
         self.codec = None if decode == "cpu" else Codec(device)
         self.shelves = [shelf_of(part, device) for part in nesting.our_datasets(dataset)]

@@ -1,0 +1,45 @@
+"""The models that the benchmarks feed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import torch
+import torchvision
+
+MODELS = ("none", "resnet50", "resnet18")
+
+
+def step_of(name: str, device: str, is_mixed: bool) -> Callable:
+    """It takes normalised images and their labels, on the device."""
+    if name == "none":
+        return lambda *_: None
+    torch.backends.cudnn.benchmark = True
+    model = getattr(torchvision.models, name)().to(device, memory_format=torch.channels_last)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    def step(images: torch.Tensor, labels: torch.Tensor) -> None:
+        with torch.autocast(device, torch.bfloat16, enabled=is_mixed and device == "cuda"):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+
+    return step
+
+
+def finish(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def seconds_alone(step: Callable, batch_size: int, device: str) -> float:
+    """Of one step on resident data, after some that tune its kernels."""
+    batch = torch.randn(batch_size, 3, 224, 224, device=device), torch.zeros(batch_size, device=device).long()
+    for steps in (3, 20) if device == "cuda" else (1,):
+        started = time.perf_counter()
+        for _ in range(steps):
+            step(*batch)
+        finish(device)
+    return (time.perf_counter() - started) / steps
