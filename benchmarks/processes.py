@@ -10,6 +10,7 @@ import pkgutil
 import select
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -84,6 +85,7 @@ class Launcher(contextlib.ExitStack):
 def _serve() -> None:
     import benchmarks.contenders  # noqa: F401
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores, on purpose.
     replies = os.dup(1)
     os.dup2(2, 1)  # Some libraries print.
     while sys.stdin.buffer.peek(1):

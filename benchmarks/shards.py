@@ -42,7 +42,10 @@ def read_mds(local: Path, batch_size: int, decode: Callable):
             return decode(sample["jpg"]), sample["cls"]
 
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
-    return Images(remote=f"s3://{BUCKET}/mosaic", local=str(local), shuffle=True, batch_size=batch_size)
+    dataset = Images(remote=f"s3://{BUCKET}/mosaic", local=str(local), shuffle=True, batch_size=batch_size)
+    # Or its workers inherit the connection that fetched its index, and read each other's bytes.
+    dataset.streams[0]._downloader.clean_up()
+    return dataset
 
 
 def _samples(paths: list[Path]) -> Iterator[dict]:
