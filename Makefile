@@ -1,43 +1,52 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 # Only the modules that are used get compiled, on first use, which saves a minute of installing.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-decoders bench-entries bench-feeding bench-listing gpu
+.PHONY: demo test test-simd test-install lint docs soak bench gpu
 
-demo: .venv/.demo
+demo: $(VENV)/.demo
 	$(BIN)/s3stream demo $(FOLDER)
 
-test: .venv/.test .tools/minio
+test: $(VENV)/.test .tools/minio
 	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
-lint: .venv/.test
+test-simd: $(VENV)/.test .tools/simd
+	.tools/simd/bin/python -m pytest --numprocesses 2 $(addprefix tests/test_,images.py transforms.py drop_in.py cache_pixels.py targets.py)
+
+test-install:
+	set -e; away=$$(mktemp -d); trap 'rm -rf $$away' EXIT; \
+	$(PYTHON) -m venv $$away; cd $$away; bin/pip wheel --quiet --no-deps '$(CURDIR)'; \
+	for source in "file://$$away/$$(ls *.whl)" 'git+file://$(CURDIR)'; do \
+	  bin/pip install --quiet --no-compile "s3stream[demo] @ $$source"; bin/s3stream demo; bin/pip uninstall --yes s3stream; \
+	done
+
+lint: $(VENV)/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/.bench
-	$(BIN)/python -m benchmarks.loading $(ARGS)
+docs: $(VENV)/.test
+	$(BIN)/mkdocs build
 
-bench-decoders: .venv/.bench
-	$(BIN)/python -m benchmarks.decoders $(ARGS)
+soak: $(VENV)/.test
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-bench-entries: .venv/.bench
-	$(BIN)/python -m benchmarks.entries $(ARGS)
+bench: bench-loading
 
-bench-feeding: .venv/.bench
-	$(BIN)/python -m benchmarks.feeding $(ARGS)
+bench-ladder: .tools/simd
+bench-packed: .tools/mosaic
+$(addprefix bench-,loading sweeps ladder patches packed verdicts feeding entries listing decoders): bench-%: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
-bench-listing: .venv/.bench
-	$(BIN)/python -m benchmarks.listing $(ARGS)
-
-gpu: .venv/.test
+gpu: $(VENV)/.test
 	$(BIN)/python -c 'import torch; torch.cuda.init()'
-	$(BIN)/pytest tests/test_on_device.py tests/test_prefetcher.py tests/test_transforms.py; \
+	$(BIN)/pytest tests/test_on_device.py tests/test_prefetcher.py tests/test_transforms.py tests/test_diagnose.py tests/test_doctor.py; \
 	tests=$$?; $(BIN)/python -m benchmarks.gpu $(ARGS) && exit $$tests
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
 # What cannot share .venv gets an environment of its own, which falls back on .venv for everything else.
 .tools/simd: PACKAGE := --no-deps --no-cache-dir --ignore-installed pillow-simd
@@ -51,8 +60,8 @@ $(BIN)/python:
 	mv $@.new $@
 
 # .venv/.demo marks the extra `demo` as installed, and so on.
-.venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]' $(PINS)
 	touch $@
 
 # The tests that need a real MinIO skip, and say so, where there is none and no conda client to get one.

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks import bucket, photos
 from benchmarks.contenders import TRANSFORM
-from benchmarks.processes import apart
+from benchmarks.processes import apart, heap_of
 from s3stream import DataLoader, Index, S3ImageDataset
 from s3stream.transforms import RandomResizedCrop
 
@@ -29,10 +29,7 @@ def _loader(index: Path, transform: Callable = TRANSFORM) -> DataLoader:
 
 
 def _heap_mb() -> float:
-    """Of this process and its workers, each page counted once. The index's map is no part of it."""
-    members = (psutil.Process(), *psutil.Process().children())
-    maps = (each for member in members for each in member.memory_maps(grouped=False))
-    return sum(min(each.anonymous, each.pss) for each in maps) / 1e6
+    return heap_of(psutil.Process()) / 1e6
 
 
 def waiting(index: Path, epochs: int) -> float:

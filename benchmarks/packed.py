@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from benchmarks import bucket, photos, report
 from benchmarks.contenders import CONTENDERS, PACKED, Job
 from benchmarks.epoch import race
@@ -11,6 +13,7 @@ from benchmarks.processes import Launcher
 def main() -> None:
     parser = bucket.flags(__doc__, keys=5120)
     parser.add_argument("--formats", nargs="+", choices=PACKED, default=PACKED)
+    parser.add_argument("--latencies", nargs="+", type=float, help="for 110 KB; by default the usual one and 150")
     arguments = parser.parse_args()
     names, usual = (
         ["local", *arguments.formats, "s3stream-loader"],
@@ -19,7 +22,7 @@ def main() -> None:
     title = f"Simulated S3, {arguments.keys:,} keys, 2 workers, batch 64, median of {arguments.repeats}"
     paragraphs, runs = [f"{title}."], {}
     sizes = {
-        "110 KB": (usual, (arguments.latency_ms, 150)),
+        "110 KB": (usual, arguments.latencies or (arguments.latency_ms, 150)),
         "10 KB": (photos.small(usual), (arguments.latency_ms,)),
     }
     with Launcher() as launcher:
@@ -40,7 +43,7 @@ def main() -> None:
     report.publish(arguments.out / "packed", paragraphs, runs, chart)
 
 
-def _repack(launcher: Launcher, formats: list[str], files) -> str:
+def _repack(launcher: Launcher, formats: list[str], files: Path) -> str:
     said = []
     for name in formats:
         seconds, _ = launcher.run(

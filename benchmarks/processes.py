@@ -47,6 +47,12 @@ def memory_of(process: psutil.Process) -> int:
     return total
 
 
+def heap_of(process: psutil.Process) -> int:
+    """The anonymous pages of it and its workers, each counted once. So neither the index nor the batches."""
+    maps = (each for member in (process, *process.children()) for each in member.memory_maps(grouped=False))
+    return sum(min(each.anonymous, each.pss) for each in maps)
+
+
 def own_memory(_batch: object = None) -> int:
     """The caller's anonymous pages, so not the index's map. As a `collate_fn`, it gives a worker's."""
     return sum(each.anonymous for each in psutil.Process().memory_maps(grouped=False))

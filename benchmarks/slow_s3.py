@@ -19,7 +19,9 @@ import math
 import os
 import random
 import socket
+import ssl
 import sys
+import threading
 import urllib.request
 from collections import Counter
 from collections.abc import Callable
@@ -264,6 +266,47 @@ class Connection(asyncio.Protocol):
             with contextlib.suppress(OSError), self._transport.get_extra_info("socket").dup() as copy:
                 copy.shutdown(socket.SHUT_RDWR)
         self._transport.close()
+
+
+class Threaded(Server):
+    """On a thread of this process, for as long as its `with` block lasts."""
+
+    def __init__(self, seed: int | None = None, tls: ssl.SSLContext | None = None, hosts: tuple[str, ...] = ("127.0.0.1",)) -> None:
+        super().__init__(seed)
+        self._tls, self._hosts, self._listeners, self.port = tls, hosts, [], 0
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self._tls else 'http'}://127.0.0.1:{self.port}"
+
+    def listen(self) -> None:
+        """On the same port as before."""
+        for host in self._hosts:
+            opening = self._loop.create_server(lambda: Connection(self), host, self.port, ssl=self._tls, backlog=1024)
+            self._listeners.append(asyncio.run_coroutine_threadsafe(opening, self._loop).result())
+            self.port = self._listeners[0].sockets[0].getsockname()[1]
+
+    def stop_listening(self) -> None:
+        async def close() -> None:
+            for each in (*self._listeners, *self.connections):
+                each.close()
+            await asyncio.sleep(0.01)
+
+        asyncio.run_coroutine_threadsafe(close(), self._loop).result()
+        self._listeners.clear()
+
+    def __enter__(self):
+        self._thread.start()
+        self.listen()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop_listening()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
 
 def requests_so_far() -> int:

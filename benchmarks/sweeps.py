@@ -51,10 +51,10 @@ def main() -> None:
                 runs[setting] = race(launcher, arguments.only, job, arguments.repeats)
     title = f"Simulated S3. Unless varied: 2 workers, {arguments.latency_ms:g} ms, 110 KB"
     title += f". Median of {arguments.repeats}"
-    report.publish(arguments.out / "sweeps", *_shown(title, axes, runs))
+    report.publish(arguments.out / "sweeps", *shown(title, axes, runs))
 
 
-def _shown(title: str, axes: dict[str, dict[str, Setting]], runs: dict[Setting, dict]) -> tuple:
+def shown(title: str, axes: dict[str, dict[str, Setting]], runs: dict[Setting, dict]) -> tuple:
     chart, paragraphs = report.figure(title, width=11, height=4.2), [f"{title}."]
     for panel, (topic, settings) in zip(chart.subplots(1, len(axes), sharey=True), axes.items(), strict=True):
         columns, rows = [report.medians(runs[each]) for each in settings.values()], []

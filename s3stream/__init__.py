@@ -16,11 +16,13 @@ __all__ = [
     "S3StreamWarning",
     "Sampler",
     "build_index",
+    "diagnose",
 ]
 
 if TYPE_CHECKING:
     from s3stream.cache import Cache
     from s3stream.dataset import S3ImageDataset
+    from s3stream.diagnosis import diagnose
     from s3stream.index import Index, build_index
     from s3stream.loading import DataLoader, GPUPrefetcher, Sampler
     from s3stream.store import S3Options
@@ -35,6 +37,7 @@ else:
         "S3ImageDataset": "dataset",
         "S3Options": "store",
         "build_index": "index",
+        "diagnose": "diagnosis",
     }
 
     def __getattr__(name: str) -> object:

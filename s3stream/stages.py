@@ -19,7 +19,8 @@ _UNWATCHED = contextlib.nullcontext()
 class Stopwatch:
     """One thread's time. A moment counts for the innermost stage, and outside of all for `rest`."""
 
-    def __init__(self, rest: Stage) -> None:
+    def __init__(self, rest: Stage, samples: int = 0) -> None:
+        self.samples = samples
         self.seconds: defaultdict[Stage, float] = defaultdict(float)
         self.stopped_at = 0.0
         """By the clock that all processes share."""

@@ -73,11 +73,25 @@ def du(path):
 
 def with_small_mount(path, options, code, *arguments):
     """Run a program that sees a tmpfs of its own at `path`, and return what it printed."""
+    script = 'mount -t tmpfs -o "$0" tmpfs "$1" && shift && exec "$@"'
+    done = _with_own_mounts(script, options, path, sys.executable, "-c", code, *arguments, cwd=ROOT)
+    return done.stdout, done.stderr
+
+
+def without_shared_memory(program, variables):
+    """Run a program that finds no /dev/shm, and return what it printed."""
+    script = (
+        'touch null urandom && for each in null urandom; do mount --bind /dev/$each $each; done && mount -t tmpfs tmpfs /dev'
+        ' && for each in null urandom; do touch /dev/$each && mount --bind $each /dev/$each; done && exec "$0" "$1"'
+    )
+    return _with_own_mounts(script, sys.executable, program, cwd=program.parent, env=variables).stdout
+
+
+def _with_own_mounts(script, *arguments, **options):
     private = ["unshare", "--map-root-user", "--mount"]
     if sys.platform != "linux" or subprocess.run([*private, "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
-    script = 'mount -t tmpfs -o "$0" tmpfs "$1" && shift && exec "$@"'
-    command = [*private, "sh", "-c", script, options, path, sys.executable, "-c", code, *arguments]
-    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=110)
+    command = [*private, "sh", "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=110, **options)
     assert done.returncode == 0, done.stderr
-    return done.stdout, done.stderr
+    return done

@@ -8,25 +8,15 @@ import socket
 import socketserver
 import threading
 
-from benchmarks.slow_s3 import Connection, Server, Stored
+from benchmarks.slow_s3 import Stored, Threaded
 
 
-class ThreadedS3(Server):
+class ThreadedS3(Threaded):
     """Keeps every request in `requests`. `script` decides the next replies."""
 
     def __init__(self, tls=None, hosts=("127.0.0.1",)):
-        super().__init__(seed=0)
+        super().__init__(0, tls, hosts)
         self.requests = []
-        self._loop = asyncio.new_event_loop()
-        self._listeners, self.port = [], 0
-        for host in hosts:
-            opening = self._loop.create_server(
-                lambda: Connection(self), host, self.port, ssl=tls, backlog=1024
-            )
-            self._listeners.append(self._loop.run_until_complete(opening))
-            self.port = self._listeners[0].sockets[0].getsockname()[1]
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
     def respond(self, request):
         self.requests.append(request)
@@ -53,21 +43,6 @@ class ThreadedS3(Server):
 
     def gets(self, key):
         return sum(request.key == key for request in self.requests)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        async def close():
-            for each in (*self._listeners, *self.connections):
-                each.close()
-            await asyncio.sleep(0.01)
-
-        asyncio.run_coroutine_threadsafe(close(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
 
 
 @contextlib.contextmanager

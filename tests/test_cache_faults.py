@@ -65,7 +65,7 @@ def test_damaged_entries_are_fetched_together_and_replaced(s3, tmp_path, tier, d
         sound, *others = entries(folder)
         for path in others:
             damage(path, sound.read_bytes())
-        s3.latency = Latency(200, sigma=0, stall_rate=0)
+        s3.latency = Latency(600, sigma=0, stall_rate=0)
         s3.counts.clear()
         with pytest.warns(S3StreamWarning, match="is damaged") as warned:
             assert [value for value, _ in dataset.__getitems__(range(17))] == list(range(17))

@@ -36,6 +36,8 @@ def bucket(moto):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, bucket, tmp_path, monkeypatch):
+    if page.name == "gpu.md":
+        pytest.importorskip("torchcodec")
     monkeypatch.setenv("AWS_ENDPOINT_URL", bucket)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)

@@ -104,7 +104,7 @@ def resolve(cache: object) -> Cache | None:
     upkeep.free_unused_ram()
     if cache is True:
         home = folder(None)
-        cache = Cache(ram=_ram_ceiling(home, 0.5)[0], disk=0 if room.is_remote(home) else safe_disk(home))
+        cache = Cache(ram=safe_ram(home), disk=0 if room.is_remote(home) else safe_disk(home))
         why = " There is no disk tier, as that folder is on no local disk." * room.is_remote(home)
         log.info("cache=True chose %s.%s", printable(repr(cache)), why)
     elif not isinstance(cache, Cache):
@@ -115,9 +115,13 @@ def resolve(cache: object) -> Cache | None:
     return Cache(ram=ram, disk=disk, dir=cache.dir, store=cache.store) if ram or disk else None
 
 
+def safe_ram(dir: Path) -> int:
+    return _ram_ceiling(dir, 0.5)[0]
+
+
 def safe_disk(dir: Path) -> int:
     """Half of the room, and never so little that what is there would be evicted."""
-    held = _held(Folder.on_disk(dir))
+    held = held_in(Folder.on_disk(dir))
     try:
         return max(held, (held + room.spare_disk(dir)) // 2)
     except OSError:
@@ -141,10 +145,10 @@ def _bearable(cache: Cache) -> Cache:
 
 
 def _ram_ceiling(dir: Path, share: float) -> tuple[int, str]:
-    return room.ram_ceiling(_held(Folder.in_ram(dir)), share)
+    return room.ram_ceiling(held_in(Folder.in_ram(dir)), share)
 
 
-def _held(tier: Folder) -> int:
+def held_in(tier: Folder) -> int:
     with contextlib.suppress(OSError):  # Joining will meet the same fault, and report it.
         return upkeep.usage(tier).bytes
     return 0

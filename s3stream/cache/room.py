@@ -10,13 +10,13 @@ import psutil
 
 from s3stream.machine import free_memory
 
-_SHARED_MEMORY = Path("/dev/shm")
+SHARED_MEMORY = Path("/dev/shm")
 _NOT_LOCAL = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "weka", "afs", "fuse.ss", "tmpfs")
 
 
 def ram_home() -> Path:
     """Without /dev/shm the RAM tier is temporary files, which the system's own cache keeps in memory."""
-    return _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else Path(tempfile.gettempdir())
+    return SHARED_MEMORY if SHARED_MEMORY.is_dir() else Path(tempfile.gettempdir())
 
 
 def is_remote(path: Path) -> bool:

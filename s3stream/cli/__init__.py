@@ -8,13 +8,14 @@ from s3stream.cli.cache import cache
 from s3stream.cli.check import check
 from s3stream.cli.demo import demo
 from s3stream.cli.display import plain_warnings
+from s3stream.cli.doctor import doctor
 from s3stream.cli.index import index
 from s3stream.cli.info import info
 from s3stream.errors import S3StreamError
 
 
 @click.group(
-    commands=[index, info, check, cache, demo], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[index, info, check, doctor, cache, demo], context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(package_name="s3stream")
 def _commands() -> None:

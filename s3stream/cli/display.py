@@ -30,5 +30,9 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
+def in_dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.005 else "under $0.01"
+
+
 def aligned(topic: str, lines: list[str], width: int = 9) -> list[str]:
     return [f"  {'' if number else topic:{width}} {line}" for number, line in enumerate(lines)]

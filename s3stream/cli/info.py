@@ -10,7 +10,7 @@ import click
 from rich import filesize
 
 from s3stream.audit.figures import figures_of
-from s3stream.cli.display import aligned
+from s3stream.cli.display import aligned, in_dollars
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
@@ -37,7 +37,7 @@ def _report(figures: dict[str, Any]) -> list[str]:
     labels = f"{len(classes):,}" + ", several to a row" * figures["multi_label"]
     labels += f"; {figures['unlabelled']:,} rows have no label" * bool(figures["unlabelled"])
     cost = f"reads {epoch['objects']:,} objects, {filesize.decimal(epoch['bytes'])}, where nothing is cached"
-    dollars = f"${epoch['dollars']:,.2f}" if epoch["dollars"] >= 0.005 else "under $0.01"
+    dollars = in_dollars(epoch["dollars"])
     bill = (
         f"{epoch['s3_requests']:,} GETs cost {dollars} at S3 Standard's $0.0004 a thousand; transfer is extra"
     )

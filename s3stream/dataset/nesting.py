@@ -18,11 +18,15 @@ from s3stream.dataset.routing import is_transparent
 _PLAIN_BATCHING = (None, Subset.__getitems__, Batched.__getitems__)
 
 
-def our_datasets(dataset: object, _above: tuple[object, ...] = ()) -> list[S3ImageDataset]:
-    if isinstance(dataset, S3ImageDataset):
-        return [dataset]
-    found = (each for part in _parts(dataset, _above) for each in our_datasets(part, (*_above, dataset)))
-    return list({id(each): each for each in found}.values())
+def all_within(dataset: object, _above: tuple[object, ...] = ()) -> list[object]:
+    """Itself too, and each once. Ours are not looked into."""
+    parts = [] if isinstance(dataset, S3ImageDataset) else _parts(dataset, _above)
+    found = (each for part in parts for each in all_within(part, (*_above, dataset)))
+    return list({id(each): each for each in (dataset, *found)}.values())
+
+
+def our_datasets(dataset: object) -> list[S3ImageDataset]:
+    return [each for each in all_within(dataset) if isinstance(each, S3ImageDataset)]
 
 
 def channels(dataset: object) -> list[Channel]:

@@ -15,7 +15,9 @@ from torch.utils.data import IterableDataset
 from s3stream.dataset import nesting
 from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks, state
-from s3stream.loading.making import BatchMaker, Timer
+from s3stream.loading.making import BatchMaker, Timer, untimed
+import copy
+import secrets
 from s3stream.loading.on_device import DeviceWork, Finisher, ParcelMaker, prepare_for_device
 from s3stream.loading.order import Order, OurOrder, UsersOrder
 from s3stream.loading.pipeline import Pipeline
@@ -149,7 +151,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._progress = Progress(order, seeded, persistent_workers is not False, is_cached)
         self._stager: PerProcess[Stager] = PerProcess()
         self._fingerprint = "", -1
-        self._timer: Timer = contextlib.nullcontext
+        self._timer: Timer = untimed
 
     @property
     def epoch(self) -> int:
@@ -239,6 +241,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if length != self._fingerprint[1]:
             self._fingerprint = nesting.fingerprint(self.dataset), length
         return self._fingerprint
+
+    def _twin(self, copied: Callable[[Any], Any], timer: Timer) -> DataLoader:
+        """Alike, but with workers, a place and a seed of its own. It never waits for another rank."""
+        twin, progress = copy.copy(self), self._progress
+        order, seeded = copied((progress.order, progress.seeded))
+        seeded.seed, seeded._nodes = secrets.randbits(53), seeded._nodes or ()
+        twin._progress = Progress(order, seeded, progress.is_persistent, progress.fills_cache)
+        twin._work, twin._stager, twin._timer = PerProcess(), PerProcess(), timer
+        return twin
 
     def _make_pipeline(self) -> Pipeline:
         for channel in nesting.channels(self.dataset):

@@ -24,7 +24,12 @@ from s3stream.transforms.batch_memory import BatchMemory
 _FIRST_REACH = 32
 _WATCH_SECONDS = 0.05
 
-Timer = Callable[[], contextlib.AbstractContextManager[Stopwatch | None]]
+Timer = Callable[[int], contextlib.AbstractContextManager[Stopwatch | None]]
+"""Takes the number of a batch's samples."""
+
+
+def untimed(_samples: int) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 class Made(NamedTuple):
@@ -78,7 +83,7 @@ class BatchMaker(Dataset[Any]):
                 self._serving = task.run
                 self.drop_requests()
         try:
-            with self._timer() as stopwatch:
+            with self._timer(len(task.indices)) as stopwatch:
                 return Made(self._make(task, is_first), stopwatch)
         except Exception:
             if task.run == self._run.value:

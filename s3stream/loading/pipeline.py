@@ -58,7 +58,7 @@ class Pipeline:
             self._maker,
             batch_size=None,
             sampler=self._feed,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             num_workers=self.workers,
             worker_init_fn=self._maker.start_worker,
             multiprocessing_context=loader.multiprocessing_context,
@@ -232,5 +232,5 @@ def _wake(batches: Any) -> None:
         batches._data_queue._writer.send_bytes(b"")
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch

@@ -25,7 +25,7 @@ class Progress:
 
     def __init__(self, order: Order, seeded: Sampler, is_persistent: bool, is_cached: bool) -> None:
         self.order, self.seeded = order, seeded
-        self._is_persistent, self._fills_cache = is_persistent, is_cached
+        self.is_persistent, self.fills_cache = is_persistent, is_cached
         self._signature: object = None
         self.start = Place(0)
         """Of the next loop."""
@@ -81,18 +81,18 @@ class Progress:
                     self.order.agree(start)
             self._signature = self.order.signature()
             # While a cache fills, the next epoch would fetch what another worker is about to write.
-            seamless = self.looks_past(start) and not self._fills_cache and len(self.order) > pipeline.depth
+            seamless = self.looks_past(start) and not self.fills_cache and len(self.order) > pipeline.depth
             arguments = pipeline.next_run, self.seeded.seed, pipeline.workers, pipeline.depth, seamless
             pipeline.start(Schedule(self.order, start, *arguments))
         return pipeline
 
     def looks_past(self, start: Place) -> bool:
         """Whether the epoch after this one is begun early. After a resume it would fetch what was skipped."""
-        return self.order.is_foreseeable and self._is_persistent and not start.done
+        return self.order.is_foreseeable and self.is_persistent and not start.done
 
     def delivered_all(self, make: Callable[[], Pipeline], start: Place, pipeline: Pipeline) -> None:
-        self._fills_cache = False
-        if not self._is_persistent:
+        self.fills_cache = False
+        if not self.is_persistent:
             self.pipeline.close()
         elif self.looks_past(start) and pipeline.workers:
             self.prepare(make, Place(start.epoch + 1))

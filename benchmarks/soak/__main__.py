@@ -1,0 +1,3 @@
+from benchmarks.soak.supervisor import main
+
+main()

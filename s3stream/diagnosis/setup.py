@@ -1,0 +1,46 @@
+"""What the advice needs to know of the loader, its dataset and the machine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from s3stream.cache.dataset_cache import safe_disk, safe_ram
+from s3stream.cache.options import folder
+from s3stream.dataset import nesting
+from s3stream.diagnosis.advice import Setup
+from s3stream.loading import DataLoader, ranks
+from s3stream.loading.staging import tensors_in
+from s3stream.transforms.crops import fusable
+
+_PIXEL_BYTES = 3 * 256 * 341
+
+
+def setup_of(loader: Any, batch: Any, is_prefetched: bool) -> Setup:
+    parts, is_ours = nesting.our_datasets(loader.dataset), isinstance(loader, DataLoader)
+    caches = [part._images.cache for part in parts]
+    room = safe_ram(folder(None)) + safe_disk(folder(None))
+    stored = sum(int(part._rows.sizes.sum()) for part in parts)
+    largest = max(tensors_in(batch), key=lambda tensor: tensor.numel(), default=None)
+    is_converted_late = is_ours and loader.batch_transform is not None
+    return Setup(
+        workers=loader.num_workers,
+        cores=ranks.workers_per_rank(),
+        is_our_loader=is_ours,
+        is_our_dataset=bool(parts),
+        is_persistent=loader.persistent_workers,
+        is_serial=any(part._ledger.noted("serial") for part in parts),
+        has_cache=any(caches),
+        has_pixel_cache=any(cache and cache.keeps_pixels for cache in caches),
+        has_decoder=any(part._images.base._decoder for part in parts),
+        is_fused=bool(parts) and all((crop := fusable(part.transform)) and not crop.then for part in parts),
+        has_own_collate=loader.batch_sampler is not None and loader.collate_fn is not default_collate,
+        sends_floats=largest is not None and largest.is_floating_point() and not (is_converted_late or is_prefetched),
+        has_gpu=torch.cuda.is_available(),
+        is_prefetched=is_prefetched or (is_ours and loader.device is not None),
+        decodes_on_gpu=is_ours and loader.decode != "cpu",
+        room_for_bytes=min(room / max(stored, 1), 1),
+        room_for_pixels=min(room / max(len(loader.dataset) * _PIXEL_BYTES, 1), 1),
+    )

@@ -1,0 +1,110 @@
+"""A short run of the recommended settings, with real workers and a cache that is thrown away."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from s3stream.cache import Cache
+from s3stream.dataset import S3ImageDataset
+from s3stream.diagnosis.timing import Timer
+from s3stream.doctor.figures import Trial
+from s3stream.doctor.host import scratch_beside
+from s3stream.doctor.settings import Settings
+from s3stream.errors import S3StreamError, S3StreamWarning
+from s3stream.index import Index
+from s3stream.loading import DataLoader
+from s3stream.store import S3Options
+from s3stream.transforms import Normalize, RandomResizedCrop
+
+log = logging.getLogger("s3stream")
+
+COLD_SECONDS, WARM_SECONDS, PATIENCE_SECONDS = 8.0, 4.0, 12.0
+_FEWEST_ROUNDS, _SECONDS_A_BATCH = 8, 0.4
+
+
+class _Rows:
+    """A sampler whose rows change between loops, so that the same workers serve both."""
+
+    def __init__(self, rows: Iterator[int]) -> None:
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[int]:
+        return self.rows
+
+
+def run(index: Index, settings: Settings, s3: S3Options, cache_dir: Path, guess: float, deadline: float) -> Trial | None:
+    """Each of the index's rows is fetched at most once. None where it fails, or the time runs out."""
+    workers = max(settings.workers, 1)
+    batch_size = int(min(settings.batch_size, guess * _SECONDS_A_BATCH / workers, len(index) / _FEWEST_ROUNDS / workers))
+    rows = _Rows(iter(range(len(index))))
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore", S3StreamWarning)
+            folder = stack.enter_context(scratch_beside(cache_dir if settings.disk else Path(tempfile.gettempdir())))
+            dataset = stack.enter_context(_dataset(index, settings, s3, folder))
+            loader = stack.enter_context(_loader(dataset, settings, max(batch_size, 1), rows))
+            cold, seen, network_share = _rate(loader, COLD_SECONDS, deadline)
+            fitting = min(seen, int(max(settings.ram, settings.disk) / settings.stored_bytes / 2))
+            if not fitting or dataset.bad_keys() or time.perf_counter() + 1 > deadline:
+                return Trial(cold, None, network_share)
+            rows.rows = itertools.cycle(range(fitting))
+            return Trial(cold, _rate(loader, WARM_SECONDS, deadline)[0], network_share)
+    except (S3StreamError, RuntimeError, OSError):  # torch's time-out is a RuntimeError.
+        log.debug("The doctor's trial failed", exc_info=True)
+        return None
+
+
+def _dataset(index: Index, settings: Settings, s3: S3Options, folder: Path) -> S3ImageDataset:
+    has_cache = settings.ram or settings.disk
+    return S3ImageDataset(
+        index,
+        RandomResizedCrop(settings.crop, flip=True) if settings.crop else None,
+        decoder=None if settings.crop else bytes,
+        short_side=settings.short_side,
+        cache=Cache(ram=settings.ram, disk=settings.disk, dir=folder, store=settings.store) if has_cache else None,
+        on_error="replace",
+        max_bad=0.1,
+        s3=dataclasses.replace(s3, concurrency=settings.concurrency),
+    )
+
+
+def _loader(dataset: S3ImageDataset, settings: Settings, batch_size: int, rows: _Rows) -> DataLoader:
+    make = partial(DataLoader, prefetch_factor=settings.prefetch_factor, timeout=PATIENCE_SECONDS)
+    loader = (make if settings.workers else DataLoader)(
+        dataset,
+        batch_size,
+        sampler=rows,
+        num_workers=settings.workers,
+        device=settings.device,
+        batch_transform=Normalize("imagenet") if settings.crop else None,
+        distributed=False,
+    )
+    loader._timer = Timer(dataset)
+    return loader
+
+
+def _rate(loader: DataLoader, seconds: float, deadline: float) -> tuple[float, int, float]:
+    """Samples per second once it is steady, the samples, and the network's share of the workers' time."""
+    arrivals, seen, spent = [(time.perf_counter(), 0)], 0, Counter[str]()
+    for _, labels in (loop := iter(loader)):
+        seen += len(labels)
+        arrivals.append((now := time.perf_counter(), seen))
+        if now > min(arrivals[1][0] + seconds, deadline):
+            break
+        if loop.stopwatch and len(arrivals) > 2 * loader.num_workers:
+            spent.update(loop.stopwatch.seconds)
+    # Workers deliver in bursts, so whole rounds are timed. The first quarter of them is the start.
+    rounds = arrivals[:: max(loader.num_workers, 1)]
+    (began, before), (ended, after) = (rounds[len(rounds) // 4], rounds[-1]) if len(rounds) > 1 else (arrivals[0], arrivals[-1])
+    return (after - before) / (ended - began), seen, spent["network"] / (sum(spent.values()) or 1)
