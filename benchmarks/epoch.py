@@ -39,7 +39,7 @@ def measure(name: str, job: Job, seed: int, counted: bool) -> Run:
         dataset.warm()
     os.sync()  # Or the epoch would share the machine with the writing of earlier files.
     requests = requests_so_far() if counted else 0
-    loader, expected = loader_for(dataset, job, seed, contender.is_slow, contender.has_our_loader)
+    loader, expected = loader_for(dataset, job, seed, int(contender.is_slow), contender.has_our_loader)
     cpu, started = _cpu_seconds(), time.perf_counter()
     images, first_batch = 0, 0.0
     for batch, _ in loader:
@@ -53,9 +53,9 @@ def measure(name: str, job: Job, seed: int, counted: bool) -> Run:
 
 
 def loader_for(
-    dataset: Dataset, job: Job, seed: int, is_slow: bool, is_ours: bool, **options
+    dataset: Dataset, job: Job, seed: int, slow_rounds: int, is_ours: bool, **options
 ) -> tuple[DataLoader, int]:
-    """A shuffled epoch, and its images."""
+    """A shuffled epoch, and its images. With `slow_rounds` it is a tenth, or that many batches a worker."""
     torch.manual_seed(seed)
     rows = torch.randperm(job.keys).tolist()
     if is_ours:
@@ -64,9 +64,9 @@ def loader_for(
         # Its workers end with the epoch, like everyone else's.
         options |= {"shuffle": True, "seed": seed, "num_workers": job.workers, "persistent_workers": False}
         return s3stream.DataLoader(dataset, job.batch_size, **options), len(rows)
-    if is_slow:
+    if slow_rounds:
         rounds = max(1, job.workers) * job.batch_size  # Whole rounds, so that no worker idles at the end.
-        rows = rows[: max(1, round(len(rows) / 10 / rounds)) * rounds]
+        rows = rows[: max(slow_rounds, round(len(rows) / 10 / rounds)) * rounds]
     sampler = None if isinstance(dataset, IterableDataset) else rows
     return DataLoader(dataset, job.batch_size, sampler=sampler, num_workers=job.workers), len(rows)
 

@@ -72,7 +72,7 @@ def climb(settings: dict, job: Job, seed: int, device: str, model: str) -> tuple
         dataset.warm()
     os.sync()
     options = {"device": device, "batch_transform": normalize} if rung.has_our_loader else {}
-    loader, _ = loader_for(dataset, job, seed, not rung.is_concurrent, rung.has_our_loader, **options)
+    loader, _ = loader_for(dataset, job, seed, 0 if rung.is_concurrent else 3, rung.has_our_loader, **options)
     step = training.step_of(model, device, rung.is_mixed)
     alone = training.seconds_alone(step, job.batch_size, device) if model != "none" else 0
     started, count = time.perf_counter(), 0

@@ -13,7 +13,9 @@ from benchmarks.processes import Launcher
 def main() -> None:
     parser = bucket.flags(__doc__, keys=5120)
     parser.add_argument("--formats", nargs="+", choices=PACKED, default=PACKED)
-    parser.add_argument("--latencies", nargs="+", type=float, help="for 110 KB; by default the usual one and 150")
+    parser.add_argument(
+        "--latencies", nargs="+", type=float, help="for 110 KB; by default the usual one and 150"
+    )
     arguments = parser.parse_args()
     names, usual = (
         ["local", *arguments.formats, "s3stream-loader"],

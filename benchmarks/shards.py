@@ -10,7 +10,8 @@ from pathlib import Path
 
 from benchmarks.slow_s3 import BUCKET
 
-SHARDS = 16
+TARS = 4
+"""Two for each worker. MosaicML's shards have its default size, 64 MiB."""
 
 
 def repack(format: str, files: Path) -> float:
@@ -56,7 +57,7 @@ def _write_tars(paths: list[Path], folder: Path) -> float:
     from webdataset import ShardWriter
 
     started = time.perf_counter()
-    with ShardWriter(str(folder / "%04d.tar"), maxcount=-(-len(paths) // SHARDS), verbose=0) as writer:
+    with ShardWriter(str(folder / "%04d.tar"), maxcount=-(-len(paths) // TARS), verbose=0) as writer:
         for number, sample in enumerate(_samples(paths)):
             writer.write({"__key__": f"{number:08d}", **sample})
     return time.perf_counter() - started
@@ -65,8 +66,8 @@ def _write_tars(paths: list[Path], folder: Path) -> float:
 def _write_mds(paths: list[Path], folder: Path) -> float:
     from streaming import MDSWriter
 
-    started, limit = time.perf_counter(), sum(path.stat().st_size for path in paths) // SHARDS
-    with MDSWriter(out=str(folder), columns={"jpg": "bytes", "cls": "int"}, size_limit=limit) as writer:
+    started = time.perf_counter()
+    with MDSWriter(out=str(folder), columns={"jpg": "bytes", "cls": "int"}) as writer:
         for sample in _samples(paths):
             writer.write(sample)
     return time.perf_counter() - started

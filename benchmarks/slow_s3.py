@@ -271,7 +271,12 @@ class Connection(asyncio.Protocol):
 class Threaded(Server):
     """On a thread of this process, for as long as its `with` block lasts."""
 
-    def __init__(self, seed: int | None = None, tls: ssl.SSLContext | None = None, hosts: tuple[str, ...] = ("127.0.0.1",)) -> None:
+    def __init__(
+        self,
+        seed: int | None = None,
+        tls: ssl.SSLContext | None = None,
+        hosts: tuple[str, ...] = ("127.0.0.1",),
+    ) -> None:
         super().__init__(seed)
         self._tls, self._hosts, self._listeners, self.port = tls, hosts, [], 0
         self._loop = asyncio.new_event_loop()
@@ -284,7 +289,9 @@ class Threaded(Server):
     def listen(self) -> None:
         """On the same port as before."""
         for host in self._hosts:
-            opening = self._loop.create_server(lambda: Connection(self), host, self.port, ssl=self._tls, backlog=1024)
+            opening = self._loop.create_server(
+                lambda: Connection(self), host, self.port, ssl=self._tls, backlog=1024
+            )
             self._listeners.append(asyncio.run_coroutine_threadsafe(opening, self._loop).result())
             self.port = self._listeners[0].sockets[0].getsockname()[1]
 

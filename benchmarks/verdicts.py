@@ -48,7 +48,7 @@ def follow(code: str, later_seconds: float = 10) -> list[float]:
 
 
 def staged(case: str, job: Job) -> tuple[str, float, str]:
-    """Under torch's DataLoader. But for the slow model, the step is a GPU's: it sleeps, for 2,000 images/s."""
+    """Under torch's DataLoader. But for the slow model, a step sleeps, as for a GPU at 2,000 images/s."""
     transform, batch_size = TRANSFORM, 16 if case in ("Huge photos", "A slow model") else 64
     if case == "A slow transform":
         transform = transforms.Compose([lambda image: image.filter(ImageFilter.GaussianBlur(3)), TRANSFORM])
@@ -57,19 +57,33 @@ def staged(case: str, job: Job) -> tuple[str, float, str]:
     def step(batch: list[torch.Tensor]) -> None:
         model(normalize(batch[0]), batch[1]) if case == "A slow model" else time.sleep(batch_size / 2000)
 
-    loader = torch.utils.data.DataLoader(S3ImageDataset(job.index, transform), batch_size, shuffle=True, num_workers=job.workers)
+    loader = torch.utils.data.DataLoader(
+        S3ImageDataset(job.index, transform), batch_size, shuffle=True, num_workers=job.workers
+    )
     print(found := diagnose(loader, step), file=sys.stderr)
     return found.limit, found.speedup, found.advice
 
 
 def consult(launcher: Launcher, job: Job) -> dict:
-    started, command = time.perf_counter(), [sys.executable, "-m", "s3stream", "doctor", job.index, "--json", "--dir", job.cache]
+    started, command = (
+        time.perf_counter(),
+        [sys.executable, "-m", "s3stream", "doctor", job.index, "--json", "--dir", job.cache],
+    )
     said = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    seconds, (reached, _) = time.perf_counter() - started, launcher.run("benchmarks.verdicts:follow", said["code"])
+    seconds, (reached, _) = (
+        time.perf_counter() - started,
+        launcher.run("benchmarks.verdicts:follow", said["code"]),
+    )
     shutil.rmtree(job.cache, ignore_errors=True)
     predicted = [said[part]["expected"] for part in ("first_epoch", "later_epochs")]
     print(said["limit"], predicted, reached, file=sys.stderr)
-    return {"limit": said["limit"], "seconds": seconds, "predicted": predicted, "reached": reached, "said": said}
+    return {
+        "limit": said["limit"],
+        "seconds": seconds,
+        "predicted": predicted,
+        "reached": reached,
+        "said": said,
+    }
 
 
 def main() -> None:
@@ -78,14 +92,28 @@ def main() -> None:
     with Launcher() as launcher:
         for title, (make, share, latency, limit) in BUCKETS.items():
             keys = int(arguments.keys * share)
-            with bucket.laid_out(make(photos.load(arguments.images, keys)), keys) as scratch, bucket.served(scratch, latency):
+            with (
+                bucket.laid_out(make(photos.load(arguments.images, keys)), keys) as scratch,
+                bucket.served(scratch, latency),
+            ):
                 job = Job(bucket.SOURCE, scratch, 2, 64)
                 runs = raw[title] = [consult(launcher, job) for _ in repeats]
-                doctors.append([f"{title}, {latency} ms", _tally([run["limit"] for run in runs], limit), *_speeds(runs)])
+                doctors.append(
+                    [f"{title}, {latency} ms", _tally([run["limit"] for run in runs], limit), *_speeds(runs)]
+                )
                 for case, cause in LOOPS.get(title, {}).items():
-                    limits, speedups, _ = zip(*(launcher.run("benchmarks.verdicts:staged", case, job)[0] for _ in repeats), strict=True)
+                    limits, speedups, _ = zip(
+                        *(launcher.run("benchmarks.verdicts:staged", case, job)[0] for _ in repeats),
+                        strict=True,
+                    )
                     diagnoses.append([case, _tally(limits, cause), f"{median(speedups):.1f}×"])
-    columns = ["First epoch: predicted, reached", "Error (worst)", "Later: predicted, reached", "Error (worst)", "It took"]
+    columns = [
+        "First epoch: predicted, reached",
+        "Error (worst)",
+        "Later: predicted, reached",
+        "Error (worst)",
+        "It took",
+    ]
     tables = [
         report.table(["`s3stream doctor`", "Limit", *columns], doctors),
         report.table(["`diagnose`", "Limit", "With free data"], diagnoses),
@@ -95,7 +123,9 @@ def main() -> None:
 
 def _tally(limits: list[str], right: str) -> str:
     others = set(limits) - {right}
-    return f"{right}, {limits.count(right)} of {len(limits)}" + f"; MISSED with {', '.join(others)}" * bool(others)
+    return f"{right}, {limits.count(right)} of {len(limits)}" + f"; MISSED with {', '.join(others)}" * bool(
+        others
+    )
 
 
 def _speeds(runs: list[dict]) -> list[str]:
@@ -104,7 +134,10 @@ def _speeds(runs: list[dict]) -> list[str]:
         predicted, reached = ([run[name][part] for run in runs] for name in ("predicted", "reached"))
         errors = [guess / truth - 1 for guess, truth in zip(predicted, reached, strict=True)]
         missed = " MISSED" * (abs(median(errors)) > TOLERANCE)
-        cells += [f"{median(predicted):,.0f}, {median(reached):,.0f}", f"{median(errors):+.0%} ({max(errors, key=abs):+.0%}){missed}"]
+        cells += [
+            f"{median(predicted):,.0f}, {median(reached):,.0f}",
+            f"{median(errors):+.0%} ({max(errors, key=abs):+.0%}){missed}",
+        ]
     return [*cells, f"{max(run['seconds'] for run in runs):.0f} s"]
 
 

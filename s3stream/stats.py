@@ -20,7 +20,7 @@ import threading
 import warnings
 import weakref
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -33,8 +33,8 @@ from s3stream.process import PerProcess
 
 
 @dataclasses.dataclass(frozen=True)
-class Stats:
-    """Totals since the dataset was made, over all its workers."""
+class Stats(Mapping[str, float]):
+    """Totals since the dataset was made, over all its workers. Also a read-only mapping of the same."""
 
     requests: int
     """Requests sent, retries and hedges included."""
@@ -53,12 +53,14 @@ class Stats:
         """For TensorBoard, W&B and the like. `prefix` goes before each name."""
         return {prefix + name: value for name, value in vars(self).items()}
 
-    # So that `dict(stats)` and `**stats` work too.
-    def keys(self) -> list[str]:
-        return list(vars(self))
-
     def __getitem__(self, name: str) -> float:
         return self.as_dict()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
 
 
 Counter = Literal["requests", "bytes", "retries", "hedges", "ram_hits", "disk_hits", "replaced", "gpu_hits"]

@@ -81,8 +81,10 @@ def with_small_mount(path, options, code, *arguments):
 def without_shared_memory(program, variables):
     """Run a program that finds no /dev/shm, and return what it printed."""
     script = (
-        'touch null urandom && for each in null urandom; do mount --bind /dev/$each $each; done && mount -t tmpfs tmpfs /dev'
-        ' && for each in null urandom; do touch /dev/$each && mount --bind $each /dev/$each; done && exec "$0" "$1"'
+        "touch null urandom && for each in null urandom; do mount --bind /dev/$each $each; done && mount -t "
+        "tmpfs tmpfs /dev"
+        " && for each in null urandom; do touch /dev/$each && mount --bind $each /dev/$each; done && exec "
+        '"$0" "$1"'
     )
     return _with_own_mounts(script, sys.executable, program, cwd=program.parent, env=variables).stdout
 

@@ -1,6 +1,5 @@
 """Servers on loopback that the tests can script."""
 
-import asyncio
 import base64
 import contextlib
 import select

@@ -3,14 +3,27 @@
 import itertools
 import json
 import operator
-from benchmarks.report import Run
 import os
 import sys
 
 import pytest
 
-from benchmarks import entries, epoch, feeding, gpu, ladder, listing, loading, packed, patches, photos, sweeps, verdicts
+from benchmarks import (
+    entries,
+    epoch,
+    feeding,
+    gpu,
+    ladder,
+    listing,
+    loading,
+    packed,
+    patches,
+    photos,
+    sweeps,
+    verdicts,
+)
 from benchmarks.contenders import Job
+from benchmarks.report import Run
 from s3stream import build_index
 from tests.data import SOURCE, class_folders, encode, picture, write
 
@@ -30,7 +43,9 @@ def run(module, folder, monkeypatch, flags):
     module.main()
     stem = folder / module.__name__.rpartition(".")[2]
     assert stem.with_suffix(".png").stat().st_size
-    return stem.with_suffix(".md").read_text(encoding="utf-8"), json.loads(stem.with_suffix(".json").read_text())
+    return stem.with_suffix(".md").read_text(encoding="utf-8"), json.loads(
+        stem.with_suffix(".json").read_text()
+    )
 
 
 def test_every_key_has_its_own_bytes(tmp_path):
@@ -39,7 +54,9 @@ def test_every_key_has_its_own_bytes(tmp_path):
 
 
 def test_the_loading_benchmark(tmp_path, monkeypatch):
-    text, runs = run(loading, tmp_path, monkeypatch, "--only local s3stream-256-ram --keys 16 --batch-size 64")
+    text, runs = run(
+        loading, tmp_path, monkeypatch, "--only local s3stream-256-ram --keys 16 --batch-size 64"
+    )
     assert "at least 4×" in text and Run(*runs["s3stream-256-ram"][0]).requests == 0
 
 
@@ -54,7 +71,10 @@ def test_each_sweep_varies_one_thing_and_is_shown_against_local():
     axes = sweeps.axes_around(usual := sweeps.Setting())
     settings = {each for axis in axes.values() for each in axis.values()}
     assert len(settings) == 8 and all(sum(map(operator.ne, each, usual)) <= 1 for each in settings)
-    runs = {each: {"local": [Run(400, 0, 0, 0, 0)], "boto3": [Run(10 * each.workers, 0, 0, 0, 0)]} for each in settings}
+    runs = {
+        each: {"local": [Run(400, 0, 0, 0, 0)], "boto3": [Run(10 * each.workers, 0, 0, 0, 0)]}
+        for each in settings
+    }
     assert "| 0.03× | 0.05× | 0.10× | 0.20× |" in sweeps.shown("", axes, runs)[0][1]
 
 

@@ -37,7 +37,9 @@ def test_the_limit_is_found(s3, kind, workers, cause):
 
     dataset = dataset_of(s3, numbered(200), part("transform", int), decoder=part("decode", int))
     collate = part("collate", torch.utils.data.default_collate, 0.2)
-    found = diagnose(kind(dataset, 4, num_workers=workers, collate_fn=collate), part("model", nothing, 0.4), batches=4)
+    found = diagnose(
+        kind(dataset, 4, num_workers=workers, collate_fn=collate), part("model", nothing, 0.4), batches=4
+    )
     assert found.limit == cause and (found.speedup < 1.5 if cause == "model" else found.speedup > 5)
     assert f"The limit is: {cause}." in repr(found) and f"The limit is: {cause}." in found._repr_html_()
 
@@ -111,6 +113,9 @@ def test_the_step_gets_real_batches_and_a_batch_transform_counts(s3, wrap):
 def test_the_repeated_batch_survives_a_step_that_takes_things_out():
     loader = torch.utils.data.DataLoader([{"x": n, "labels": n} for n in range(9)], 2)
     assert diagnose(loader, lambda batch: batch.pop("labels")).speedup >= 1
+    seen = []
+    diagnose(loader, lambda batch: seen.append(int(batch["x"].add_(100).max())), batches=9)
+    assert len(seen) > 9 and max(seen) < 200
 
 
 def generators():
@@ -122,7 +127,9 @@ def generators():
     [
         lambda data: DataLoader(data, 4, shuffle=True, seed=1, num_workers=2),
         lambda data: DataLoader(data, 4, shuffle=True, seed=1, num_workers=0),
-        lambda data: DataLoader(data, 4, sampler=RandomSampler(data, generator=torch.Generator()), seed=1, num_workers=1),
+        lambda data: DataLoader(
+            data, 4, sampler=RandomSampler(data, generator=torch.Generator()), seed=1, num_workers=1
+        ),
         lambda data: torch.utils.data.DataLoader(data, 4, shuffle=True),
         lambda data: torch.utils.data.DataLoader(
             data, 4, shuffle=True, num_workers=2, persistent_workers=True, generator=torch.Generator()
@@ -143,7 +150,9 @@ def test_the_loaders_place_stays_before_and_within_a_loop(s3, make):
                 interrupt(loader)
         return seen + run(loader), generators()
 
-    assert two_epochs(lambda loader: diagnose(loader, lambda _: torch.rand(9), batches=12)) == two_epochs(nothing)
+    assert two_epochs(lambda loader: diagnose(loader, lambda _: torch.rand(9), batches=12)) == two_epochs(
+        nothing
+    )
 
 
 @LOADERS
@@ -161,9 +170,9 @@ def test_under_torchrun_all_ranks_take_as_many_steps(tmp_path):
     (tmp_path / "ranks.py").write_text(
         "import time, torch, s3stream\n"
         "torch.distributed.init_process_group('gloo')\n"
-        "loader = s3stream.DataLoader(range(500), 2, shuffle=True, num_workers=torch.distributed.get_rank())\n"
-        "s3stream.diagnose(loader, lambda _: torch.distributed.all_reduce(torch.ones(1)))\n"
-        "print(f'<{sum(map(len, loader))}>')\n"
+        "loader = s3stream.DataLoader(range(500), 2, shuffle=True, "
+        "num_workers=torch.distributed.get_rank())\ns3stream.diagnose(loader, lambda _: "
+        f"torch.distributed.all_reduce(torch.ones(1)))\nprint(f'<{sum(map(len, loader))}>')\n"
         "torch.distributed.destroy_process_group()\n"
     )
     assert torchrun(2, tmp_path / "ranks.py").count("<250>") == 2
@@ -219,7 +228,9 @@ def test_bad_input(arguments, words):
 )
 def test_the_advice(waits, setup, words):
     found = conclude(Timings(seconds=10, waits=waits, alone=2), setup)
-    assert words in found.advice and found.speedup == 5 and all(1 < gain <= 5 for gain in found.changes.values())
+    assert (
+        words in found.advice and found.speedup == 5 and all(1 < gain <= 5 for gain in found.changes.values())
+    )
     assert sum(found.waiting.values()) == pytest.approx(0.8)
 
 

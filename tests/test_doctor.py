@@ -38,10 +38,22 @@ def test_it_only_reads_keeps_its_word_and_leaves_nothing(s3, index, tmp_path):
     promised = int(re.match(r"Measuring .* at most ([\d,]+) GETs", done.stdout)[1].replace(",", ""))
     assert 60 < len(s3.requests) <= promised and {each.method for each in s3.requests} == {"GET"}
     assert not list(home.iterdir())
-    for topic in ("first byte", "p99", "in flight", "one core", "Pillow", "cores", "/dev/shm", "cache disk", "GPU"):
+    for topic in (
+        "first byte",
+        "p99",
+        "in flight",
+        "one core",
+        "Pillow",
+        "cores",
+        "/dev/shm",
+        "cache disk",
+        "GPU",
+    ):
         assert topic in done.stdout
     ending = " ".join(done.stdout.split())
-    assert re.search(r"The limit is .* Expect about [\d,]+ images/s .* makes 60 GETs .* each later one 0\.$", ending)
+    assert re.search(
+        r"The limit is .* Expect about [\d,]+ images/s .* makes 60 GETs .* each later one 0\.$", ending
+    )
     code = re.search(r"^from s3stream .*?^loader = [^\n]*", done.stdout, re.M | re.S)[0]
     assert s3.url in code
     exec(code, names := {})
@@ -59,19 +71,23 @@ def test_a_far_bucket_in_another_region_with_stale_rows(s3, index, monkeypatch):
     s3.latency, s3.intercept = Latency(400, sigma=0, stall_rate=0), redirect
     del s3.objects["train/cat/0000.jpg"]
     with ThreadedS3() as instance:  # A stand-in for the metadata service, on loopback.
-        instance.intercept = lambda request: Response(200, b"us-west-2b")
+        instance.intercept = lambda request: Response(200, b"us-west-2-lax-1a")
         monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", instance.url)
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
         said = consult(index, "--batch-size", 4)
     network, notes = said["figures"]["network"], " ".join(said["notes"])
     assert said["limit"] == "network" and network["first_byte"]["p50"] >= 0.39
-    assert "in eu-west-3 and this machine in us-west-2" in notes and "s3stream check" in notes
+    assert "in eu-west-3 and this machine in us-west-2." in notes and "s3stream check" in notes
 
 
 def test_a_local_folder_of_other_files_and_no_place_for_a_cache(tmp_path):
     build_index(write(tmp_path / "files", numbered(40)), tmp_path / "index", include="*")
     said = consult(tmp_path / "index", "--dir", tmp_path / "index" / "below a file")
-    assert said["figures"]["decoding"] is None and "decoder=bytes" in said["code"] and "disk=" not in said["code"]
+    assert (
+        said["figures"]["decoding"] is None
+        and "decoder=bytes" in said["code"]
+        and "disk=" not in said["code"]
+    )
     assert said["first_epoch"]["requests"] == 0 and said["trial"]["cold"] > 0
     assert "no images" in " ".join(said["notes"]) and "no disk tier" in " ".join(said["notes"])
 
@@ -86,7 +102,10 @@ def test_a_containers_small_shared_memory(index):
 def failed_step(*arguments):
     done = cli_here("doctor", *arguments, "--json")
     said = json.loads(done.stdout)
-    assert done.returncode == 1 and f"Error: Failed step: {said['failed_step']}. {said['error']}\n" in done.stderr
+    assert (
+        done.returncode == 1
+        and f"Error: Failed step: {said['failed_step']}. {said['error']}\n" in done.stderr
+    )
     return said["failed_step"]
 
 

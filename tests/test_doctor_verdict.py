@@ -15,7 +15,9 @@ from s3stream.doctor.verdict import judge
 GB = 10**9
 PHOTO = Decoding(500, 375, 224, 256, 0.0044, 0.0025, 0.0033, 0.0005, 262_000, 0)
 HUGE = Decoding(4000, 3000, 224, 256, 0.1, 0.06, 0.025, 0.0005, 262_000, 0)
-HOST = Host(8, 8, "13.0.0", False, True, 60 * GB, 30 * GB, 32 * GB, "/ssd", Disk(0, 500 * GB, GB, 3 * GB), "", None)
+HOST = Host(
+    8, 8, "13.0.0", False, True, 60 * GB, 30 * GB, 32 * GB, "/ssd", Disk(0, 500 * GB, GB, 3 * GB), "", None
+)
 
 
 def figures(rows=50_000, size=110_000, latency=0.03, link=1e6, images=PHOTO, **host):
@@ -25,7 +27,7 @@ def figures(rows=50_000, size=110_000, latency=0.03, link=1e6, images=PHOTO, **h
     return Figures(Data(rows, rows * size, rows, 0, rows), network, images, replace(HOST, **host))
 
 
-def consult(figures, trial=None, batch_size=64):
+def consult(figures, trial="", batch_size=64):
     return (settings := choose(figures, batch_size)), judge(figures, settings, trial)
 
 
@@ -39,12 +41,33 @@ def test_a_near_bucket_is_limited_by_decoding_and_gets_cached_pixels():
 
 def test_a_far_bucket_gets_more_requests_in_flight():
     settings, verdict = consult(figures(latency=0.3))
-    assert (verdict.drop_in.limit, settings.concurrency, verdict.first_epoch.limit) == ("network", 256, "decode")
+    assert (verdict.drop_in.limit, settings.concurrency, verdict.first_epoch.limit) == (
+        "network",
+        256,
+        "decode",
+    )
 
 
 def test_a_full_link_is_not_given_more_requests():
     settings, verdict = consult(figures(latency=0.15, link=100))
-    assert (verdict.first_epoch.limit, verdict.first_epoch.expected, settings.concurrency) == ("network", 100, 64)
+    assert (verdict.first_epoch.limit, verdict.first_epoch.expected, settings.concurrency) == (
+        "network",
+        100,
+        63,
+    )
+
+
+def test_a_link_too_slow_for_four_photos_at_once_is_not_multiplied_by_the_workers():
+    given = figures(size=3_000_000, latency=1.5, images=HUGE)
+    network = replace(given.network, levels=[Level(1, 0.66, 0.01), Level(4, 0, 0)])
+    settings, verdict = consult(replace(given, network=network))
+    assert (verdict.drop_in.expected, verdict.first_epoch.expected, settings.concurrency) == (0.66, 0.66, 2)
+
+
+def test_rows_without_an_etag_get_no_cache():
+    given = figures()
+    settings, verdict = consult(replace(given, data=replace(given.data, without_etag=50_000)))
+    assert (settings.ram, settings.disk, verdict.later_epochs.requests) == (0, 0, 50_000)
 
 
 def test_huge_photos_are_shrunk_even_with_no_room_to_cache():
@@ -68,6 +91,7 @@ def test_a_slow_disk():
 
 def test_the_budget_spares_what_the_cache_holds():
     assert consult(figures(disk=Disk(200 * GB, 500 * GB, GB, GB)))[0].disk > 213 * GB
+    assert consult(figures(disk=Disk(151 * GB, 151 * GB, GB, GB)))[0].disk >= 151 * GB
 
 
 def test_floats_can_make_the_copy_the_limit():
@@ -83,7 +107,9 @@ def test_the_batches_fit_in_shared_memory():
 def test_a_trial_outranks_the_stages():
     _, verdict = consult(figures(), Trial(cold=900, warm=7000, network_share=0.7))
     assert (verdict.first_epoch.limit, verdict.first_epoch.expected) == ("network", 900)
+    assert verdict.drop_in.limit == "network"
     assert verdict.later_epochs.expected == pytest.approx(7000)
+    assert "Bus error." in consult(figures(), "Bus error.")[1].notes[-1]
 
 
 @pytest.mark.parametrize("size", [1, 110_000, 3_000_000, 10**9])
@@ -98,7 +124,8 @@ def test_the_probes_read_a_bounded_amount(size):
     images=st.sampled_from([PHOTO, HUGE, None]),
     ram_room=st.integers(0, 10**12),
     free_shm=st.none() | st.integers(0, 10**11),
-    disk=st.none() | st.builds(Disk, st.just(0), st.integers(0, 10**13), st.floats(1e5, 1e10), st.floats(1e5, 1e10)),
+    disk=st.none()
+    | st.builds(Disk, st.just(0), st.integers(0, 10**13), st.floats(1e5, 1e10), st.floats(1e5, 1e10)),
 )
 def test_any_machine_gets_code_with_budgets_that_fit(**machine):
     settings, verdict = consult(given := figures(**machine))

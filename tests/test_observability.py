@@ -20,18 +20,26 @@ from tests.loading import numbers, run
 def ranges_in(loader):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert len(list(loader)) == 2
-    return {name.removeprefix("s3stream::") for event in profile.events() if (name := event.name).startswith("s3stream::")}
+    return {
+        name.removeprefix("s3stream::")
+        for event in profile.events()
+        if (name := event.name).startswith("s3stream::")
+    }
 
 
 def test_the_profiler_shows_the_stages(s3, tmp_path):
-    with dataset_of(s3, class_folders(8), RandomResizedCrop(8), cache=Cache(disk="9MB", dir=tmp_path)) as dataset:
+    with dataset_of(
+        s3, class_folders(8), RandomResizedCrop(8), cache=Cache(disk="9MB", dir=tmp_path)
+    ) as dataset:
         s3.latency, options = Latency(30), {"device": "cpu", "batch_transform": Normalize("imagenet")}
         assert ranges_in(DataLoader(dataset, 4, num_workers=0, **options)) == {
             *("network", "cache", "decode", "transform", "collate", "copy", "batch_transform")
         }
         with DataLoader(dataset, 4, num_workers=1, **options) as loader:
             assert {"wait", "batch_transform"} <= ranges_in(loader)
-        assert {"wait", "copy", "decode"} <= ranges_in(GPUPrefetcher(torch.utils.data.DataLoader(dataset, 4), "cpu"))
+        assert {"wait", "copy", "decode"} <= ranges_in(
+            GPUPrefetcher(torch.utils.data.DataLoader(dataset, 4), "cpu")
+        )
 
 
 def test_stats_are_a_dict_of_plain_numbers(s3):
@@ -39,7 +47,9 @@ def test_stats_are_a_dict_of_plain_numbers(s3):
     run(loader)
     stats = loader.stats()
     assert stats.as_dict() == dict(stats) == {**stats} == json.loads(json.dumps(stats.as_dict()))
-    assert stats.as_dict("data/")["data/bytes"] == 160 and set(dict(stats)) - set(dict(loader.dataset.stats())) == {"wait_fraction"}
+    assert stats.as_dict("data/")["data/bytes"] == 160 and set(dict(stats)) - set(
+        dict(loader.dataset.stats())
+    ) == {"wait_fraction"}
 
 
 def test_an_outage_says_what_it_waits_for_and_when_it_is_over(s3, caplog):
@@ -60,14 +70,19 @@ def test_a_stuck_worker_is_named(caplog):
 
     with DataLoader(range(2), num_workers=2, collate_fn=stuck) as loader:
         _, pid = loader
-    assert len(caplog.messages) == 1 and f"waited 30 s for a batch from the worker with the pid {pid}." in caplog.text
+    assert (
+        len(caplog.messages) == 1
+        and f"waited 30 s for a batch from the worker with the pid {pid}." in caplog.text
+    )
 
 
 def test_a_killed_jobs_temporary_files_go_with_the_next(tmp_path):
     program = "from s3stream.stats import Ledger; ledger = Ledger(); print(flush=True); input()"
     variables, pipe = {**os.environ, "TMPDIR": str(tmp_path)}, subprocess.PIPE
     (tmp_path / "s3stream-mine").mkdir()
-    with subprocess.Popen([sys.executable, "-c", program], stdin=pipe, stdout=pipe, env=variables, cwd=ROOT) as job:
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdin=pipe, stdout=pipe, env=variables, cwd=ROOT
+    ) as job:
         job.stdout.readline()
         python(program, env=variables, input="\n")
         assert len(list(tmp_path.iterdir())) == 2

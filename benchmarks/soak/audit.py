@@ -25,10 +25,12 @@ class Gauge(NamedTuple):
     megabytes: float
     threads: int
     files: int
+    shared: float
+    """Megabytes of batches in shared memory."""
 
 
-ALLOWED = {"megabytes": (1.03, 0), "threads": (1, 2), "files": (1.1, 16)}
-"""A factor and a sum. Connections come and go."""
+ALLOWED = {"megabytes": (1.03, 0), "threads": (1, 2), "files": (1.1, 16), "shared": (1.1, 16)}
+"""A factor and a sum. Connections and batches come and go."""
 
 
 def lines_of(journal: Path) -> list[bytes]:
@@ -54,4 +56,8 @@ def early_and_late(gauges: list[Gauge]) -> tuple[Gauge, Gauge]:
 
 def growing(gauges: list[Gauge]) -> list[str]:
     early, late = early_and_late(gauges)
-    return [name for name, (factor, more) in ALLOWED.items() if getattr(late, name) > getattr(early, name) * factor + more]
+    return [
+        name
+        for name, (factor, more) in ALLOWED.items()
+        if getattr(late, name) > getattr(early, name) * factor + more
+    ]

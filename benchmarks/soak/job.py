@@ -1,4 +1,4 @@
-"""A training job with no model. Its journal is its checkpoint: a line for each batch, with the loader's state."""
+"""A job with no model. Its journal is its checkpoint: a line for each batch, with the loader's state."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def train(folder: Path, name: str, epochs: int, batch_size: int, budget: int, ve
             try:
                 return _carry_on(loader, folder / f"{name}.journal", np.load(folder / "digests.npy"), epochs)
             except (S3StreamError, RuntimeError) as error:
-                if "DataLoader worker" not in str(error) or "Caught" in str(error):
+                if name == "steady" or "DataLoader worker" not in str(error) or "Caught" in str(error):
                     raise
                 print(f"Resuming after: {error}", flush=True)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import slow_s3
 from benchmarks.slow_s3 import Latency, Request, Response
 
-FAULT_RATES = {"slowdown": 0.004, "error": 0.004, "reset": 0.004, "cut": 0.004, "hang": 0.0005, "flip": 0.004}
+FAULT_RATES = {"slowdown": 0.004, "error": 0.004, "reset": 0.004, "cut": 0.004, "hang": 0.001, "flip": 0.004}
 
 
 class Weather(slow_s3.Threaded):
@@ -46,13 +46,19 @@ class Weather(slow_s3.Threaded):
 
     def _intercept(self, request: Request) -> Response | None:
         if self._spell:
-            return Response(200, delay=600) if self._spell == "silence" else slow_s3.error(503, "ServiceUnavailable")
+            return (
+                Response(200, delay=600)
+                if self._spell == "silence"
+                else slow_s3.error(503, "ServiceUnavailable")
+            )
         if request.bucket == "_keys":
             key, expiry = self._new_key()
             until = datetime.fromtimestamp(expiry, timezone.utc).isoformat()
             keys = {"AccessKeyId": key, "SecretAccessKey": "soak", "Token": "soak", "Expiration": until}
             return Response(200, json.dumps(keys).encode())
-        if (key := re.search(r"UNTIL(\d+)", request.headers["authorization"])) and int(key[1]) < time.time() * 1000:
+        if (key := re.search(r"UNTIL(\d+)", request.headers["authorization"])) and int(
+            key[1]
+        ) < time.time() * 1000:
             self.counts["expired"] += 1
             return slow_s3.error(400, "ExpiredToken")
         return None

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError
-from s3stream.index import Index, gathering, schema
-from s3stream.index.rows import Rows
+from s3stream.index import Index, gathering
+from s3stream.index.rows import Rows, parts_of
 from s3stream.index.selection import IMAGE_EXTENSIONS, Selection
 from s3stream.index.templates import part_of
 from s3stream.machine import usable_cores
@@ -48,7 +48,7 @@ class Findings:
 
 def compare(index: Index, access: Access, on_page: Callable[[int], object]) -> Findings:
     """An archived or emptied object counts as missing. New ones are those of a kind that the index has."""
-    findings, parts = Findings(np.ones(len(index), bool)), _parts(index)
+    findings, parts = Findings(np.ones(len(index), bool)), parts_of(index).values()
     partners = []
     for source in dict.fromkeys(source for rows in parts for source in rows.sources):
         listed = gathering.gather(gathering.listing(access), source, Selection("*", None), on_page).objects
@@ -75,7 +75,7 @@ def decode_all(index: Index, access: Access, findings: Findings, on_done: Callab
     """Of the rows that are sound so far. Files without an image's extension are passed over."""
     from s3stream.images import ImageDecoder  # Here, since it imports torch.
 
-    for number, rows in enumerate(_parts(index)):
+    for number, rows in enumerate(parts_of(index).values()):
         decoder = ImageDecoder(None if number else "RGB")
         is_image = pc.is_in(_extensions(rows.keys), _IMAGES).to_numpy(zero_copy_only=False)
         findings.not_images += int((findings.is_sound & ~is_image).sum())
@@ -122,10 +122,6 @@ def _decode(
 
 def _urls(source: str, keys: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(pa.scalar(source, keys.type), keys, pa.scalar("", keys.type))
-
-
-def _parts(index: Index) -> list[Rows]:
-    return [Rows(index, pair) for pair in ["", *schema.pairs_in(index.table.column_names)]]
 
 
 def _is_changed(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from s3stream.index import Index, schema
-from s3stream.index.rows import Rows
+from s3stream.index.rows import Rows, parts_of
 from s3stream.store import scheme_of
 
 DOLLARS_PER_GET = 0.0004 / 1000
@@ -17,7 +17,7 @@ PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 def figures_of(index: Index) -> dict[str, Any]:
     table = index.table
-    parts = {pair: Rows(index, pair) for pair in ["", *schema.pairs_in(table.column_names)]}
+    parts, classes = parts_of(index), index.classes
     if is_multi_label := schema.has_several_labels(table.schema):
         sets = schema.whole(table["labels"])
         labels, unlabelled = (
@@ -27,14 +27,14 @@ def figures_of(index: Index) -> dict[str, Any]:
     else:
         labels = parts[""].labels[parts[""].labels != schema.UNLABELLED]
         unlabelled = len(index) - len(labels)
-    counts = np.bincount(labels, minlength=len(index.classes)).tolist()
+    counts = np.bincount(labels, minlength=len(classes)).tolist()
     ours = {*schema.our_columns(table.column_names), *(schema.SEVERAL_LABELS if is_multi_label else ())}
     gets = sum(map(_rows_in_s3, parts.values()))
     return {
         "rows": len(index),
         **_objects(parts[""]),
         "multi_label": is_multi_label,
-        "classes": [{"name": name, "rows": count} for name, count in zip(index.classes, counts, strict=True)],
+        "classes": [{"name": name, "rows": count} for name, count in zip(classes, counts, strict=True)],
         "unlabelled": int(unlabelled),
         "pairs": {pair: _objects(rows) for pair, rows in parts.items() if pair},
         "columns": [name for name in table.column_names if name not in ours],

@@ -4,6 +4,6 @@ from s3stream.cache.dataset_cache import DatasetCache, resolve
 from s3stream.cache.entry import Pieces
 from s3stream.cache.options import Cache
 from s3stream.cache.plan import PixelForm, Slot
-from s3stream.cache.session import Hit, Session
+from s3stream.cache.session import Session
 
-__all__ = ["Cache", "DatasetCache", "Hit", "Pieces", "PixelForm", "Session", "Slot", "resolve"]
+__all__ = ["Cache", "DatasetCache", "Pieces", "PixelForm", "Session", "Slot", "resolve"]

@@ -103,9 +103,9 @@ def resolve(cache: object) -> Cache | None:
         return None
     upkeep.free_unused_ram()
     if cache is True:
-        home = folder(None)
-        cache = Cache(ram=safe_ram(home), disk=0 if room.is_remote(home) else safe_disk(home))
-        why = " There is no disk tier, as that folder is on no local disk." * room.is_remote(home)
+        is_remote = room.is_remote(home := folder(None))
+        cache = Cache(ram=safe_ram(home), disk=0 if is_remote else safe_disk(home))
+        why = " There is no disk tier, as that folder is on no local disk." * is_remote
         log.info("cache=True chose %s.%s", printable(repr(cache)), why)
     elif not isinstance(cache, Cache):
         raise UsageError(f'cache must be True, None or a Cache, such as Cache(ram="16GB"), not {cache!r}.')

@@ -34,10 +34,14 @@ def spare_disk(path: Path) -> int:
 
 def ram_ceiling(held: int, share: float) -> tuple[int, str]:
     """The most that a RAM tier which holds `held` should, with `share` of the free memory; and the limit."""
-    total, _, free = shutil.disk_usage(ram_home())
-    # torch's workers hand over their batches through /dev/shm, and die of a bus error when it is full.
-    for_batches = min(max(2 << 30, total // 4), total * 7 // 8)
+    if SHARED_MEMORY.is_dir():
+        total, _, free = shutil.disk_usage(SHARED_MEMORY)
+        # torch's workers hand over their batches through it, and die of a bus error when it is full.
+        spare = free - min(max(2 << 30, total // 4), total * 7 // 8)
+        place = f"{SHARED_MEMORY} (docker's --shm-size) beside torch's batches"
+    else:
+        spare, place = spare_disk(ram_home()), str(ram_home())
     return min(
-        (max(held + free - for_batches, 0), f"{ram_home()} (docker's --shm-size) beside torch's batches"),
+        (max(held + spare, 0), place),
         (int(share * (held + free_memory())), "the free memory of this machine or container"),
     )

@@ -29,7 +29,7 @@ log = logging.getLogger("s3stream")
 Pack = Callable[[], Pieces | None]
 
 _FLUSH_SECONDS = 30.0
-_SECONDS_TAKEN_FOR_FULL = 1.0
+_SECONDS_AFTER_A_REFUSAL = 1.0
 
 
 class Hit(NamedTuple):
@@ -144,7 +144,7 @@ class Session:
         return [(tier, key) for key in (slot.pixels, slot.data) if key for tier in self._trusted]
 
     def _would_gain(self, tier: Tier, slot: Slot, hit: Hit) -> bool:
-        if time.monotonic() < tier.refused_at + _SECONDS_TAKEN_FOR_FULL:
+        if time.monotonic() < tier.refused_at + _SECONDS_AFTER_A_REFUSAL:
             return False
         if not hit.is_pixels and self._plan.room_for_pixels(slot.size, tier.outlook) > self._smallest_pixels:
             return True

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from s3stream.cache import entry, policy, roster
-from s3stream.cache.folder import Books, Folder
+from s3stream.cache.folder import PATIENCE_SECONDS, Books, Folder
 from s3stream.cache.roster import SHARDS
 
 log = logging.getLogger("s3stream")
@@ -107,7 +107,7 @@ def free_unused_ram(own: Folder | None = None) -> None:
             log.debug("Could not free a RAM tier", exc_info=True)
 
 
-def _remove_if_unused(folder: Folder, patience: float = 10) -> None:
+def _remove_if_unused(folder: Folder, patience: float = PATIENCE_SECONDS) -> None:
     with folder.locked(patience) as books:
         books.call_the_roll(now=True)
         if books.leases:

@@ -66,9 +66,9 @@ class Writer:
             if not self._lagging and any(offer.replaces for offer in self._queued.values()):
                 self._lagging = not self._wait(lambda: not self._queued, _SETTLE_SECONDS)
 
-    def flush(self, seconds: float) -> bool:
+    def flush(self, seconds: float) -> None:
         with self._changed:
-            return self._wait(lambda: not self._queued, seconds)
+            self._wait(lambda: not self._queued, seconds)
 
     def close(self, seconds: float) -> None:
         """Write what is queued, and end the thread."""

@@ -15,7 +15,8 @@ from s3stream.errors import S3StreamError
 
 
 @click.group(
-    commands=[index, info, check, doctor, cache, demo], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[index, info, check, doctor, cache, demo],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="s3stream")
 def _commands() -> None:

@@ -12,7 +12,6 @@ from s3stream.audit.figures import DOLLARS_PER_GET
 from s3stream.cache.options import folder, in_words
 from s3stream.cli.display import aligned, in_dollars
 from s3stream.cli.s3_flags import s3_flags
-from s3stream.doctor import rates
 from s3stream.doctor.checkup import Checkup, Findings, failed_step
 from s3stream.doctor.figures import Figures
 from s3stream.doctor.settings import as_code
@@ -21,12 +20,23 @@ from s3stream.errors import S3StreamError, printable
 from s3stream.index.build import open_index
 from s3stream.store import Access, S3Options
 
-_STAGES = {"network": "the network", "decode": "decoding", "disk": "the cache's disk", "copy": "the copy to the GPU"}
+_STAGES = {
+    "network": "the network",
+    "decode": "decoding",
+    "disk": "the cache's disk",
+    "copy": "the copy to the GPU",
+}
 
 
 @click.command()
 @click.argument("index")
-@click.option("--batch-size", type=click.IntRange(1, 1 << 16), default=64, metavar="N", help="Of each GPU. 64 by default.")
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1, 1 << 16),
+    default=64,
+    metavar="N",
+    help="Of each GPU. 64 by default.",
+)
 @click.option(
     "--crop",
     type=click.IntRange(1, 8192),
@@ -36,7 +46,9 @@ _STAGES = {"network": "the network", "decode": "decoding", "disk": "the cache's 
 @click.option("--dir", "home", metavar="DIR", help="For the disk cache. By default, the user's cache folder.")
 @click.option("--json", "as_json", is_flag=True, help="Print the same for programs.")
 @s3_flags
-def doctor(index: str, batch_size: int, crop: int | None, home: str | None, as_json: bool, s3: S3Options) -> None:
+def doctor(
+    index: str, batch_size: int, crop: int | None, home: str | None, as_json: bool, s3: S3Options
+) -> None:
     """Measure this machine on INDEX's objects, name the limit, and recommend settings.
 
     It takes under a minute, says how many GETs it will make, and only reads from the bucket.
@@ -45,7 +57,8 @@ def doctor(index: str, batch_size: int, crop: int | None, home: str | None, as_j
         cache_dir = folder(home)
         checkup = Checkup(open_index(index, Access(s3)), s3)
         click.echo(
-            f"Measuring for up to a minute, with at most {checkup.most_gets:,} GETs ({in_words(checkup.most_bytes)}).",
+            f"Measuring for up to a minute, with at most {checkup.most_gets:,} GETs "
+            f"({in_words(checkup.most_bytes)}).",
             err=as_json,
         )
         findings = checkup.run(batch_size, crop, cache_dir)
@@ -70,13 +83,13 @@ def _report(findings: Findings, code: str) -> list[str]:
         f"{_STAGES[first.limit]} in the first epoch, and {_STAGES[later.limit]} after that."
     )
     ending = (
-        f"Expect about {_rate(first.expected)} images/s in the first epoch and {_rate(later.expected)} after that, "
-        "for the whole machine and before the model takes its share of the cores."
+        f"Expect about {_rate(first.expected)} images/s in the first epoch and {_rate(later.expected)} after "
+        f"that, from {findings.settings.workers} workers, before the model takes its share of the cores."
     )
     if first.requests:
         ending += (
-            f" The first epoch makes {first.requests:,} GETs ({in_dollars(first.requests * DOLLARS_PER_GET)} on AWS), "
-            f"and each later one {later.requests:,}."
+            f" The first epoch makes {first.requests:,} GETs ({in_dollars(first.requests * DOLLARS_PER_GET)} "
+            f"on AWS), and each later one {later.requests:,}."
         )
     return [
         *("", "Measured", *_measured(findings.figures)),
@@ -90,7 +103,9 @@ def _measured(figures: Figures) -> list[str]:
     data, network, images, host = figures.data, figures.network, figures.decoding, figures.host
     usual = f", usually {images.width}x{images.height}" if images else ""
     topics = {
-        "data": [f"{data.rows:,} objects, {in_words(data.bytes)}; {in_words(int(data.mean_bytes))} each{usual}"],
+        "data": [
+            f"{data.rows:,} objects, {in_words(data.bytes)}; {in_words(int(data.mean_bytes))} each{usual}"
+        ],
         "first byte": [", ".join(f"{name} {_ms(seconds)}" for name, seconds in network.first_byte.items())],
         "one process": [
             f"{level.concurrency:3} in flight: {_rate(level.objects_per_second):>6} objects/s, "
@@ -98,29 +113,40 @@ def _measured(figures: Figures) -> list[str]:
             for level in network.levels
         ],
         "region": [
-            f"the bucket's is {network.bucket_region}, this machine's {network.own_region or 'unknown (it is no EC2 instance)'}"
+            f"the bucket's is {network.bucket_region}, this machine's {network.own_region or 'unknown'}"
             if network.bucket_region
             else "the store tells none"
         ],
         "one core": [
-            f"{_ms(images.pillow)} an image with Pillow, to a {images.crop} px crop; {_ms(images.fused)} with our crop",
-            f"{_ms(images.shrunk)} with short_side={images.short_side}; {_ms(images.from_pixels)} from cached pixels",
+            f"{_ms(images.pillow)} an image with Pillow, to a {images.crop} px crop; {_ms(images.fused)} "
+            "with our crop",
+            f"{_ms(images.shrunk)} with short_side={images.short_side}; {_ms(images.from_pixels)} from "
+            "cached pixels",
         ]
         if images
         else [],
-        "Pillow": [f"{host.pillow}, {'' if host.is_simd else 'not '}SIMD, with{'' if host.has_turbo else 'out'} libjpeg-turbo"],
+        "Pillow": [
+            f"{host.pillow}, {'' if host.is_simd else 'not '}SIMD, with{'' if host.has_turbo else 'out'} "
+            "libjpeg-turbo"
+        ],
         "cores": [f"{host.cores} usable"],
         "memory": [
             f"{in_words(host.free_memory)} free; "
-            + ("there is no /dev/shm" if host.free_shm is None else f"/dev/shm has {in_words(host.free_shm)} free")
+            + (
+                "there is no /dev/shm"
+                if host.free_shm is None
+                else f"/dev/shm has {in_words(host.free_shm)} free"
+            )
         ],
         "cache disk": [
-            f"writes {in_words(int(host.disk.write_speed))}/s, reads {in_words(int(host.disk.read_speed))}/s ({host.cache_dir})"
+            f"writes {in_words(int(host.disk.write_speed))}/s, reads {in_words(int(host.disk.read_speed))}/s "
+            f"({host.cache_dir})"
             if host.disk
             else "none"
         ],
         "GPU": [
-            f"{host.gpu.name}: {in_words(int(host.gpu.pageable_speed))}/s, pinned {in_words(int(host.gpu.pinned_speed))}/s"
+            f"{host.gpu.name}: {in_words(int(host.gpu.pageable_speed))}/s, pinned "
+            f"{in_words(int(host.gpu.pinned_speed))}/s"
             if host.gpu
             else "none"
         ],
@@ -130,19 +156,26 @@ def _measured(figures: Figures) -> list[str]:
 
 def _stages(verdict: Verdict) -> list[str]:
     ways = verdict.drop_in, verdict.first_epoch, verdict.later_epochs
-    lines = [f"{'Images/s that each allows':27}{'as a drop-in':>14}{'tuned, epoch 1':>17}{'tuned, later':>17}"]
+    lines = [
+        f"{'Images/s that each allows':27}{'as a drop-in':>14}{'tuned, epoch 1':>17}{'tuned, later':>17}"
+    ]
     for stage, name in _STAGES.items():
         if any(stage in way.stages for way in ways):
-            cells = ["* " * (stage == way.limit) + _rate(way.stages[stage]) if stage in way.stages else "-" for way in ways]
+            cells = [
+                "* " * (stage == way.limit) + _rate(way.stages[stage]) if stage in way.stages else "-"
+                for way in ways
+            ]
             lines.append(f"  {name.removeprefix('the '):22}" + "".join(f"{cell:>17}" for cell in cells))
     return lines
 
 
 def _because(findings: Findings) -> str:
     figures, limit = findings.figures, findings.verdict.drop_in.limit
-    if limit == "network" and rates.is_link_full(figures):
-        most = max(level.objects_per_second for level in figures.network.levels) * figures.data.mean_bytes
-        return f": it carries no more than {in_words(int(most))}/s"
+    if (
+        limit == "network"
+        and (most := findings.verdict.drop_in.stages[limit]) == findings.verdict.first_epoch.stages[limit]
+    ):
+        return f": it carries no more than {in_words(int(most * figures.data.mean_bytes))}/s"
     if limit == "network":
         return f": a batch waits {_ms(figures.network.slowest_get)} for its slowest GET"
     if limit == "decode" and (images := figures.decoding):
@@ -151,7 +184,14 @@ def _because(findings: Findings) -> str:
 
 
 def _wrapped(text: str, bullet: str = "") -> list[str]:
-    return textwrap.wrap(text, 100, initial_indent=bullet, subsequent_indent=" " * len(bullet), break_on_hyphens=False, break_long_words=False)
+    return textwrap.wrap(
+        text,
+        100,
+        initial_indent=bullet,
+        subsequent_indent=" " * len(bullet),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
 
 
 def _rate(rate: float) -> str:

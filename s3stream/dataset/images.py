@@ -129,6 +129,7 @@ class S3ImageDataset(Batched):
 
     @property
     def index(self) -> Index:
+        """The rows that it reads."""
         return self._index
 
     @property
@@ -138,10 +139,12 @@ class S3ImageDataset(Batched):
 
     @cached_property
     def classes(self) -> list[str]:
+        """Names by label."""
         return self._index.classes
 
     @cached_property
     def class_to_idx(self) -> dict[str, int]:
+        """Labels by name."""
         return {name: label for label, name in enumerate(self.classes)}
 
     @property

@@ -78,7 +78,7 @@ def _compare(dataset: S3ImageDataset, say: Say) -> None:
 
 
 def _cache(dataset: S3ImageDataset, say: Say) -> None:
-    say('5. With short_side=64 and cache=Cache(disk="100MB"):')
+    say('5. With short_side=64 and cache=Cache(disk="100MB", store="pixels"):')
     for name in ("first epoch", "second epoch"):
         requests, started = dataset.stats().requests, time.monotonic()
         rate = sum(len(labels) for _, labels in DataLoader(dataset, batch_size=64)) / (

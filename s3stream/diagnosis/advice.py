@@ -10,7 +10,7 @@ from s3stream.diagnosis.report import CAUSES, Diagnosis
 
 _WORK = ("network", "cache", "decode", "transform", "collate")
 _MODEL_ADVICE = (
-    "Nothing in the loader would gain much. Make the step quicker: mixed precision, channels_last, "
+    "The loop hardly waits for data. Make the step quicker: mixed precision, channels_last, "
     "torch.compile or a larger batch."
 )
 
@@ -45,6 +45,8 @@ class Setup(NamedTuple):
     room_for_bytes: float = 1
     room_for_pixels: float = 1
     """The share of the dataset that a cache could hold."""
+    short_side: int = 256
+    """That suits the batch's images. 0 where it has none of one size."""
 
 
 def conclude(timings: Timings, setup: Setup) -> Diagnosis:
@@ -62,12 +64,14 @@ def conclude(timings: Timings, setup: Setup) -> Diagnosis:
     limit = "model" if timings.alone and is_fed else max(shares, key=shares.__getitem__)
     gains = {} if limit == "model" else _gains(shares, setup, seconds / free if free else math.inf)
     otherwise = "No setting would gain much. It takes more cores, or a nearer or quicker store."
+    if limit == "model":
+        otherwise = _MODEL_ADVICE + " Or leave it more of the cores." * (shares["contention"] > 0.15)
     return Diagnosis(
         limit=limit,
         samples_per_second=1 / seconds,
         speedup=seconds / free if free else None,
         waiting=shares,
-        advice=next(iter(gains), _MODEL_ADVICE if limit == "model" else otherwise),
+        advice=next(iter(gains), otherwise),
         changes=gains,
         share_cached=timings.share_cached,
     )
@@ -89,7 +93,10 @@ def _gains(shares: dict[str, float], setup: Setup, most: float) -> dict[str, flo
 def _changes(setup: Setup) -> Iterator[tuple[str, dict[str, float]]]:
     """Each with the share of each cause that it takes away. The shares are rough, from the benchmarks."""
     if setup.workers < setup.cores:
-        yield f"Use more workers: num_workers={setup.cores}.", dict.fromkeys(_WORK, 1 - max(setup.workers, 0.9) / setup.cores)
+        yield (
+            f"Use more workers: num_workers={setup.cores}.",
+            dict.fromkeys(_WORK, 1 - max(setup.workers, 0.9) / setup.cores),
+        )
     if setup.workers > setup.cores:
         yield f"Leave the step some cores: num_workers={setup.cores}.", {"contention": 0.5}
     if not setup.is_persistent and setup.workers:
@@ -101,28 +108,48 @@ def _changes(setup: Setup) -> Iterator[tuple[str, dict[str, float]]]:
     if setup.has_own_collate:
         yield "Make collate_fn quicker, or move its work to the device.", {"collate": 0.8}
     if setup.sends_floats:
-        yield "Send uint8, a quarter of the bytes, and run s3stream's Normalize on the device.", {"copy": 0.75, "collate": 0.6, "transform": 0.15}
+        yield (
+            "Send uint8, a quarter of the bytes, and run s3stream's Normalize on the device.",
+            {"copy": 0.75, "collate": 0.6, "transform": 0.15},
+        )
     if setup.has_gpu and not setup.is_prefetched:
-        yield 'Copy while the model works: s3stream.DataLoader(..., device="cuda"), or GPUPrefetcher.', {"copy": 0.9}
+        yield (
+            'Copy while the model works: s3stream.DataLoader(..., device="cuda"), or GPUPrefetcher.',
+            {"copy": 0.9},
+        )
 
 
 def _for_the_network(setup: Setup) -> Iterator[tuple[str, dict[str, float]]]:
     if not setup.is_our_dataset:
-        yield "Fetch each batch's files at once: use S3ImageDataset, which also reads folders and mounts.", {"network": 0.9}
+        yield (
+            "Fetch each batch's files at once: use S3ImageDataset, which also reads folders and mounts.",
+            {"network": 0.9},
+        )
         return
     if not setup.is_our_loader:
         yield "Fetch ahead of each batch: use s3stream.DataLoader in place of torch's.", {"network": 0.9}
     elif setup.is_serial:
-        yield "Your wrapper reads one item at a time. Give it a prefetch(rows) that calls the dataset's.", {"network": 0.9}
+        yield (
+            "Your wrapper reads one item at a time. Give it a prefetch(rows) that calls the dataset's.",
+            {"network": 0.9},
+        )
     else:
-        yield "Raise S3Options(concurrency=...), or train nearer to the bucket. `s3stream doctor` tells which.", {"network": 0.6}
+        yield (
+            "Raise S3Options(concurrency=...), or train nearer to the bucket. `s3stream doctor` tells which.",
+            {"network": 0.6},
+        )
     if not setup.has_cache:
-        yield "Cache the objects, for the epochs after the first: cache=True.", {"network": setup.room_for_bytes}
+        yield (
+            "Cache the objects, for the epochs after the first: cache=True.",
+            {"network": setup.room_for_bytes},
+        )
 
 
 def _for_the_cores(setup: Setup) -> Iterator[tuple[str, dict[str, float]]]:
     if not setup.has_pixel_cache and not setup.decodes_on_gpu:
-        how = 'preprocess_key="..." and cache=True' if setup.has_decoder else "short_side=256 and cache=True"
+        how = 'Cache(store="pixels", ...)' + " and a preprocess_key" * setup.has_decoder
+        if setup.short_side and not setup.has_decoder:
+            how = f"cache=True and short_side={setup.short_side}, so that crops are cut from a shrunk image"
         room, where = setup.room_for_pixels, "" if setup.is_our_dataset else "S3ImageDataset with "
         yield (
             f"Cache the decoded images, for the epochs after the first: {where}{how}.",

@@ -32,7 +32,7 @@ class Diagnosis:
     """The share of the loop's time that is lost to each cause: network, cache, decode, transform, collate,
     copy, startup and contention."""
     advice: str
-    """The change that would gain most."""
+    """The change that would gain most. Its words, like those of `changes`, are for people and may change."""
     changes: dict[str, float]
     """Up to three, the best first, each with a rough estimate of its speed-up."""
     share_cached: float
@@ -42,7 +42,10 @@ class Diagnosis:
         lines = textwrap.wrap(self._summary(), _WIDTH)
         if causes := self._causes():
             lines += ["", "Where the loop's time is lost:"]
-            lines += [f"  {name:11}{share:4.0%} {'#' * round(share * _BAR):{_BAR}} {CAUSES[name]}" for name, share in causes]
+            lines += [
+                f"  {name:11}{share:4.0%} {'#' * round(share * _BAR):{_BAR}} {CAUSES[name]}"
+                for name, share in causes
+            ]
         lines += ["", "What to change:"]
         for change in self._changes():
             lines += textwrap.wrap(change, _WIDTH, initial_indent="  - ", subsequent_indent="    ")
@@ -50,8 +53,9 @@ class Diagnosis:
 
     def _repr_html_(self) -> str:
         rows = "".join(
-            f'<tr><th style="text-align:left">{name}</th><td>{share:.0%}</td><td><meter value="{share:.2f}"></meter></td>'
-            f'<td style="text-align:left">{html.escape(CAUSES[name])}</td></tr>'
+            f'<tr><th style="text-align:left">{name}</th><td>{share:.0%}</td><td><meter '
+            f'value="{share:.2f}"></meter></td><td '
+            f'style="text-align:left">{html.escape(CAUSES[name])}</td></tr>'
             for name, share in self._causes()
         )
         table = rows and f"<p>Where the loop's time is lost:</p><table>{rows}</table>"
@@ -61,17 +65,20 @@ class Diagnosis:
     def _summary(self) -> str:
         rate = self.samples_per_second
         if self.speedup is None:
-            text = f"The loader gives {rate:,.0f} samples/s with no step. Pass one to learn whether that is enough."
+            text = f"The loader gives {rate:,.0f} samples/s with no step. Pass one to see if that will do."
         else:
             text = (
-                f"Training runs at {rate:,.0f} samples/s. With free data it would run at {rate * self.speedup:,.0f}: "
-                f"{self.speedup:.1f} times as fast."
+                f"Training runs at {rate:,.0f} samples/s. With free data it would run at "
+                f"{rate * self.speedup:,.0f}: {self.speedup:.1f} times as fast."
             )
         cached = f" {self.share_cached:.0%} of the objects came from the cache." * (self.share_cached > 0)
         return f"The limit is: {self.limit}. {text}{cached}"
 
     def _causes(self) -> list[tuple[str, float]]:
-        return sorted(((name, share) for name, share in self.waiting.items() if share >= 0.005), key=lambda each: -each[1])
+        return sorted(
+            ((name, share) for name, share in self.waiting.items() if share >= 0.005),
+            key=lambda each: -each[1],
+        )
 
     def _changes(self) -> list[str]:
         return [f"{change} (Roughly {gain:.1f}x.)" for change, gain in self.changes.items()] or [self.advice]

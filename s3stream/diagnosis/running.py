@@ -51,47 +51,70 @@ def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = Non
     prefetcher = loader if isinstance(loader, GPUPrefetcher) else None
     inner: Any = prefetcher._iterable if prefetcher is not None else loader
     epochs, tally = twins.epochs_of(inner), Tally()
-    hits_before, device = _hits(inner.dataset), getattr(inner, "device", None)
-    with generators.borrowed(device) as seed:
-        seed(secrets.randbits(63))  # Other rows than last time, which the cache would hold.
+    hits_before = _hits(inner.dataset)
+    with contextlib.ExitStack() as lent:
+        for device in (
+            *_gpus_in_use(),
+            getattr(inner, "device", None) or getattr(prefetcher, "_device", None),
+        ):
+            lent.enter_context(generators.borrowed(device))(
+                secrets.randbits(63)
+            )  # Other rows than last time.
         with contextlib.ExitStack() as stack:
             stream: Any = stack.enter_context(contextlib.closing(tally.watch(epochs)))
             if prefetcher is not None:
                 stream = iter(GPUPrefetcher(stream, prefetcher._device, prefetcher._transform))
                 stack.callback(stream.close)
             first = next(stream)
-            first_samples = tally.samples // (1 if prefetcher is None else 2)
-            _warm_up(stream, first, step, tally, inner)
+            repeat = None if step is None else _repeating(step, first)
+            _drain(stream, tally, inner)
             seconds, fetching = _together(stream, step, tally, max(inner.num_workers, 1), batches)
-        alone = None if step is None else _alone(step, first, batches) / first_samples
+        alone = None if repeat is None else _alone(repeat, batches) / tally.first_samples
     hits, fetched = (after - before for before, after in zip(hits_before, _hits(inner.dataset), strict=True))
     timings = Timings(
         seconds=seconds / tally.samples,
-        waits={cause: waited / tally.samples for cause, waited in _waits(tally, fetching).items()},
+        waits={cause: waited / tally.samples for cause, waited in _waits(tally, fetching, inner).items()},
         alone=alone,
-        copy_in_step=_copy_seconds(first) / first_samples if step is not None else 0,
+        copy_in_step=_copy_seconds(first) / tally.first_samples if step is not None else 0,
         share_cached=hits / max(hits + fetched, 1),
     )
     return conclude(timings, setup_of(inner, first, is_prefetched=prefetcher is not None))
 
 
-def _warm_up(stream: Iterator[Any], batch: Any, step: Step | None, tally: Tally, loader: Any) -> None:
-    """The first steps compile and tune. The batches that pile up meanwhile would hide a slow loader."""
-    for _ in range(2 * (step is not None)):
-        _call(step, batch)
+def _repeating(step: Step, batch: Any) -> Callable[[], object]:
+    """The step on one batch. It is run twice now, as the first steps compile and tune."""
+    step(map_tensors(torch.clone, batch))
+    given = tensors_in(probe := map_tensors(torch.clone, batch))
+    step(probe)
     _finish()
+    is_kept = all(
+        each.layout != torch.strided or each.equal(was)
+        for each, was in zip(given, tensors_in(batch), strict=True)
+    )
+    # In new containers, as a step may take things out. In new tensors too, if it writes to them.
+    return lambda: step(map_tensors((lambda tensor: tensor) if is_kept else torch.clone, batch))
+
+
+def _drain(stream: Iterator[Any], tally: Tally, loader: Any) -> None:
+    """The batches that have piled up would hide a slow loader."""
     for number in range(((loader.prefetch_factor or 0) + 1) * loader.num_workers + 4):
         next(stream)
         if tally.had_to_wait and number >= loader.num_workers:
             break
 
 
-def _together(stream: Iterator[Any], step: Step | None, tally: Tally, workers: int, batches: int | None) -> tuple[float, Stopwatch]:
+def _together(
+    stream: Iterator[Any], step: Step | None, tally: Tally, workers: int, batches: int | None
+) -> tuple[float, Stopwatch]:
     """The seconds in all, and those in the loader. Workers deliver in bursts, so it times whole rounds."""
     batch, fetching, count = next(stream), Stopwatch("wait"), 0
     tally.reset()
     started = time.perf_counter()
-    while count < batches if batches else count % workers or not _is_enough(count, started, _SECONDS, 2 * workers):
+    while (
+        count < batches
+        if batches
+        else count % workers or not _is_enough(count, started, _SECONDS, 2 * workers)
+    ):
         if step is not None:
             step(batch)
         with fetching:
@@ -101,52 +124,57 @@ def _together(stream: Iterator[Any], step: Step | None, tally: Tally, workers: i
     return time.perf_counter() - started, fetching
 
 
-def _alone(step: Step, batch: Any, batches: int | None) -> float:
-    _call(step, batch)
+def _alone(repeat: Callable[[], object], batches: int | None) -> float:
+    repeat()
     _finish()
     started, count = time.perf_counter(), 0
     while count < max(batches // 3, 1) if batches else not _is_enough(count, started, _SECONDS_ALONE):
-        _call(step, batch)
+        repeat()
         count += 1
     _finish()
     return (time.perf_counter() - started) / count
 
 
 def _is_enough(count: int, started: float, seconds: float, fewest: int = 0) -> bool:
-    return count >= max(fewest, _FEWEST_BATCHES) and (count >= _MOST_BATCHES or time.perf_counter() > started + seconds)
+    return count >= max(fewest, _FEWEST_BATCHES) and (
+        count >= _MOST_BATCHES or time.perf_counter() > started + seconds
+    )
 
 
-def _call(step: Step | None, batch: Any) -> None:
-    if step is not None:
-        step(map_tensors(lambda tensor: tensor, batch))  # In new containers, as a step may take things out.
-
-
-def _waits(tally: Tally, fetching: Stopwatch) -> dict[str, float]:
+def _waits(tally: Tally, fetching: Stopwatch, loader: Any) -> dict[str, float]:
     waits = tally.seconds.copy()
     waits["transform"] += fetching.seconds["batch_transform"]
-    waits["copy"] = max(sum(fetching.seconds.values()) - sum(waits.values()), 0)
+    on_the_way = "decode" if getattr(loader, "_is_on_device", False) else "copy"
+    waits[on_the_way] += max(sum(fetching.seconds.values()) - sum(waits.values()), 0)
     return waits
 
 
 def _copy_seconds(batch: Any) -> float:
     """If a GPU is in use and the batch is not there, the step copies it, which free data would spare it."""
     tensors = [tensor for tensor in tensors_in(batch) if tensor.is_cpu]
-    if not torch.cuda.is_initialized() or not tensors:  # type: ignore[no-untyped-call]
+    if not (gpus := _gpus_in_use()) or not tensors:
         return 0
     for _ in range(3):
         started = time.perf_counter()
         for tensor in tensors:
-            tensor.to("cuda")
+            tensor.to(gpus[0])
         _finish()
     return time.perf_counter() - started
 
 
 def _finish() -> None:
     """A GPU works behind Python's back."""
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()
+    for gpu in _gpus_in_use():
+        torch.cuda.synchronize(gpu)
     if torch.backends.mps.is_available():
         torch.mps.synchronize()
+
+
+def _gpus_in_use() -> list[torch.device]:
+    """Asking starts none of them."""
+    return [
+        torch.device("cuda", n) for n in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(n)
+    ]
 
 
 def _hits(dataset: object) -> tuple[int, int]:

@@ -15,8 +15,6 @@ from s3stream.loading import DataLoader, ranks
 from s3stream.loading.staging import tensors_in
 from s3stream.transforms.crops import fusable
 
-_PIXEL_BYTES = 3 * 256 * 341
-
 
 def setup_of(loader: Any, batch: Any, is_prefetched: bool) -> Setup:
     parts, is_ours = nesting.our_datasets(loader.dataset), isinstance(loader, DataLoader)
@@ -24,6 +22,11 @@ def setup_of(loader: Any, batch: Any, is_prefetched: bool) -> Setup:
     room = safe_ram(folder(None)) + safe_disk(folder(None))
     stored = sum(int(part._rows.sizes.sum()) for part in parts)
     largest = max(tensors_in(batch), key=lambda tensor: tensor.numel(), default=None)
+    short_side = (
+        round(min(largest.shape[-2:]) / 0.875)
+        if largest is not None and largest.ndim == 4 and min(largest.shape[-2:]) > 4
+        else 0
+    )
     is_converted_late = is_ours and loader.batch_transform is not None
     return Setup(
         workers=loader.num_workers,
@@ -37,10 +40,13 @@ def setup_of(loader: Any, batch: Any, is_prefetched: bool) -> Setup:
         has_decoder=any(part._images.base._decoder for part in parts),
         is_fused=bool(parts) and all((crop := fusable(part.transform)) and not crop.then for part in parts),
         has_own_collate=loader.batch_sampler is not None and loader.collate_fn is not default_collate,
-        sends_floats=largest is not None and largest.is_floating_point() and not (is_converted_late or is_prefetched),
+        sends_floats=largest is not None
+        and largest.is_floating_point()
+        and not (is_converted_late or is_prefetched),
         has_gpu=torch.cuda.is_available(),
         is_prefetched=is_prefetched or (is_ours and loader.device is not None),
         decodes_on_gpu=is_ours and loader.decode != "cpu",
         room_for_bytes=min(room / max(stored, 1), 1),
-        room_for_pixels=min(room / max(len(loader.dataset) * _PIXEL_BYTES, 1), 1),
+        room_for_pixels=min(room / max(len(loader.dataset) * 4 * (short_side or 256) ** 2, 1), 1),
+        short_side=short_side,
     )

@@ -26,7 +26,7 @@ class Timer:
         with _hooks_timed(self._foreign) as hooks, stopwatch:
             blocked = _seconds_blocked()
             yield stopwatch
-            blocked = _seconds_blocked() - blocked - sum(hook.seconds_blocked for hook in hooks)
+            blocked = _seconds_blocked() - blocked - sum(hook.seconds_idle for hook in hooks)
         if self._foreign:  # Outside of its transforms, it waits for I/O or it decodes.
             stopwatch.seconds["network"] = min(max(blocked, 0), stopwatch.seconds["decode"])
             stopwatch.seconds["decode"] -= stopwatch.seconds["network"]
@@ -34,13 +34,13 @@ class Timer:
 
 class _Hook:
     def __init__(self, call: Callable[..., Any]) -> None:
-        self.__wrapped__, self.seconds_blocked = call, 0.0
+        self.__wrapped__, self.seconds_idle = call, 0.0
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         with stage("transform"):
-            before = _seconds_blocked()
+            before = _seconds_idle()
             result = self.__wrapped__(*arguments, **options)
-            self.seconds_blocked += _seconds_blocked() - before
+            self.seconds_idle += _seconds_idle() - before
         return result
 
     def __getattr__(self, name: str) -> Any:
@@ -67,9 +67,14 @@ def _hooks_timed(datasets: list[object]) -> Iterator[list[_Hook]]:
 
 
 def _seconds_blocked() -> float:
-    """A clock that runs while this thread neither works nor, as far as the system tells, queues for a core."""
+    """A clock that runs while this thread neither works nor, where that is known, queues for a core."""
     try:
         queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except OSError:
         queued = 0
-    return time.perf_counter() - time.thread_time() - queued
+    return _seconds_idle() - queued
+
+
+def _seconds_idle() -> float:
+    """Cheap enough to read for each sample."""
+    return time.perf_counter() - time.thread_time()

@@ -32,16 +32,26 @@ def epochs_of(loader: Any) -> Epochs:
     if getattr(type(loader), "__iter__", None) is torch.utils.data.DataLoader.__iter__:
         return _torchs(loader)
     raise UsageError(
-        f"diagnose takes s3stream's or torch's DataLoader, or a GPUPrefetcher round one, not a {type(loader).__name__}"
-        f"{', which iterates in a way of its own' * isinstance(loader, torch.utils.data.DataLoader)}. "
-        "Pass the loader as you made it, before any framework has wrapped it."
+        "diagnose takes s3stream's or torch's DataLoader, or a GPUPrefetcher round one, not a "
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        f"{type(loader).__name__}{', which iterates in a way of its own' * isinstance(loader, torch.utils.data.DataLoader)}. Pass the loader as you made it, before any framework has wrapped it."
     )
 
 
 def _ours(loader: DataLoader) -> Epochs:
     def epoch() -> Generator[Made, None, None]:
         for batch in (loop := iter(twin)):
-            yield Made(batch, loop.stopwatch)
+            yield Made(batch, loop._stopwatch)
 
     with loader._twin(lambda order: _copied(order, loader.dataset), Timer(loader.dataset)) as twin:
         while True:
@@ -115,6 +125,6 @@ def _copied(sampler: T, dataset: object) -> T:
         return copy.deepcopy(sampler, {id(part): part for part in nesting.all_within(dataset)})
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise UsageError(
-            f"diagnose works on a copy of the sampler, so as not to move yours, and cannot make one ({error}). "
-            "Diagnose a loader with shuffle=True in its place."
+            "diagnose works on a copy of the sampler, so as not to move yours, and cannot make one "
+            f"({error}). Diagnose a loader with shuffle=True in its place."
         ) from None

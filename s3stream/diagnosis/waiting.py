@@ -16,7 +16,7 @@ class Tally:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """Until the batch was made. Its way from there is the caller's to time."""
-        self.samples = 0
+        self.samples = self.first_samples = 0
         self.had_to_wait = False
         """For the last batch."""
 
@@ -39,9 +39,12 @@ class Tally:
                         for name, seconds in stopwatch.seconds.items():
                             self.seconds[name] += waited * seconds / making
                         self.samples += stopwatch.samples
+                        self.first_samples = self.first_samples or stopwatch.samples
                         self.had_to_wait, is_first = waited > 0, False
                         yield batch
                         asked = time.time()
                 if is_first:
-                    raise UsageError("The loader gives no batch. Check its dataset, its sampler and drop_last.")
+                    raise UsageError(
+                        "The loader gives no batch. Check its dataset, its sampler and drop_last."
+                    )
                 self.seconds["startup"] += time.time() - asked

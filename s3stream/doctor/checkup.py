@@ -16,11 +16,12 @@ from s3stream.doctor.figures import Data, Figures, Trial
 from s3stream.doctor.settings import Settings, choose
 from s3stream.doctor.verdict import Verdict, judge
 from s3stream.index import Index
+from s3stream.index.addresses import Addresses
 from s3stream.index.rows import Rows
 from s3stream.machine import usable_cores
 from s3stream.store import S3Options
 
-_SECONDS = 50.0
+_SECONDS = 54.0
 """Of the minute. The rest is for starting and for ending the workers."""
 _RETRY_SECONDS = 5.0
 _TRIAL_ROWS, _TRIAL_BYTES = 2500, 10**9
@@ -58,10 +59,18 @@ class Checkup:
     def __init__(self, index: Index, s3: S3Options) -> None:
         if not len(index):
             raise errors.BadIndexError("The index has no rows, so there is nothing to measure. Index again.")
+        self._deadline = time.perf_counter() + _SECONDS
         self._index, self._s3 = index, dataclasses.replace(s3, retry_for=_RETRY_SECONDS)
-        about = figures_of(index)
+        self._rows, about = Rows(index), figures_of(index)
         epoch = about["epoch"]
-        self._data = Data(len(index), about["bytes"], epoch["objects"], epoch["bytes"] - about["bytes"], epoch["s3_requests"])
+        self._data = Data(
+            len(index),
+            about["bytes"],
+            epoch["objects"],
+            epoch["bytes"] - about["bytes"],
+            epoch["s3_requests"],
+            Addresses(self._rows, self._rows.sources).without_etag(),
+        )
         self._gets = network.gets_by_concurrency(self._data.mean_bytes)
         probed = network.FIRST_TRIES + sum(self._gets.values())
         tried = min(usable_cores(), _TRIAL_CORES) * min(_TRIAL_ROWS, _TRIAL_BYTES / self._data.mean_bytes)
@@ -74,16 +83,22 @@ class Checkup:
         self.most_bytes = round(self.most_gets * self._data.mean_bytes)
 
     def run(self, batch_size: int, crop: int | None, cache_dir: Path) -> Findings:
-        deadline = time.perf_counter() + _SECONDS
-        with network.Prober(Rows(self._index), self._probed, self._s3) as prober:
+        with network.Prober(self._rows, self._probed, self._s3) as prober:
             prober.first_contact()
             reached = prober.measure(self._gets, min(batch_size, S3Options.concurrency))
-        from s3stream.doctor import decoding, host, trial  # Only now, as they import torch, which takes seconds.
+        from s3stream.doctor import (
+            decoding,
+            host,
+            trial,
+        )  # Only now, as they import torch, which takes seconds.
 
         figures = Figures(self._data, reached, decoding.measure(prober.bodies, crop), host.measure(cache_dir))
-        settings, tried = choose(figures, batch_size), None
-        deadline -= trial.PATIENCE_SECONDS / 2
-        if time.perf_counter() + trial.COLD_SECONDS / 2 < deadline:
-            guess = judge(figures, settings, None).first_epoch.expected
-            tried = trial.run(self._index.select(self._tried), settings, self._s3, cache_dir, guess, deadline)
-        return Findings(figures, settings, tried, judge(figures, settings, tried))
+        settings = choose(figures, batch_size)
+        guess, seconds = (
+            judge(figures, settings, "").first_epoch.expected,
+            self._deadline - time.perf_counter(),
+        )
+        tried = trial.run(self._index.select(self._tried), settings, self._s3, cache_dir, guess, seconds)
+        return Findings(
+            figures, settings, tried if isinstance(tried, Trial) else None, judge(figures, settings, tried)
+        )

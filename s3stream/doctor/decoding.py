@@ -62,7 +62,9 @@ def _measure(bodies: list[bytes], crop: int | None) -> Decoding | None:
             undecodable += 1
     if undecodable > len(images):
         return None
-    _, _, pillow, fused, shrinking, from_pixels, pixel_bytes = map(fmean, zip(*images[1:] or images, strict=True))
+    _, _, pillow, fused, shrinking, from_pixels, pixel_bytes = map(
+        fmean, zip(*images[1:] or images, strict=True)
+    )
     usual = sorted(images, key=lambda each: each.width * each.height)[len(images) // 2]
     times = pillow, fused, shrinking + from_pixels, from_pixels
     return Decoding(usual.width, usual.height, crop, short_side, *times, pixel_bytes, undecodable)

@@ -14,6 +14,8 @@ class Data:
     partner_bytes: int
     """These two count masks and other partners."""
     s3_requests: int
+    without_etag: int = 0
+    """Such rows are never cached."""
 
     @property
     def mean_bytes(self) -> float:
@@ -74,6 +76,7 @@ class Gpu:
     name: str
     pageable_speed: float
     pinned_speed: float
+    count: int = 1
 
 
 @dataclass(frozen=True)

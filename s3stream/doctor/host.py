@@ -47,7 +47,9 @@ def measure(cache_dir: Path) -> Host:
 def scratch_beside(cache_dir: Path) -> Iterator[Path]:
     """A folder on the cache's disk that goes with the block. The cache's own is neither made nor touched."""
     nearest = next(each for each in (cache_dir, *cache_dir.parents) if each.exists())
-    with tempfile.TemporaryDirectory(prefix=".s3stream-doctor-", dir=nearest, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix=".s3stream-doctor-", dir=nearest, ignore_cleanup_errors=True
+    ) as folder:
         yield Path(folder)
 
 
@@ -68,9 +70,8 @@ def _speeds(folder: Path, threads: ThreadPoolExecutor) -> tuple[float, float]:
     """Of writing and reading files like the cache's, past the system's own cache where it lets us."""
     data, paths = os.urandom(_FILE_BYTES), list[Path]()
 
-    def write(path: Path) -> Path:
-        with open(path, "wb", buffering=0) as file:
-            file.write(data)
+    def sync(path: Path) -> Path:
+        with open(path, "r+b", buffering=0) as file:
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -78,7 +79,9 @@ def _speeds(folder: Path, threads: ThreadPoolExecutor) -> tuple[float, float]:
 
     started = time.perf_counter()
     while len(paths) < _MOST_FILES and time.perf_counter() < started + _DISK_SECONDS:
-        paths += threads.map(write, [folder / str(len(paths) + number) for number in range(_FILES_A_TURN)])
+        turn = [folder / str(len(paths) + number) for number in range(_FILES_A_TURN)]
+        list(threads.map(lambda path: path.write_bytes(data), turn))
+        paths += threads.map(sync, turn)
     written = time.perf_counter()
     size = sum(map(len, threads.map(Path.read_bytes, paths)))
     return size / (written - started), size / (time.perf_counter() - written)
@@ -94,4 +97,4 @@ def _gpu() -> Gpu:
             torch.cuda.synchronize()
         return _COPIES * _COPY_BYTES / (time.perf_counter() - started)
 
-    return Gpu(torch.cuda.get_device_name(), speed(False), speed(True))
+    return Gpu(torch.cuda.get_device_name(), speed(False), speed(True), torch.cuda.device_count())

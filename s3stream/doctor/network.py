@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
 import queue
+import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -13,17 +15,19 @@ from statistics import fmean, median
 
 import botocore.session
 import numpy as np
-from botocore.utils import IMDSRegionProvider
+from botocore.utils import BadIMDSRequestError, IMDSRegionProvider
 
 from s3stream.doctor.figures import Level, Network
-from s3stream.errors import BadSampleError, ChangedObjectError
+from s3stream.errors import BadSampleError, ChangedObjectError, UnreachableError, printable
 from s3stream.index.rows import Rows
+from s3stream.machine import most_connections
 from s3stream.stats import Ledger
 from s3stream.store import Access, S3Options, S3Store, Store, Timed
 
 FIRST_TRIES = 5
 _GETS = {1: 16, 4: 32, 16: 208, 64: 384, 256: 1280}
 _MOST_BYTES_A_LEVEL, _SECONDS_A_LEVEL = 500_000_000, 3.0
+_SECONDS_FOR_THE_FIRST = 20
 _KEPT_BODIES, _KEPT_BYTES = 48, 100_000_000
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -31,7 +35,11 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 def gets_by_concurrency(mean_bytes: float) -> dict[int, int]:
     """Fewer of large objects. A level needs some rounds, as its first and last are not steady."""
     most = int(_MOST_BYTES_A_LEVEL // mean_bytes)
-    return {level: max(min(gets, most), 1) for level, gets in _GETS.items() if level == 1 or 4 * level <= most}
+    return {
+        level: max(min(gets, most), 1)
+        for level, gets in _GETS.items()
+        if level == 1 or level <= min(most / 4, most_connections())
+    }
 
 
 class Prober(contextlib.ExitStack):
@@ -50,7 +58,12 @@ class Prober(contextlib.ExitStack):
         """Raises whatever keeps us from the data."""
         for left in reversed(range(FIRST_TRIES)):
             try:
-                self._first = self._request(row := next(self._order)).result()
+                self._first = self._request(row := next(self._order)).result(_SECONDS_FOR_THE_FIRST)
+            except concurrent.futures.TimeoutError:
+                raise UnreachableError(
+                    f"{printable(self._rows.url(row))}, of {self._rows.size(row):,} bytes, did not arrive in "
+                    f"{_SECONDS_FOR_THE_FIRST} s. Check the network, or train nearer to the bucket."
+                ) from None
             except (BadSampleError, ChangedObjectError):
                 self._stale.add(row)
                 if not left:
@@ -64,7 +77,8 @@ class Prober(contextlib.ExitStack):
         unloaded: list[Timed] = []
         for concurrency, gets in plan.items():
             level, timings = self._run(concurrency, gets)
-            if not timings:
+            if not timings:  # They share a link that is too slow for any to finish.
+                levels += [level] * bool(levels)
                 break
             levels.append(level)
             if not unloaded or _usual(timings) < 1.5 * _usual(unloaded):
@@ -72,7 +86,10 @@ class Prober(contextlib.ExitStack):
             if concurrency >= 16 and level.objects_per_second < 1.2 * levels[-2].objects_per_second:
                 break
         unloaded, levels = unloaded or [self._first], levels or [Level(1, 1 / self._first.whole, 0)]
-        wholes, best = [each.whole for each in unloaded], max(levels, key=lambda each: each.objects_per_second)
+        wholes, best = (
+            [each.whole for each in unloaded],
+            max(levels, key=lambda each: each.objects_per_second),
+        )
         first_bytes = np.percentile([each.first_byte for each in unloaded], list(_PERCENTILES.values()))
         regions = (store.bucket_region for store in self._stores.values() if isinstance(store, S3Store))
         region = next(filter(None, regions), None)
@@ -84,7 +101,7 @@ class Prober(contextlib.ExitStack):
             levels=levels,
             stale=len(self._stale),
             bucket_region=region,
-            own_region=region and IMDSRegionProvider(botocore.session.Session(profile=self._profile)).provide(),
+            own_region=region and _own_region(self._profile),
         )
 
     def _run(self, concurrency: int, gets: int) -> tuple[Level, list[Timed]]:
@@ -128,8 +145,19 @@ class Prober(contextlib.ExitStack):
 
     def _request(self, row: int) -> Future[Timed]:
         if (source := self._rows.source(row)) not in self._stores:
-            self._stores[source] = self.enter_context(contextlib.closing(self._access.store(source, self._ledger)))
+            self._stores[source] = self.enter_context(
+                contextlib.closing(self._access.store(source, self._ledger))
+            )
         return self._stores[source].timed_get(self._rows.ref(row))
+
+
+def _own_region(profile: str | None) -> str | None:
+    """Other clouds answer at the same address, and a Local Zone's name goes on after its region's."""
+    try:
+        zone = IMDSRegionProvider(botocore.session.Session(profile=profile)).provide()
+    except BadIMDSRequestError:
+        return None
+    return match[0] if (match := re.match(r"[a-z]{2,4}(-[a-z]+)+-\d+", zone or "")) else None
 
 
 def _usual(timings: list[Timed]) -> float:

@@ -12,7 +12,7 @@ from s3stream.doctor import rates
 from s3stream.doctor.figures import Figures
 from s3stream.store import S3Options
 
-_MOST_CONCURRENCY = 256  # More would meet the usual limit of 1,024 open files.
+_LONGEST_QUEUE_SECONDS = 5
 _SPARE = 1.2
 """A budget's room for a validation set, and for images that are larger than the sampled ones."""
 _SMALLEST_BUDGET = 10**7
@@ -38,7 +38,7 @@ class Settings:
 
     @property
     def share_cached(self) -> float:
-        return min(self.share_in_ram + self.share_on_disk, 1)
+        return round(self.share_in_ram + self.share_on_disk, 9)
 
 
 def choose(figures: Figures, batch_size: int) -> Settings:
@@ -46,8 +46,10 @@ def choose(figures: Figures, batch_size: int) -> Settings:
     workers, prefetch_factor = _within_shared_memory(figures, batch_size)
     # Shrinking changes what the model sees, so it has to pay well: in decoding, or through cached pixels.
     shrinks = images is not None and images.shrunk * 1.5 < images.fused
-    decoded = rates.decoding(figures, workers, images.shrunk if images and shrinks else images.fused if images else 0)
-    disk_room = host.disk.room - host.disk.held if host.disk else 0
+    decoded = rates.decoding(
+        figures, workers, images.shrunk if images and shrinks else images.fused if images else 0
+    )
+    disk_room = host.disk.room if host.disk else 0
     disk_speed = host.disk.read_speed if host.disk else 0
     keeps_pixels = images is not None and (
         images.pixel_bytes < data.mean_bytes
@@ -59,16 +61,14 @@ def choose(figures: Figures, batch_size: int) -> Settings:
     )
     stored = images.pixel_bytes if images and keeps_pixels else data.mean_bytes
     need = _need(figures, stored)
-    if disk_speed / stored < min(decoded, rates.network(figures, workers, _MOST_CONCURRENCY)) / 2:
+    concurrency = _concurrency(figures, workers, decoded)
+    if disk_speed / stored < min(decoded, rates.network(figures, workers, concurrency)) / 2:
         disk_room = 0  # S3 is much the quicker.
-    ram, disk = _budget(need, host.ram_room), _budget(need, disk_room)
-    in_ram = min(ram / need, 1)
-    wanted = 2 * decoded / max(workers, 1) * figures.network.mean_get
-    concurrency = S3Options.concurrency
-    while concurrency < min(wanted, _MOST_CONCURRENCY) and rates.network(
-        figures, workers, 2 * concurrency
-    ) > rates.network(figures, workers, concurrency):
-        concurrency *= 2
+    cacheable = 1 - data.without_etag / data.rows
+    ram, disk = (_budget(need, room) if cacheable else 0 for room in (host.ram_room, disk_room))
+    in_ram, on_disk = min(ram / need, cacheable), min(disk / need, cacheable)
+    if disk and host.disk:  # A budget is for the whole machine, so a smaller one would evict what is there.
+        disk = max(_budget(need + host.disk.held, disk_room), _rounded(host.disk.held, up=True))
     return Settings(
         batch_size=batch_size,
         workers=workers,
@@ -78,12 +78,11 @@ def choose(figures: Figures, batch_size: int) -> Settings:
         short_side=images.short_side if images and (shrinks or keeps_pixels) else None,
         store="pixels" if keeps_pixels else "bytes",
         ram=ram,
-        # A budget is for the whole machine, so a smaller one would evict what is there.
-        disk=_rounded(disk + host.disk.held, up=True) if disk and host.disk else 0,
+        disk=disk,
         device="cuda" if host.gpu else None,
         stored_bytes=stored,
         share_in_ram=in_ram,
-        share_on_disk=min(disk / need, 1 - in_ram),
+        share_on_disk=min(on_disk, cacheable - in_ram),
     )
 
 
@@ -94,7 +93,10 @@ def as_code(settings: Settings, figures: Figures, index: str, s3: S3Options, cac
     budgets = {name: _spelt(size) for name, size in (("ram", settings.ram), ("disk", settings.disk)) if size}
     dataset = [repr(index)]
     loader = ["train", f"batch_size={settings.batch_size}", "shuffle=True"]
-    lines = [f"from s3stream import {'Cache, ' * bool(budgets)}DataLoader, S3ImageDataset{', S3Options' * bool(options)}"]
+    lines = [
+        f"from s3stream import {'Cache, ' * bool(budgets)}DataLoader, "
+        f"S3ImageDataset{', S3Options' * bool(options)}"
+    ]
     if settings.crop:
         lines.append("from s3stream.transforms import Normalize, RandomResizedCrop")
     lines.append("")
@@ -110,7 +112,22 @@ def as_code(settings: Settings, figures: Figures, index: str, s3: S3Options, cac
     loader += ["prefetch_factor=1"] * (settings.prefetch_factor == 1 and settings.workers > 0)
     loader += [f"device={settings.device!r}"] * bool(settings.device)
     loader += ["batch_transform=Normalize('imagenet')"] * bool(settings.crop)
-    return "\n".join([*lines, f"train = S3ImageDataset({', '.join(dataset)})", f"loader = DataLoader({', '.join(loader)})"])
+    return "\n".join(
+        [*lines, f"train = S3ImageDataset({', '.join(dataset)})", f"loader = DataLoader({', '.join(loader)})"]
+    )
+
+
+def _concurrency(figures: Figures, workers: int, decoded: float) -> int:
+    """Twice what keeps the cores fed, as far as was tried. On a full link, few enough to finish in time."""
+    concurrency, sharing = S3Options.concurrency, max(workers, 1)
+    if rates.is_link_full(figures):
+        most = _LONGEST_QUEUE_SECONDS * rates.network(figures, workers, concurrency) / sharing
+        return min(concurrency, max(math.ceil(most), 2))
+    while concurrency < min(
+        2 * decoded / sharing * figures.network.mean_get, figures.network.levels[-1].concurrency
+    ):
+        concurrency *= 2
+    return concurrency
 
 
 def _within_shared_memory(figures: Figures, batch_size: int) -> tuple[int, int]:
@@ -119,8 +136,10 @@ def _within_shared_memory(figures: Figures, batch_size: int) -> tuple[int, int]:
     if host.free_shm is None:
         return host.workers, 2
     # The loader holds two batches itself, and the training loop one.
-    batches = int(0.8 * host.free_shm / (batch_size * rates.sample_bytes(figures))) - 3
-    return (host.workers, 2) if batches >= 2 * host.workers else (min(max(batches, 0), host.workers), 1)
+    ranks = host.gpu.count if host.gpu else 1
+    batches = int(0.8 * host.free_shm / ranks / (batch_size * rates.sample_bytes(figures))) - 3
+    wanted = min(max(host.cores // ranks, 1), host.workers)
+    return (host.workers, 2) if batches >= 2 * wanted else (min(max(batches, 0), wanted), 1)
 
 
 def _need(figures: Figures, stored: float) -> float:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import logging
 import tempfile
 import time
 import warnings
@@ -26,9 +25,7 @@ from s3stream.loading import DataLoader
 from s3stream.store import S3Options
 from s3stream.transforms import Normalize, RandomResizedCrop
 
-log = logging.getLogger("s3stream")
-
-COLD_SECONDS, WARM_SECONDS, PATIENCE_SECONDS = 8.0, 4.0, 12.0
+_COLD_SECONDS, _WARM_SECONDS = 8.0, 4.0
 _FEWEST_ROUNDS, _SECONDS_A_BATCH = 8, 0.4
 
 
@@ -42,27 +39,47 @@ class _Rows:
         return self.rows
 
 
-def run(index: Index, settings: Settings, s3: S3Options, cache_dir: Path, guess: float, deadline: float) -> Trial | None:
-    """Each of the index's rows is fetched at most once. None where it fails, or the time runs out."""
+def run(
+    index: Index, settings: Settings, s3: S3Options, cache_dir: Path, guess: float, seconds: float
+) -> Trial | str:
+    """Each of the index's rows is fetched at most once. Text says why it failed."""
+    if seconds < _COLD_SECONDS:
+        return "The measurements used up the minute."
+    patience = seconds / 2  # For the workers to start, or for a last batch that never comes.
+    deadline = time.perf_counter() + seconds - patience
     workers = max(settings.workers, 1)
-    batch_size = int(min(settings.batch_size, guess * _SECONDS_A_BATCH / workers, len(index) / _FEWEST_ROUNDS / workers))
+    batch_size = int(
+        min(settings.batch_size, guess * _SECONDS_A_BATCH / workers, len(index) / _FEWEST_ROUNDS / workers)
+    )
     rows = _Rows(iter(range(len(index))))
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", S3StreamWarning)
-            folder = stack.enter_context(scratch_beside(cache_dir if settings.disk else Path(tempfile.gettempdir())))
+            folder = stack.enter_context(
+                scratch_beside(cache_dir if settings.disk else Path(tempfile.gettempdir()))
+            )
             dataset = stack.enter_context(_dataset(index, settings, s3, folder))
-            loader = stack.enter_context(_loader(dataset, settings, max(batch_size, 1), rows))
-            cold, seen, network_share = _rate(loader, COLD_SECONDS, deadline)
+            loader = stack.enter_context(_loader(dataset, settings, max(batch_size, 1), rows, patience))
+            cold, seen, network_share = _rate(loader, _COLD_SECONDS, deadline)
             fitting = min(seen, int(max(settings.ram, settings.disk) / settings.stored_bytes / 2))
-            if not fitting or dataset.bad_keys() or time.perf_counter() + 1 > deadline:
+            if not _are_cached(dataset, fitting) or time.perf_counter() + 1 > deadline:
                 return Trial(cold, None, network_share)
             rows.rows = itertools.cycle(range(fitting))
-            return Trial(cold, _rate(loader, WARM_SECONDS, deadline)[0], network_share)
-    except (S3StreamError, RuntimeError, OSError):  # torch's time-out is a RuntimeError.
-        log.debug("The doctor's trial failed", exc_info=True)
-        return None
+            return Trial(cold, _rate(loader, _WARM_SECONDS, deadline)[0], network_share)
+    except (S3StreamError, RuntimeError, OSError) as error:  # torch's time-out is a RuntimeError.
+        last_line = str(error).strip().rpartition("\n")[2]
+        return f"Their trial failed: {last_line[:400].rstrip('.')}."
+
+
+def _are_cached(dataset: S3ImageDataset, rows: int) -> bool:
+    """Or going round them would make GETs without bound."""
+    cache, until = dataset._images.open_cache(), time.perf_counter() + 1
+    while cache and rows and time.perf_counter() < until:  # The workers may still be writing.
+        if all((slot := cache.slot(row)) and cache.is_warm(slot) for row in range(rows)):
+            return True
+        time.sleep(0.1)
+    return False
 
 
 def _dataset(index: Index, settings: Settings, s3: S3Options, folder: Path) -> S3ImageDataset:
@@ -72,15 +89,19 @@ def _dataset(index: Index, settings: Settings, s3: S3Options, folder: Path) -> S
         RandomResizedCrop(settings.crop, flip=True) if settings.crop else None,
         decoder=None if settings.crop else bytes,
         short_side=settings.short_side,
-        cache=Cache(ram=settings.ram, disk=settings.disk, dir=folder, store=settings.store) if has_cache else None,
+        cache=Cache(ram=settings.ram, disk=settings.disk, dir=folder, store=settings.store)
+        if has_cache
+        else None,
         on_error="replace",
         max_bad=0.1,
         s3=dataclasses.replace(s3, concurrency=settings.concurrency),
     )
 
 
-def _loader(dataset: S3ImageDataset, settings: Settings, batch_size: int, rows: _Rows) -> DataLoader:
-    make = partial(DataLoader, prefetch_factor=settings.prefetch_factor, timeout=PATIENCE_SECONDS)
+def _loader(
+    dataset: S3ImageDataset, settings: Settings, batch_size: int, rows: _Rows, patience: float
+) -> DataLoader:
+    make = partial(DataLoader, prefetch_factor=settings.prefetch_factor, timeout=patience)
     loader = (make if settings.workers else DataLoader)(
         dataset,
         batch_size,
@@ -102,9 +123,11 @@ def _rate(loader: DataLoader, seconds: float, deadline: float) -> tuple[float, i
         arrivals.append((now := time.perf_counter(), seen))
         if now > min(arrivals[1][0] + seconds, deadline):
             break
-        if loop.stopwatch and len(arrivals) > 2 * loader.num_workers:
-            spent.update(loop.stopwatch.seconds)
+        if loop._stopwatch and len(arrivals) > 2 * loader.num_workers:
+            spent.update(loop._stopwatch.seconds)
     # Workers deliver in bursts, so whole rounds are timed. The first quarter of them is the start.
     rounds = arrivals[:: max(loader.num_workers, 1)]
-    (began, before), (ended, after) = (rounds[len(rounds) // 4], rounds[-1]) if len(rounds) > 1 else (arrivals[0], arrivals[-1])
+    (began, before), (ended, after) = (
+        (rounds[len(rounds) // 4], rounds[-1]) if len(rounds) > 1 else (arrivals[0], arrivals[-1])
+    )
     return (after - before) / (ended - began), seen, spent["network"] / (sum(spent.values()) or 1)

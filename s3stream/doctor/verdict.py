@@ -34,8 +34,9 @@ class Verdict:
     notes: list[str]
 
 
-def judge(figures: Figures, settings: Settings, trial: Trial | None) -> Verdict:
-    """A trial outranks the stages, which leave out all that they cost each other."""
+def judge(figures: Figures, settings: Settings, tried: Trial | str) -> Verdict:
+    """A trial outranks the stages, which leave out all that they cost each other. Text says why there is none."""
+    trial = None if isinstance(tried, str) else tried
     data, images, gpu = figures.data, figures.decoding, figures.host.gpu
     workers, uncached = settings.workers, 1 - settings.share_cached
     drop_in = {
@@ -53,6 +54,7 @@ def judge(figures: Figures, settings: Settings, trial: Trial | None) -> Verdict:
     }
     if trial and trial.network_share > 0.4:  # All the workers together met a limit that one did not.
         first["network"] = min(first["network"], trial.cold)
+        drop_in["network"] = min(drop_in["network"], trial.cold)
     cold = min(trial.cold, write) if trial else min(first.values())
     if images and settings.store == "pixels":
         seconds = images.from_pixels
@@ -71,7 +73,7 @@ def judge(figures: Figures, settings: Settings, trial: Trial | None) -> Verdict:
         _way(drop_in, min(drop_in.values()), data.s3_requests),
         _way(first, cold, data.s3_requests),
         _way(later, cold if uncached == 1 else warm, round(data.s3_requests * uncached)),
-        list(_notes(figures, settings, trial, cold)),
+        list(_notes(figures, settings, tried, cold)),
     )
 
 
@@ -97,21 +99,23 @@ def _disk(figures: Figures, settings: Settings) -> tuple[float, float]:
     )
 
 
-def _notes(figures: Figures, settings: Settings, trial: Trial | None, expected: float) -> Iterator[str]:
+def _notes(figures: Figures, settings: Settings, tried: Trial | str, expected: float) -> Iterator[str]:
     data, network, images, host = figures.data, figures.network, figures.decoding, figures.host
     if network.own_region and network.own_region != network.bucket_region:
         yield (
-            f"The bucket is in {network.bucket_region} and this machine in {network.own_region}. That adds latency, "
-            f"and AWS bills the {in_words(data.bytes + data.partner_bytes)} of each uncached epoch. Train in the "
-            "bucket's region, or copy the data and pass Index.open(..., source=...)."
+            f"The bucket is in {network.bucket_region} and this machine in {network.own_region}. That adds "
+            f"latency, and AWS bills the {in_words(data.bytes + data.partner_bytes)} of each uncached epoch. "
+            "Train in the bucket's region, or copy the data and pass Index.open(..., source=...)."
         )
     if settings.short_side and images and min(images.width, images.height) > settings.short_side:
         yield f"With short_side={settings.short_side} the crops are cut from a shrunk image. Drop it where fine detail matters."
-    if settings.share_cached < 1:
+    if data.without_etag:
+        yield f"{data.without_etag:,} rows have no ETag, and cannot be cached. Build the index with `s3stream index`."
+    elif settings.share_cached < 1:
         yield f"The cache has room for {settings.share_cached:.0%} of the data. --dir names another disk."
     if host.disk is None:
         yield f"There is no disk tier in {host.cache_dir}, as {host.why_no_disk}. --dir names another folder."
-    elif not settings.disk and host.disk.room > host.disk.held:
+    elif not settings.disk and host.disk.room and not data.without_etag:
         yield f"There is no disk tier in {host.cache_dir}, as S3 is the quicker. --dir names another folder."
     if settings.prefetch_factor == 1:
         yield (
@@ -128,5 +132,5 @@ def _notes(figures: Figures, settings: Settings, trial: Trial | None, expected: 
         yield "Some sampled objects are missing, changed or undecodable. `s3stream check --decode` finds them all."
     if data.s3_requests and expected > _S3_GETS_A_PREFIX:
         yield f"AWS serves about {_S3_GETS_A_PREFIX:,} GETs a second for a prefix until it has split it, so the start may be slower."
-    if trial is None:
-        yield "The settings could not be tried in the time, so the expected speeds are the stages' and may be too high."
+    if isinstance(tried, str):
+        yield f"The settings are untried, so the expected speeds are the stages' and may be too high. {tried}"

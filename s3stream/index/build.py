@@ -55,6 +55,7 @@ def build_index(
 
     Args:
         source: `s3://bucket/prefix`, a local folder or any fsspec URL.
+        output: A path or a URL.
         include, exclude: Globs over the keys below the source.
         classes_from: Number the classes as that index does, so that a split which lacks one keeps its labels.
         inventory: An S3 Inventory's manifest.json, which is read in place of listing.
@@ -63,6 +64,7 @@ def build_index(
         key_column, label_column: Where they are not found by themselves. The label column may be "none".
         key_template: Makes a key of the key column's value, as `"train/{}.jpg"` does.
         label_separator: Stands between a row's several labels.
+        s3: The endpoint, the profile and so on.
         filesystem: One of fsspec's, to serve the URLs of its protocol.
     """
     recipe = Recipe(

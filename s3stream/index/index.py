@@ -43,6 +43,7 @@ class Index:
         """Open an index file, also one that pandas, Polars or DuckDB has filtered or joined.
 
         `source` points it at a copy of the data. A remote file is downloaded once, and again when it changes.
+        `s3` and `filesystem` say how to reach it.
         """
         access, name = Access(s3, filesystem), f"The index {remote.shown(path_or_url)}"
         if remote.is_url(path_or_url):
@@ -63,7 +64,10 @@ class Index:
         return cls(table)
 
     def save(self, path_or_url: Location, *, s3: S3Options | None = None, filesystem: Any = None) -> None:
-        """Write it as Parquet. A file that is there stays whole until the new one is."""
+        """Write it as Parquet. A file that is there stays whole until the new one is.
+
+        `s3` and `filesystem` say how to reach a URL.
+        """
         if remote.is_url(path_or_url):
             with remote.uploading(os.fspath(path_or_url), Access(s3, filesystem)) as path:
                 files.write_parquet(self._table, path)
@@ -90,6 +94,7 @@ class Index:
 
     @property
     def table(self) -> pa.Table:
+        """The rows, as a pyarrow table."""
         return self._table
 
     @property

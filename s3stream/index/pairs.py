@@ -70,7 +70,7 @@ class Pair:
             )
         reorder(partners, places)
         partners = {"source": schema.repeated(folder, len(partners["key"])), **partners}
-        objects.update({f"{self.name}_{column}": values for column, values in partners.items()})
+        objects.update({schema.column_of(self.name, column): values for column, values in partners.items()})
         summary.choices.append(("pair", f"{self.name}, in {folder}"))
 
 

@@ -73,6 +73,11 @@ class Rows:
         return Rows, (self._index, self._pair)
 
 
+def parts_of(index: Index) -> dict[str, Rows]:
+    """The rows' own objects under "", and each pair's under its name."""
+    return {pair: Rows(index, pair) for pair in ["", *schema.pairs_in(index.table.column_names)]}
+
+
 def text_parts(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
     """The lengths of a column's texts, and their bytes end to end."""
     if not len(column):

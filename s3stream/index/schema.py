@@ -235,7 +235,7 @@ def _refuse_rows(wrong: pa.ChunkedArray, what: str, name: str) -> None:
         )
 
 
-def _compacted(table: pa.Table, column: str, tidy: Callable[[str], str] = str) -> pa.Table:
+def _compacted(table: pa.Table, column: str, tidy: Callable[[str], str]) -> pa.Table:
     """Its dictionary has each value in use once, in the rows' order, so that equal rows give equal tables."""
     values = whole(table[column])
     used = pc.unique(values.indices).drop_null()

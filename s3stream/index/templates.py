@@ -13,7 +13,6 @@ from s3stream.errors import UsageError, printable
 _FOLDERS, _EXTENSION = r"(?s)^.*/", r"\.[^./]*$"
 _CUTS = {
     "": (),
-    "key": (),
     "path": (_EXTENSION,),
     "dir": (r"/?[^/]*$",),
     "dir/": (r"[^/]*$",),

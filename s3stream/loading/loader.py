@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import dataclasses
+import secrets
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
@@ -16,8 +17,6 @@ from s3stream.dataset import nesting
 from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks, state
 from s3stream.loading.making import BatchMaker, Timer, untimed
-import copy
-import secrets
 from s3stream.loading.on_device import DeviceWork, Finisher, ParcelMaker, prepare_for_device
 from s3stream.loading.order import Order, OurOrder, UsersOrder
 from s3stream.loading.pipeline import Pipeline
@@ -243,10 +242,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self._fingerprint
 
     def _twin(self, copied: Callable[[Any], Any], timer: Timer) -> DataLoader:
-        """Alike, but with workers, a place and a seed of its own. It never waits for another rank."""
+        """Alike, but with workers, a place and a seed of its own, so that it reads rows that are not cached."""
         twin, progress = copy.copy(self), self._progress
         order, seeded = copied((progress.order, progress.seeded))
-        seeded.seed, seeded._nodes = secrets.randbits(53), seeded._nodes or ()
+        if (
+            not seeded.locality
+        ):  # With it the ranks have to meet, or the cache would get other machines' rows.
+            seeded.seed, seeded._nodes = secrets.randbits(53), ()
         twin._progress = Progress(order, seeded, progress.is_persistent, progress.fills_cache)
         twin._work, twin._stager, twin._timer = PerProcess(), PerProcess(), timer
         return twin

@@ -34,11 +34,12 @@ class GPUPrefetcher:
 
     @property
     def dataset(self) -> Any:
-        """The wrapped loader's, as is `sampler`."""
+        """The wrapped loader's."""
         return self._iterable.dataset  # type: ignore[attr-defined]
 
     @property
     def sampler(self) -> Any:
+        """The wrapped loader's."""
         return self._iterable.sampler  # type: ignore[attr-defined]
 
     def __len__(self) -> int:

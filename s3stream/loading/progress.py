@@ -108,7 +108,7 @@ class Loop(Iterator[Any]):
         self._start: Place | None = None
         self._is_over = self._has_all = False
         self._left_at: float | None = None
-        self.stopwatch: Stopwatch | None = None
+        self._stopwatch: Stopwatch | None = None
         """Of the last batch, for `diagnose`."""
         progress.loop += 1
         self._number, progress.is_looping = progress.loop, False
@@ -175,7 +175,7 @@ class Loop(Iterator[Any]):
             self._pipeline = progress.prepare(self._make, progress.reached)
             self._schedule.begin()
             batch = self._pipeline.receive()
-        self._early, self.stopwatch = self._early - 1, self._pipeline.stopwatch
+        self._early, self._stopwatch = self._early - 1, self._pipeline.stopwatch
         batch = self._transformed(batch, upcoming)
         progress.reached = upcoming.after
         self._note_the_end()

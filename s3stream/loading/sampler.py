@@ -101,6 +101,7 @@ class Sampler(DistributedSampler[int]):
         return self._positions(0).stop
 
     def set_epoch(self, epoch: int) -> None:
+        """Needed under torch's loader. Ours moves on by itself."""
         self.epoch = whole_number(epoch, "The epoch")
         self._epochs_set += 1
 

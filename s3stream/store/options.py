@@ -19,6 +19,7 @@ class S3Options:
     region: str | None = None
     """Saves a redirect: a wrong region is corrected from S3's answer."""
     profile: str | None = None
+    """A profile from the AWS files."""
     anonymous: bool = False
     """Send no credentials, for public buckets."""
     request_payer: bool | str | None = False

@@ -113,6 +113,9 @@ class Crop(abc.ABC):
 class RandomResizedCrop(Crop):
     """torchvision's `RandomResizedCrop`, and with `flip` its `RandomHorizontalFlip`.
 
+    From a PIL image, a uint8 CHW tensor or a uint8 HWC array to a uint8 CHW tensor. `size`, `scale` and
+    `ratio` are as there, and `interpolation` is a name, or torchvision's or Pillow's constant.
+
     It draws from torch's generator as they do, so the same seed gives the same crops. `then` gets the
     uint8 CHW tensor. `reduced_decode` lets a dataset decode large JPEGs at a smaller scale, which gives
     slightly different pixels.
@@ -171,7 +174,7 @@ class RandomResizedCrop(Crop):
 class CenterCrop(Crop):
     """torchvision's `Resize(round(size / crop_fraction))` followed by its `CenterCrop(size)`.
 
-    `then` and `reduced_decode` are as for `RandomResizedCrop`.
+    Its input, its output and the other arguments are as for `RandomResizedCrop`.
     """
 
     def __init__(

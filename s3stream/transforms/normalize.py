@@ -14,7 +14,8 @@ _PRESETS = {"imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
 class Normalize(torch.nn.Module):
     """`(x / 255 - mean) / std` for a uint8 NCHW batch or CHW image, on the device where it is.
 
-    Give `"imagenet"`, or `mean` and `std` per channel on the scale 0 to 1.
+    Give `"imagenet"`, or `mean` and `std` per channel on the scale 0 to 1. The result has `dtype`, and
+    with `channels_last` that memory format.
     """
 
     def __init__(

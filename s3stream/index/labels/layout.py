@@ -128,7 +128,7 @@ def tabulate(rows: Iterable[Row], name: str, unit: str, named: set[str]) -> Shee
 
 
 def _has_text(values: pa.Array) -> bool:
-    return bool((values.buffers()[2] or b"") and len(values.buffers()[2]))
+    return bool(len(values.buffers()[2] or b""))
 
 
 def _filled(rows: Iterable[Row]) -> Iterator[Row]:

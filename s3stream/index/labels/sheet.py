@@ -62,7 +62,7 @@ class Sheet:
         """Some of a column's cells, as numbers or truths if all are. A leading zero marks an id."""
         if not self.is_text:
             return values
-        is_missing = pc.is_in(pc.utf8_lower(values), pa.array(MISSING, values.type))
+        is_missing = _are_missing(values)
         numbers = pc.if_else(is_missing, pa.scalar(None, values.type), values)
         if pc.all(pc.match_substring_regex(numbers, "(?i)^(true|false)$")).as_py():
             return numbers.cast(pa.bool_())
@@ -81,7 +81,7 @@ class Sheet:
         """Of cells that `typed` left as text, though most look like numbers: the first that is none."""
         if not self.is_text or not pa.types.is_large_string(values.type):
             return None
-        is_missing = pc.is_in(pc.utf8_lower(values), pa.array(MISSING, values.type))
+        is_missing = _are_missing(values)
         if (
             2 * pc.sum(pc.match_substring_regex(values, r"^-?[\d.,]+$")).as_py()
             <= pc.sum(pc.invert(is_missing)).as_py()
@@ -114,3 +114,7 @@ def distinct_names(header: list[str]) -> list[str]:
             name += f"_{number}"
         names[name] = None
     return list(names)
+
+
+def _are_missing(values: pa.Array) -> pa.Array:
+    return pc.is_in(pc.utf8_lower(values), pa.array(MISSING, values.type))
