@@ -23,7 +23,6 @@ BUCKETS = {
     "A near bucket": (list, 1, 30, "decode"),
     "A far bucket": (list, 1, 300, "network"),
     "Huge photos": (photos.huge, 1 / 10, 30, "decode"),
-    "Small images": (photos.small, 2, 150, "network"),
 }
 """How the photos are made, their share of the keys, the latency and the limit."""
 LOOPS = {

@@ -101,7 +101,8 @@ def test_a_packed_format(tmp_path, monkeypatch):
 
 
 def test_the_doctors_code_is_followed(job):
-    code = f"from s3stream import *; train = S3ImageDataset({str(job.index)!r}, decoder=len); loader = DataLoader(train, 4)"
+    code = f"from s3stream import *; train = S3ImageDataset({str(job.index)!r}, decoder=len)"
+    code += "; loader = DataLoader(train, 4)"
     assert min(verdicts.follow(code, later_seconds=0)) > 0
 
 

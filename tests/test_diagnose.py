@@ -166,15 +166,18 @@ def test_a_failing_step_leaves_no_worker(s3, kind):
     assert set(psutil.Process().children()) <= set(before)
 
 
+RANKS = """
+import torch, s3stream
+torch.distributed.init_process_group("gloo")
+loader = s3stream.DataLoader(range(500), 2, shuffle=True, num_workers=torch.distributed.get_rank())
+s3stream.diagnose(loader, lambda _: torch.distributed.all_reduce(torch.ones(1)))
+print(f"<{sum(map(len, loader))}>")
+torch.distributed.destroy_process_group()
+"""
+
+
 def test_under_torchrun_all_ranks_take_as_many_steps(tmp_path):
-    (tmp_path / "ranks.py").write_text(
-        "import time, torch, s3stream\n"
-        "torch.distributed.init_process_group('gloo')\n"
-        "loader = s3stream.DataLoader(range(500), 2, shuffle=True, "
-        "num_workers=torch.distributed.get_rank())\ns3stream.diagnose(loader, lambda _: "
-        f"torch.distributed.all_reduce(torch.ones(1)))\nprint(f'<{sum(map(len, loader))}>')\n"
-        "torch.distributed.destroy_process_group()\n"
-    )
+    (tmp_path / "ranks.py").write_text(RANKS)
     assert torchrun(2, tmp_path / "ranks.py").count("<250>") == 2
 
 

@@ -48,7 +48,7 @@ class Findings:
 
 def compare(index: Index, access: Access, on_page: Callable[[int], object]) -> Findings:
     """An archived or emptied object counts as missing. New ones are those of a kind that the index has."""
-    findings, parts = Findings(np.ones(len(index), bool)), parts_of(index).values()
+    findings, parts = Findings(np.ones(len(index), bool)), list(parts_of(index).values())
     partners = []
     for source in dict.fromkeys(source for rows in parts for source in rows.sources):
         listed = gathering.gather(gathering.listing(access), source, Selection("*", None), on_page).objects
@@ -75,7 +75,7 @@ def decode_all(index: Index, access: Access, findings: Findings, on_done: Callab
     """Of the rows that are sound so far. Files without an image's extension are passed over."""
     from s3stream.images import ImageDecoder  # Here, since it imports torch.
 
-    for number, rows in enumerate(parts_of(index).values()):
+    for number, rows in enumerate(list(parts_of(index).values())):
         decoder = ImageDecoder(None if number else "RGB")
         is_image = pc.is_in(_extensions(rows.keys), _IMAGES).to_numpy(zero_copy_only=False)
         findings.not_images += int((findings.is_sound & ~is_image).sum())

@@ -78,10 +78,11 @@ def doctor(
 def _report(findings: Findings, code: str) -> list[str]:
     verdict = findings.verdict
     first, later = verdict.first_epoch, verdict.later_epochs
-    limits = (
-        f"The limit is {_STAGES[verdict.drop_in.limit]}{_because(findings)}. With the settings below it is "
-        f"{_STAGES[first.limit]} in the first epoch, and {_STAGES[later.limit]} after that."
-    )
+    tuned = _STAGES[first.limit]
+    if later.limit != first.limit:
+        tuned += f" in the first epoch, and {_STAGES[later.limit]} after that"
+    limits = f"The limit is {_STAGES[verdict.drop_in.limit]}{_because(findings)}."
+    limits += f" With the settings below it is {tuned}."
     ending = (
         f"Expect about {_rate(first.expected)} images/s in the first epoch and {_rate(later.expected)} after "
         f"that, from {findings.settings.workers} workers, before the model takes its share of the cores."
@@ -93,7 +94,7 @@ def _report(findings: Findings, code: str) -> list[str]:
         )
     return [
         *("", "Measured", *_measured(findings.figures)),
-        *("", *_stages(verdict), "", *_wrapped(limits)),
+        *("", *_stages(verdict, findings.trial is not None), "", *_wrapped(limits)),
         *(line for note in verdict.notes for line in _wrapped(note, "- ")),
         *("", *code.split("\n"), "", *_wrapped(ending)),
     ]
@@ -154,7 +155,7 @@ def _measured(figures: Figures) -> list[str]:
     return [line for topic, lines in topics.items() for line in aligned(topic, lines, width=12)]
 
 
-def _stages(verdict: Verdict) -> list[str]:
+def _stages(verdict: Verdict, was_tried: bool) -> list[str]:
     ways = verdict.drop_in, verdict.first_epoch, verdict.later_epochs
     lines = [
         f"{'Images/s that each allows':27}{'as a drop-in':>14}{'tuned, epoch 1':>17}{'tuned, later':>17}"
@@ -166,6 +167,10 @@ def _stages(verdict: Verdict) -> list[str]:
                 for way in ways
             ]
             lines.append(f"  {name.removeprefix('the '):22}" + "".join(f"{cell:>17}" for cell in cells))
+    if was_tried:
+        lines.append(
+            f"  {'all together':22}{'-':>17}" + "".join(f"{_rate(way.expected):>17}" for way in ways[1:])
+        )
     return lines
 
 

@@ -41,6 +41,8 @@ class Setup(NamedTuple):
     sends_floats: bool = False
     has_gpu: bool = False
     is_prefetched: bool = False
+    transforms_on_cpu: bool = False
+    """Its `batch_transform` does."""
     decodes_on_gpu: bool = False
     room_for_bytes: float = 1
     room_for_pixels: float = 1
@@ -105,6 +107,12 @@ def _changes(setup: Setup) -> Iterator[tuple[str, dict[str, float]]]:
     yield from _for_the_cores(setup)
     if setup.has_cache:
         yield 'Give the cache more RAM or a quicker disk, or on a slow disk store="bytes".', {"cache": 0.6}
+    if setup.transforms_on_cpu:
+        yield (
+            "batch_transform runs on the CPU, and the loop waits for it. Give the loader a GPU as its "
+            "device.",
+            {"transform": 0.5},
+        )
     if setup.has_own_collate:
         yield "Make collate_fn quicker, or move its work to the device.", {"collate": 0.8}
     if setup.sends_floats:

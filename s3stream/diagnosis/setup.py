@@ -45,6 +45,7 @@ def setup_of(loader: Any, batch: Any, is_prefetched: bool) -> Setup:
         and not (is_converted_late or is_prefetched),
         has_gpu=torch.cuda.is_available(),
         is_prefetched=is_prefetched or (is_ours and loader.device is not None),
+        transforms_on_cpu=is_converted_late and largest is not None and largest.is_cpu,
         decodes_on_gpu=is_ours and loader.decode != "cpu",
         room_for_bytes=min(room / max(stored, 1), 1),
         room_for_pixels=min(room / max(len(loader.dataset) * 4 * (short_side or 256) ** 2, 1), 1),

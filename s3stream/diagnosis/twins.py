@@ -31,20 +31,10 @@ def epochs_of(loader: Any) -> Epochs:
         return _ours(loader)
     if getattr(type(loader), "__iter__", None) is torch.utils.data.DataLoader.__iter__:
         return _torchs(loader)
+    why = ", which iterates in a way of its own" * isinstance(loader, torch.utils.data.DataLoader)
     raise UsageError(
         "diagnose takes s3stream's or torch's DataLoader, or a GPUPrefetcher round one, not a "
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        f"{type(loader).__name__}{', which iterates in a way of its own' * isinstance(loader, torch.utils.data.DataLoader)}. Pass the loader as you made it, before any framework has wrapped it."
+        f"{type(loader).__name__}{why}. Pass the loader as you made it, before any framework has wrapped it."
     )
 
 

@@ -42,7 +42,7 @@ def measure(bodies: list[bytes], crop: int | None) -> Decoding | None:
 
 def _measure(bodies: list[bytes], crop: int | None) -> Decoding | None:
     deadline = time.perf_counter() + _SECONDS
-    sides = []
+    sides: list[int] = []
     for body in bodies:
         if len(sides) < 5 and (not sides or time.perf_counter() < deadline - _SECONDS * 3 / 4):
             try:

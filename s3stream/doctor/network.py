@@ -69,7 +69,8 @@ class Prober(contextlib.ExitStack):
                 if not left:
                     raise
             else:
-                return self.bodies.append(self._first.body)
+                self.bodies.append(self._first.body)
+                return
 
     def measure(self, plan: dict[int, int], batch: int) -> Network:
         """`batch` is how many GETs a batch has in flight."""

@@ -111,7 +111,9 @@ def as_code(settings: Settings, figures: Figures, index: str, s3: S3Options, cac
     loader += [f"num_workers={settings.workers}"] * (settings.workers != figures.host.workers)
     loader += ["prefetch_factor=1"] * (settings.prefetch_factor == 1 and settings.workers > 0)
     loader += [f"device={settings.device!r}"] * bool(settings.device)
-    loader += ["batch_transform=Normalize('imagenet')"] * bool(settings.crop)
+    loader += ["batch_transform=Normalize('imagenet')"] * bool(settings.crop and settings.device)
+    if settings.crop and not settings.device:
+        lines.append("normalize = Normalize('imagenet')  # For your step: the loader gives uint8.")
     return "\n".join(
         [*lines, f"train = S3ImageDataset({', '.join(dataset)})", f"loader = DataLoader({', '.join(loader)})"]
     )

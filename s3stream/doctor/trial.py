@@ -108,7 +108,7 @@ def _loader(
         sampler=rows,
         num_workers=settings.workers,
         device=settings.device,
-        batch_transform=Normalize("imagenet") if settings.crop else None,
+        batch_transform=Normalize("imagenet") if settings.crop and settings.device else None,
         distributed=False,
     )
     loader._timer = Timer(dataset)

@@ -35,7 +35,7 @@ class Verdict:
 
 
 def judge(figures: Figures, settings: Settings, tried: Trial | str) -> Verdict:
-    """A trial outranks the stages, which leave out all that they cost each other. Text says why there is none."""
+    """A trial outranks the stages, which leave out what they cost each other. Text says why it failed."""
     trial = None if isinstance(tried, str) else tried
     data, images, gpu = figures.data, figures.decoding, figures.host.gpu
     workers, uncached = settings.workers, 1 - settings.share_cached
@@ -108,9 +108,15 @@ def _notes(figures: Figures, settings: Settings, tried: Trial | str, expected: f
             "Train in the bucket's region, or copy the data and pass Index.open(..., source=...)."
         )
     if settings.short_side and images and min(images.width, images.height) > settings.short_side:
-        yield f"With short_side={settings.short_side} the crops are cut from a shrunk image. Drop it where fine detail matters."
+        yield (
+            f"With short_side={settings.short_side} the crops are cut from a shrunk image. Drop it where "
+            "fine detail matters."
+        )
     if data.without_etag:
-        yield f"{data.without_etag:,} rows have no ETag, and cannot be cached. Build the index with `s3stream index`."
+        yield (
+            f"{data.without_etag:,} rows have no ETag, and cannot be cached. Build the index with `s3stream "
+            "index`."
+        )
     elif settings.share_cached < 1:
         yield f"The cache has room for {settings.share_cached:.0%} of the data. --dir names another disk."
     if host.disk is None:
@@ -125,12 +131,24 @@ def _notes(figures: Figures, settings: Settings, tried: Trial | str, expected: f
     if images and not host.has_turbo:
         yield "This Pillow has no libjpeg-turbo, so JPEGs decode slowly. Install Pillow's own wheel."
     if images is None:
-        yield "The objects are no images, so decoding was not measured. Put your own function in place of `bytes`."
+        yield (
+            "The objects are no images, so decoding was not measured. Put your own function in place of "
+            "`bytes`."
+        )
     if data.objects > data.rows:
-        yield "The speeds are of the images alone. Their partners count only in the requests and the cache's size."
+        yield (
+            "The speeds are of the images alone. Their partners count only in the requests and the cache's "
+            "size."
+        )
     if network.stale or (images and images.undecodable):
-        yield "Some sampled objects are missing, changed or undecodable. `s3stream check --decode` finds them all."
+        yield (
+            "Some sampled objects are missing, changed or undecodable. `s3stream check --decode` finds them "
+            "all."
+        )
     if data.s3_requests and expected > _S3_GETS_A_PREFIX:
-        yield f"AWS serves about {_S3_GETS_A_PREFIX:,} GETs a second for a prefix until it has split it, so the start may be slower."
+        yield (
+            f"AWS serves about {_S3_GETS_A_PREFIX:,} GETs a second for a prefix until it has split it, so "
+            "the start may be slower."
+        )
     if isinstance(tried, str):
         yield f"The settings are untried, so the expected speeds are the stages' and may be too high. {tried}"

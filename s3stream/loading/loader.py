@@ -242,12 +242,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self._fingerprint
 
     def _twin(self, copied: Callable[[Any], Any], timer: Timer) -> DataLoader:
-        """Alike, but with workers, a place and a seed of its own, so that it reads rows that are not cached."""
+        """Alike, but with workers, a place and a seed of its own, so that it reads other rows."""
         twin, progress = copy.copy(self), self._progress
         order, seeded = copied((progress.order, progress.seeded))
-        if (
-            not seeded.locality
-        ):  # With it the ranks have to meet, or the cache would get other machines' rows.
+        # With locality the ranks have to meet, or the cache would get other machines' rows.
+        if not seeded.locality:
             seeded.seed, seeded._nodes = secrets.randbits(53), ()
         twin._progress = Progress(order, seeded, progress.is_persistent, progress.fills_cache)
         twin._work, twin._stager, twin._timer = PerProcess(), PerProcess(), timer
