@@ -207,6 +207,7 @@ class Locked(RandomSampler):
         ((torch.utils.data.DataLoader(range(4), sampler=Locked()),), "copy of the sampler"),
         ((torch.utils.data.DataLoader(range(3), 4, drop_last=True),), "gives no batch"),
         ((torch.utils.data.DataLoader(range(3)), 5), "step must be a function"),
+        ((torch.utils.data.DataLoader(range(3)), lambda images, labels: 0), "lambda batch"),
     ],
 )
 def test_bad_input(arguments, words):
@@ -225,6 +226,7 @@ def test_bad_input(arguments, words):
         ({"network": 8}, Setup(8, 8, room_for_bytes=0.1, room_for_pixels=0.1), "s3stream.DataLoader"),
         ({"network": 8}, Setup(8, 8, is_our_dataset=False), "S3ImageDataset"),
         ({"network": 8}, Setup(8, 8, is_our_loader=True, is_serial=True), "prefetch(rows)"),
+        ({"network": 7, "decode": 1}, Setup(8, 8, is_serial=True), "__getitems__"),
         ({"copy": 8}, Setup(8, 8, sends_floats=True), "uint8"),
         ({"decode": 8}, Setup(8, 8, has_pixel_cache=True, is_fused=True), "No setting"),
     ],

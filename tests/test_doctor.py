@@ -12,7 +12,7 @@ from benchmarks.slow_s3 import Latency, Response, error
 from s3stream import build_index
 from tests.caching import with_small_mount
 from tests.conftest import free_port
-from tests.data import SOURCE, class_folders, cli_here, numbered, write
+from tests.data import SOURCE, class_folders, cli_here, encode, numbered, picture, write
 from tests.servers import ThreadedS3
 
 
@@ -90,6 +90,18 @@ def test_a_local_folder_of_other_files_and_no_place_for_a_cache(tmp_path):
     )
     assert said["first_epoch"]["requests"] == 0 and said["trial"]["cold"] > 0
     assert "no images" in " ".join(said["notes"]) and "no disk tier" in " ".join(said["notes"])
+
+
+def test_the_code_for_an_index_with_masks_gives_the_masks(tmp_path):
+    images = {f"images/{n}.jpg": encode(picture(n)) for n in range(4)}
+    write(tmp_path, images | {f"masks/{n}.png": encode(picture(n, mode="L"), "PNG") for n in range(4)})
+    build_index(tmp_path / "images", tmp_path / "index", pair={"mask": "masks/{stem}.png"})
+    said = consult(tmp_path / "index", "--crop", 16, "--dir", tmp_path)
+    exec(said["code"], names := {})
+    with names["loader"] as loader, names["train"]:
+        images, masks = next(iter(loader))
+    assert (names["normalize"](images).shape, masks.shape) == ((4, 3, 16, 16), (4, 1, 16, 16))
+    assert "too small" in " ".join(said["notes"])
 
 
 def test_a_containers_small_shared_memory(index):

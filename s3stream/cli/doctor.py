@@ -51,7 +51,8 @@ def doctor(
 ) -> None:
     """Measure this machine on INDEX's objects, name the limit, and recommend settings.
 
-    It takes under a minute, says how many GETs it will make, and only reads from the bucket.
+    It takes under a minute, says how many GETs it will make, and only reads from the bucket. INDEX may
+    also be a prefix that ends in a slash, which is listed first.
     """
     try:
         cache_dir = folder(home)
@@ -82,7 +83,7 @@ def _report(findings: Findings, code: str) -> list[str]:
     if later.limit != first.limit:
         tuned += f" in the first epoch, and {_STAGES[later.limit]} after that"
     limits = f"The limit is {_STAGES[verdict.drop_in.limit]}{_because(findings)}."
-    limits += f" With the settings below it is {tuned}."
+    limits += f" With the settings below it is {'still ' * (first.limit == verdict.drop_in.limit)}{tuned}."
     ending = (
         f"Expect about {_rate(first.expected)} images/s in the first epoch and {_rate(later.expected)} after "
         f"that, from {findings.settings.workers} workers, before the model takes its share of the cores."

@@ -24,6 +24,7 @@ class Timings(NamedTuple):
     alone: float | None
     copy_in_step: float = 0
     share_cached: float = 0
+    batches: int = 0
 
 
 class Setup(NamedTuple):
@@ -64,8 +65,10 @@ def conclude(timings: Timings, setup: Setup) -> Diagnosis:
     # A step's own time drifts, so only a large slowing counts against the workers.
     is_fed = sum(shares.values()) - shares["contention"] < 0.1 and shares["contention"] < 1 / 3
     limit = "model" if timings.alone and is_fed else max(shares, key=shares.__getitem__)
+    if setup.is_serial and limit == "network":  # A cache would only hide that fault.
+        setup = setup._replace(room_for_bytes=0, room_for_pixels=0)
     gains = {} if limit == "model" else _gains(shares, setup, seconds / free if free else math.inf)
-    otherwise = "No setting would gain much. It takes more cores, or a nearer or quicker store."
+    otherwise = "No setting would gain much. It takes more cores, or quicker ones."
     if limit == "model":
         otherwise = _MODEL_ADVICE + " Or leave it more of the cores." * (shares["contention"] > 0.15)
     return Diagnosis(
@@ -76,6 +79,7 @@ def conclude(timings: Timings, setup: Setup) -> Diagnosis:
         advice=next(iter(gains), otherwise),
         changes=gains,
         share_cached=timings.share_cached,
+        batches=timings.batches,
     )
 
 
@@ -89,7 +93,7 @@ def _gains(shares: dict[str, float], setup: Setup, most: float) -> dict[str, flo
         spared = cut / lost * (1 if is_beside and cuts.keys() & set(_WORK) else lost)
         if (gain := min(1 / max(1 - spared, 0.02), most)) > 1.05:
             gains[change] = gain
-    return dict(sorted(gains.items(), key=lambda each: -round(math.log(each[1], 1.1)))[:3])
+    return dict(sorted(gains.items(), key=lambda each: -each[1])[:3])
 
 
 def _changes(setup: Setup) -> Iterator[tuple[str, dict[str, float]]]:
@@ -134,7 +138,13 @@ def _for_the_network(setup: Setup) -> Iterator[tuple[str, dict[str, float]]]:
             {"network": 0.9},
         )
         return
-    if not setup.is_our_loader:
+    if setup.is_serial and not setup.is_our_loader:
+        yield (
+            "A wrapper makes the dataset read one item at a time. Use s3stream.DataLoader, which sees "
+            "through most, or give the wrapper a __getitems__ that first calls the dataset's prefetch(rows).",
+            {"network": 0.95},
+        )
+    elif not setup.is_our_loader:
         yield "Fetch ahead of each batch: use s3stream.DataLoader in place of torch's.", {"network": 0.9}
     elif setup.is_serial:
         yield (
@@ -158,7 +168,10 @@ def _for_the_cores(setup: Setup) -> Iterator[tuple[str, dict[str, float]]]:
         how = 'Cache(store="pixels", ...)' + " and a preprocess_key" * setup.has_decoder
         if setup.short_side and not setup.has_decoder:
             how = f"cache=True and short_side={setup.short_side}, so that crops are cut from a shrunk image"
-        room, where = setup.room_for_pixels, "" if setup.is_our_dataset else "S3ImageDataset with "
+        room, where = (
+            setup.room_for_pixels,
+            "" if setup.is_our_dataset else "S3ImageDataset(folder_or_index) with ",
+        )
         yield (
             f"Cache the decoded images, for the epochs after the first: {where}{how}.",
             {"network": room * setup.is_our_dataset, "decode": 0.95 * room, "contention": 0.5 * room},

@@ -12,11 +12,11 @@ CAUSES = {
     "decode": "decoding, short_side and preprocess",
     "transform": "the transforms, and your dataset's own code",
     "collate": "making a batch of the samples",
-    "copy": "the batch's way from its worker to the device",
+    "copy": "the batch's way from its worker to the loop, and to any GPU",
     "startup": "starting and ending each epoch's workers",
     "contention": "the step runs slower beside the workers",
 }
-_BAR, _WIDTH = 20, 96
+_BAR, _WIDTH, _FEW_BATCHES = 20, 96, 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +37,8 @@ class Diagnosis:
     """Up to three, the best first, each with a rough estimate of its speed-up."""
     share_cached: float
     """Of the objects that were read."""
+    batches: int
+    """How many were timed."""
 
     def __repr__(self) -> str:
         lines = textwrap.wrap(self._summary(), _WIDTH)
@@ -72,7 +74,8 @@ class Diagnosis:
                 f"{rate * self.speedup:,.0f}: {self.speedup:.1f} times as fast."
             )
         cached = f" {self.share_cached:.0%} of the objects came from the cache." * (self.share_cached > 0)
-        return f"The limit is: {self.limit}. {text}{cached}"
+        doubt = f" Only {self.batches} batches were timed, so this is rough." * (self.batches < _FEW_BATCHES)
+        return f"The limit is: {self.limit}. {text}{cached}{doubt}"
 
     def _causes(self) -> list[tuple[str, float]]:
         return sorted(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -42,8 +43,8 @@ def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = Non
     Returns:
         The findings. Print them, or end a notebook's cell with them.
     """
-    if step is not None and not callable(step):
-        raise UsageError(f"step must be a function of one batch, not a {type(step).__name__}.")
+    if step is not None:
+        _check(step)
     if batches is not None and (not isinstance(batches, int) or batches < 1):
         raise UsageError(f"batches must be a whole number from 1 up, not {batches!r}.")
     if batches is None and step is not None and ranks.world_size() > 1:
@@ -77,8 +78,20 @@ def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = Non
         alone=alone,
         copy_in_step=_copy_seconds(first) / tally.first_samples if step is not None else 0,
         share_cached=hits / max(hits + fetched, 1),
+        batches=tally.batches,
     )
     return conclude(timings, setup_of(inner, first, is_prefetched=prefetcher is not None))
+
+
+def _check(step: Step) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # Not every callable has a signature.
+            inspect.signature(step).bind("batch")
+    except TypeError:
+        raise UsageError(
+            "step must be a function of one batch. For one of images and labels, pass lambda batch: "
+            "step(*batch)."
+        ) from None
 
 
 def _repeating(step: Step, batch: Any) -> Callable[[], object]:

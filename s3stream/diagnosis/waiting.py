@@ -16,13 +16,13 @@ class Tally:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """Until the batch was made. Its way from there is the caller's to time."""
-        self.samples = self.first_samples = 0
+        self.batches = self.samples = self.first_samples = 0
         self.had_to_wait = False
         """For the last batch."""
 
     def reset(self) -> None:
         self.seconds.clear()
-        self.samples = 0
+        self.batches = self.samples = 0
 
     def watch(self, epochs: Epochs) -> Generator[Any, None, None]:
         """The batches of one epoch after another."""
@@ -38,6 +38,7 @@ class Tally:
                             waited = making
                         for name, seconds in stopwatch.seconds.items():
                             self.seconds[name] += waited * seconds / making
+                        self.batches += 1
                         self.samples += stopwatch.samples
                         self.first_samples = self.first_samples or stopwatch.samples
                         self.had_to_wait, is_first = waited > 0, False

@@ -70,6 +70,7 @@ class Checkup:
             epoch["bytes"] - about["bytes"],
             epoch["s3_requests"],
             Addresses(self._rows, self._rows.sources).without_etag(),
+            tuple(about["pairs"]),
         )
         self._gets = network.gets_by_concurrency(self._data.mean_bytes)
         probed = network.FIRST_TRIES + sum(self._gets.values())

@@ -16,6 +16,7 @@ class Data:
     s3_requests: int
     without_etag: int = 0
     """Such rows are never cached."""
+    pairs: tuple[str, ...] = ()
 
     @property
     def mean_bytes(self) -> float:

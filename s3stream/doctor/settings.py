@@ -97,10 +97,19 @@ def as_code(settings: Settings, figures: Figures, index: str, s3: S3Options, cac
         f"from s3stream import {'Cache, ' * bool(budgets)}DataLoader, "
         f"S3ImageDataset{', S3Options' * bool(options)}"
     ]
-    if settings.crop:
-        lines.append("from s3stream.transforms import Normalize, RandomResizedCrop")
-    lines.append("")
-    dataset.append(f"RandomResizedCrop({settings.crop}, flip=True)" if settings.crop else "decoder=bytes")
+    if not settings.crop:
+        lines.append("")
+        dataset.append("decoder=bytes")
+    elif figures.data.pairs:  # Our crops take no partner.
+        steps = f"v2.ToImage(), v2.RandomResizedCrop({settings.crop}), v2.RandomHorizontalFlip()"
+        lines += ["from s3stream.transforms import Normalize", "from torchvision.transforms import v2", ""]
+        lines.append(f"both = v2.Compose([{steps}])")
+        dataset.append("transforms=both")
+    else:
+        lines += ["from s3stream.transforms import Normalize, RandomResizedCrop", ""]
+        dataset.append(f"RandomResizedCrop({settings.crop}, flip=True)")
+    if pairs := list(figures.data.pairs):
+        dataset.append(f"target={pairs[0] if len(pairs) == 1 else pairs!r}")
     dataset += [f"short_side={settings.short_side}"] * bool(settings.short_side)
     if budgets:
         lines.append(f"cache = Cache({_keywords(**budgets, dir=cache_dir, store=settings.store)})")

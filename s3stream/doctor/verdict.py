@@ -12,6 +12,7 @@ from s3stream.doctor.figures import Figures, Trial
 from s3stream.doctor.settings import Settings
 
 _S3_GETS_A_PREFIX = 5500
+_FEWEST_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -135,11 +136,13 @@ def _notes(figures: Figures, settings: Settings, tried: Trial | str, expected: f
             "The objects are no images, so decoding was not measured. Put your own function in place of "
             "`bytes`."
         )
-    if data.objects > data.rows:
+    if data.pairs:
         yield (
-            "The speeds are of the images alone. Their partners count only in the requests and the cache's "
-            "size."
+            "Expect less than these speeds: they are of the images alone, through our crop. The partners "
+            "count only in the requests and the cache's size."
         )
+    if data.rows < _FEWEST_BATCHES * settings.batch_size * max(settings.workers, 1):
+        yield "The dataset is too small to keep the workers busy, so the expected speeds say little."
     if network.stale or (images and images.undecodable):
         yield (
             "Some sampled objects are missing, changed or undecodable. `s3stream check --decode` finds them "
