@@ -149,3 +149,16 @@ def test_a_secret_in_a_url_is_refused_and_not_repeated(source, endpoint, monkeyp
     with pytest.raises(S3StreamError) as caught:
         build_index(source)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_failing_refresh_is_not_quoted_in_the_log(dataset, tmp_path, monkeypatch, caplog):
+    keys = json.dumps({"Version": 1, "AccessKeyId": "K", "SecretAccessKey": "s", "Expiration": in_minutes(2)})
+    use_process(tmp_path, monkeypatch, f"print({keys!r})")
+    dataset[0]
+    runs = tmp_path / "runs"
+    runs.touch()
+    use_process(
+        tmp_path, monkeypatch, f"open({str(runs)!r}, 'a').write('.'); raise SystemExit('hunter' + '2')"
+    )
+    wait_until(lambda: dataset[1] and len(runs.read_text()) >= 2)
+    assert "hunter2" not in caplog.text

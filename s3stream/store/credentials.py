@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+import threading
 import time
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,6 +13,7 @@ from botocore.exceptions import CredentialRetrievalError
 
 from s3stream.errors import CredentialsError
 from s3stream.store.failure import Failure
+from s3stream.store.pool import THREAD_NAME
 from s3stream.store.sigv4 import Keys
 
 _HOW_TO_SIGN_IN = (
@@ -21,6 +24,11 @@ _SECONDS_BETWEEN_READS = 0.1
 _SECONDS_BETWEEN_REFRESH_CHECKS = 1.0
 _LONGEST_READ_SECONDS = 25.0
 _EARLY_SECONDS = 2.0
+
+# The SDK logs each failed refresh with its source's raw output, which may hold a secret. We report our own.
+logging.getLogger("aiobotocore.credentials").addFilter(
+    lambda record: not record.exc_info or threading.current_thread().name != THREAD_NAME
+)
 
 
 class Identity(NamedTuple):

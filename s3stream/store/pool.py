@@ -21,6 +21,7 @@ except ImportError:  # There is no uvloop for Windows.
 
 T = TypeVar("T")
 
+THREAD_NAME = "s3stream"
 _PATIENCE_SECONDS = 3.0
 
 
@@ -36,7 +37,7 @@ class Pool:
         """Every future that has not ended, and who asked for it."""
         self._tasks: dict[Future[Any], asyncio.Task[Any]] = {}
         self._why_dropped = "the dataset was closed"
-        self._thread = threading.Thread(target=self._run, name="s3stream", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     def gate(self, concurrency: int) -> Gate:
