@@ -37,7 +37,7 @@ def follow(code: str, later_seconds: float = 10) -> list[float]:
     """Images per second in the first epoch, the workers' start included, and in the epochs after it."""
     exec(code, names := {})
     rates = []
-    with names["loader"] as loader, names["train"]:
+    with names["train"], names["loader"] as loader:
         for seconds in (0, later_seconds):
             started, count = time.perf_counter(), 0
             while not count or time.perf_counter() < started + seconds:
@@ -86,7 +86,9 @@ def consult(launcher: Launcher, job: Job) -> dict:
 
 
 def main() -> None:
-    arguments = bucket.flags(__doc__, keys=6000).parse_args()
+    parser, cases = bucket.flags(__doc__, keys=4096), [case for each in LOOPS.values() for case in each]
+    parser.add_argument("--cases", nargs="*", choices=cases, default=cases, help="for diagnose")
+    arguments = parser.parse_args()
     repeats, doctors, diagnoses, raw = range(arguments.repeats), [], [], {}
     with Launcher() as launcher:
         for title, (make, share, latency, limit) in BUCKETS.items():
@@ -100,7 +102,9 @@ def main() -> None:
                 doctors.append(
                     [f"{title}, {latency} ms", _tally([run["limit"] for run in runs], limit), *_speeds(runs)]
                 )
-                for case, cause in LOOPS.get(title, {}).items():
+                for case, cause in LOOPS[title].items():
+                    if case not in arguments.cases:
+                        continue
                     limits, speedups, _ = zip(
                         *(launcher.run("benchmarks.verdicts:staged", case, job)[0] for _ in repeats),
                         strict=True,

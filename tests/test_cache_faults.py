@@ -113,6 +113,7 @@ def test_the_budget_holds_and_is_used_whatever_file_is_lost(s3, tmp_path, name, 
             spoil(path)
         dataset.__getitems__(range(40))
         epoch(dataset)
+        dataset._images.open_cache().flush()  # What waits for a slow disk would count as hits.
         assert epoch(dataset) == 20 and du(tmp_path) <= budget
 
 
@@ -145,7 +146,8 @@ def test_the_folder_deleted_mid_run(s3, tmp_path, tier):
         shutil.rmtree(folder.path if tier == "ram" else tmp_path / "cache")
         with pytest.warns(S3StreamWarning, match="was deleted") as warned:
             assert [epoch(dataset), epoch(dataset, 2)] == [20, 0]
-        assert len(warned) == 1 and folder.path.stat().st_mode & 0o777 == 0o700
+        assert sum(each.category is S3StreamWarning for each in warned) == 1
+        assert folder.path.stat().st_mode & 0o777 == 0o700
 
 
 def test_an_idle_dataset_is_open_again_once_the_deleted_folder_is_back(s3, tmp_path):

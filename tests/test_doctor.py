@@ -57,7 +57,7 @@ def test_it_only_reads_keeps_its_word_and_leaves_nothing(s3, index, tmp_path):
     code = re.search(r"^from s3stream .*?^loader = [^\n]*", done.stdout, re.M | re.S)[0]
     assert s3.url in code
     exec(code, names := {})
-    with names["loader"] as loader, names["train"] as train:
+    with names["train"] as train, names["loader"] as loader:
         assert [sum(len(labels) for _, labels in loader) for _ in range(2)] == [60, 60]
         assert loader.batch_size == 6 and train.stats().ram_hits >= 60 and (home / "cache").exists()
 
@@ -98,7 +98,7 @@ def test_the_code_for_an_index_with_masks_gives_the_masks(tmp_path):
     build_index(tmp_path / "images", tmp_path / "index", pair={"mask": "masks/{stem}.png"})
     said = consult(tmp_path / "index", "--crop", 16, "--dir", tmp_path)
     exec(said["code"], names := {})
-    with names["loader"] as loader, names["train"]:
+    with names["train"], names["loader"] as loader:
         images, masks = next(iter(loader))
     assert (names["normalize"](images).shape, masks.shape) == ((4, 3, 16, 16), (4, 1, 16, 16))
     assert "too small" in " ".join(said["notes"])

@@ -109,6 +109,7 @@ def test_a_trial_outranks_the_stages():
     assert (verdict.first_epoch.limit, verdict.first_epoch.expected) == ("network", 900)
     assert verdict.drop_in.limit == "network"
     assert verdict.later_epochs.expected == pytest.approx(7000)
+    assert consult(figures(rows=900), Trial(900, 7000, 0, start_seconds=2))[1].first_epoch.expected == 300
     assert "Bus error." in consult(figures(), "Bus error.")[1].notes[-1]
 
 

@@ -17,6 +17,7 @@ import asyncio, multiprocessing, random, torch
 for name in ("fork", "register_at_fork", "sched_getaffinity", "posix_fadvise", "posix_fallocate", "pread",
              "pwrite", "readv", "writev", "preadv", "pwritev", "fdatasync", "killpg"):
     delattr(os, name)
+os.process_cpu_count = os.cpu_count
 is_dir = pathlib.Path.is_dir
 pathlib.Path.is_dir = lambda path, **options: str(path) != "/dev/shm" and is_dir(path, **options)
 """

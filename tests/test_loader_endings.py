@@ -135,6 +135,24 @@ train()
     assert python(OPENING + program, index) == "True True\nTrue\n" * 2
 
 
+def test_killed_workers_leave_no_files_to_the_garbage_collector(s3, index):
+    program = """
+loader, files = make(2), []
+gc.disable()
+for _ in range(6):
+    try:
+        for step, _ in enumerate(loader):
+            if step == 2:
+                psutil.Process().children()[0].kill()
+    except Exception:
+        loader.close()
+    time.sleep(0.2)
+    files.append(psutil.Process().num_fds())
+print(files[-1] - files[1] < 4 or files)
+"""
+    assert python(OPENING + program, index) == "True\n"
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_error_comes_in_its_batchs_turn(s3, workers):
     loader, delivered = DataLoader(numbers(s3, 40), 4, num_workers=workers), []

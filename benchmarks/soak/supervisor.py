@@ -137,12 +137,13 @@ class Soak:
             progress = [job.progress() for job in self.jobs]
             if self._plan and progress[1] >= self._plan[0][0]:
                 self._plan.pop(0)[1]()
-            if (now := time.monotonic()) > gauged + 1:
+            if (now := time.monotonic()) > gauged + self._arguments.key_seconds / 5:
                 gauged = now
                 self._weather.renew_keys()
                 self._weigh_the_cache()
                 for job in self.jobs:
-                    job.gauge(now - started)
+                    if not self._outage.is_alive():  # With no connections, it would seem to grow afterwards.
+                        job.gauge(now - started)
                     self._watch(job, now)
         self.problems += [
             f"{job.name} ended with {job.process.returncode}" for job in self.jobs if job.process.poll()

@@ -114,3 +114,5 @@ class Trial:
     warm: float | None
     network_share: float
     """Of the workers' time, while it was cold."""
+    start_seconds: float = 0
+    """What is lost until the workers run, and look far enough ahead."""

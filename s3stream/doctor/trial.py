@@ -61,12 +61,12 @@ def run(
             )
             dataset = stack.enter_context(_dataset(index, settings, s3, folder))
             loader = stack.enter_context(_loader(dataset, settings, max(batch_size, 1), rows, patience))
-            cold, seen, network_share = _rate(loader, _COLD_SECONDS, deadline)
+            cold, seen, network_share, start = _rate(loader, _COLD_SECONDS, deadline)
             fitting = min(seen, int(max(settings.ram, settings.disk) / settings.stored_bytes / 2))
             if not _are_cached(dataset, fitting) or time.perf_counter() + 1 > deadline:
-                return Trial(cold, None, network_share)
+                return Trial(cold, None, network_share, start)
             rows.rows = itertools.cycle(range(fitting))
-            return Trial(cold, _rate(loader, _WARM_SECONDS, deadline)[0], network_share)
+            return Trial(cold, _rate(loader, _WARM_SECONDS, deadline)[0], network_share, start)
     except (S3StreamError, RuntimeError, OSError) as error:  # torch's time-out is a RuntimeError.
         last_line = str(error).strip().rpartition("\n")[2]
         return f"Their trial failed: {last_line[:400].rstrip('.')}."
@@ -115,8 +115,8 @@ def _loader(
     return loader
 
 
-def _rate(loader: DataLoader, seconds: float, deadline: float) -> tuple[float, int, float]:
-    """Samples per second once it is steady, the samples, and the network's share of the workers' time."""
+def _rate(loader: DataLoader, seconds: float, deadline: float) -> tuple[float, int, float, float]:
+    """The steady samples per second, the samples, the network's share of the work, and the seconds lost."""
     arrivals, seen, spent = [(time.perf_counter(), 0)], 0, Counter[str]()
     for _, labels in (loop := iter(loader)):
         seen += len(labels)
@@ -130,4 +130,6 @@ def _rate(loader: DataLoader, seconds: float, deadline: float) -> tuple[float, i
     (began, before), (ended, after) = (
         (rounds[len(rounds) // 4], rounds[-1]) if len(rounds) > 1 else (arrivals[0], arrivals[-1])
     )
-    return (after - before) / (ended - began), seen, spent["network"] / (sum(spent.values()) or 1)
+    rate = (after - before) / (ended - began)
+    start = max(began - arrivals[0][0] - before / rate, 0)
+    return rate, seen, spent["network"] / (sum(spent.values()) or 1), start

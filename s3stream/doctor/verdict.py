@@ -72,7 +72,7 @@ def judge(figures: Figures, settings: Settings, tried: Trial | str) -> Verdict:
         warm = min(_blended(trial.warm, fetching, uncached), later["network"], read)
     return Verdict(
         _way(drop_in, min(drop_in.values()), data.s3_requests),
-        _way(first, cold, data.s3_requests),
+        _way(first, data.rows / (data.rows / cold + (trial.start_seconds if trial else 0)), data.s3_requests),
         _way(later, cold if uncached == 1 else warm, round(data.s3_requests * uncached)),
         list(_notes(figures, settings, tried, cold)),
     )

@@ -148,6 +148,8 @@ class Pipeline:
         if self._receiver and not self._receiver.join(0):
             _wake(self._batches)
             self._receiver.join(_PATIENCE_SECONDS)
+        if self._receiver:
+            self._receiver.stop()  # Its last error holds torch's pipes and batches, in a cycle.
         self._batches = self._receiver = self._torch._iterator = self.stager = None
 
     def _check_workers(self) -> None:
