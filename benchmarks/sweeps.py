@@ -73,7 +73,7 @@ def shown(title: str, axes: dict[str, dict[str, Setting]], runs: dict[Setting, d
         panel.set_xlabel(topic)
     chart.axes[0].set(ylabel="speed, of local files'", ylim=(0, None))
     chart.legend(
-        *chart.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+        *chart.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )
     return paragraphs, list(runs.items()), chart
 

@@ -87,11 +87,13 @@ def consult(launcher: Launcher, job: Job) -> dict:
 
 def main() -> None:
     parser, cases = bucket.flags(__doc__, keys=4096), [case for each in LOOPS.values() for case in each]
+    parser.add_argument("--buckets", nargs="+", choices=BUCKETS, default=list(BUCKETS))
     parser.add_argument("--cases", nargs="*", choices=cases, default=cases, help="for diagnose")
     arguments = parser.parse_args()
     repeats, doctors, diagnoses, raw = range(arguments.repeats), [], [], {}
     with Launcher() as launcher:
-        for title, (make, share, latency, limit) in BUCKETS.items():
+        for title in arguments.buckets:
+            make, share, latency, limit = BUCKETS[title]
             keys = int(arguments.keys * share)
             with (
                 bucket.laid_out(make(photos.load(arguments.images, keys)), keys) as scratch,

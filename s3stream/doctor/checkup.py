@@ -96,7 +96,7 @@ class Checkup:
         figures = Figures(self._data, reached, decoding.measure(prober.bodies, crop), host.measure(cache_dir))
         settings = choose(figures, batch_size)
         guess, seconds = (
-            judge(figures, settings, "").first_epoch.expected,
+            judge(figures, settings, ""),
             self._deadline - time.perf_counter(),
         )
         tried = trial.run(self._index.select(self._tried), settings, self._s3, cache_dir, guess, seconds)

@@ -19,6 +19,7 @@ from s3stream.diagnosis.timing import Timer
 from s3stream.doctor.figures import Trial
 from s3stream.doctor.host import scratch_beside
 from s3stream.doctor.settings import Settings
+from s3stream.doctor.verdict import Verdict
 from s3stream.errors import S3StreamError, S3StreamWarning
 from s3stream.index import Index
 from s3stream.loading import DataLoader
@@ -29,29 +30,32 @@ _COLD_SECONDS, _WARM_SECONDS = 8.0, 4.0
 _FEWEST_ROUNDS, _SECONDS_A_BATCH = 8, 0.4
 
 
-class _Rows:
-    """A sampler whose rows change between loops, so that the same workers serve both."""
+class _Batches:
+    """A batch sampler whose rows and size change between loops, so that the same workers serve both."""
 
-    def __init__(self, rows: Iterator[int]) -> None:
-        self.rows = rows
+    rows: Iterator[int]
+    size: int
 
-    def __iter__(self) -> Iterator[int]:
-        return self.rows
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(lambda: list(itertools.islice(self.rows, self.size)), [])
 
 
 def run(
-    index: Index, settings: Settings, s3: S3Options, cache_dir: Path, guess: float, seconds: float
+    index: Index, settings: Settings, s3: S3Options, cache_dir: Path, guess: Verdict, seconds: float
 ) -> Trial | str:
     """Each of the index's rows is fetched at most once. Text says why it failed."""
     if seconds < _COLD_SECONDS:
         return "The measurements used up the minute."
     patience = seconds / 2  # For the workers to start, or for a last batch that never comes.
     deadline = time.perf_counter() + seconds - patience
-    workers = max(settings.workers, 1)
-    batch_size = int(
-        min(settings.batch_size, guess * _SECONDS_A_BATCH / workers, len(index) / _FEWEST_ROUNDS / workers)
-    )
-    rows = _Rows(iter(range(len(index))))
+    workers, batches = max(settings.workers, 1), _Batches()
+
+    def batch_size(samples_a_round: float) -> int:
+        """Smaller than the user's where too few of those would arrive in the time."""
+        return max(int(min(settings.batch_size, samples_a_round / workers)), 1)
+
+    batches.rows = iter(range(len(index)))
+    batches.size = batch_size(min(guess.first_epoch.expected * _SECONDS_A_BATCH, len(index) / _FEWEST_ROUNDS))
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
@@ -60,12 +64,13 @@ def run(
                 scratch_beside(cache_dir if settings.disk else Path(tempfile.gettempdir()))
             )
             dataset = stack.enter_context(_dataset(index, settings, s3, folder))
-            loader = stack.enter_context(_loader(dataset, settings, max(batch_size, 1), rows, patience))
+            loader = stack.enter_context(_loader(dataset, settings, batches, patience))
             cold, seen, network_share, start = _rate(loader, _COLD_SECONDS, deadline)
             fitting = min(seen, int(max(settings.ram, settings.disk) / settings.stored_bytes / 2))
             if not _are_cached(dataset, fitting) or time.perf_counter() + 1 > deadline:
                 return Trial(cold, None, network_share, start)
-            rows.rows = itertools.cycle(range(fitting))
+            batches.rows = itertools.cycle(range(fitting))
+            batches.size = min(batch_size(guess.later_epochs.expected * _SECONDS_A_BATCH), fitting)
             return Trial(cold, _rate(loader, _WARM_SECONDS, deadline)[0], network_share, start)
     except (S3StreamError, RuntimeError, OSError) as error:  # torch's time-out is a RuntimeError.
         last_line = str(error).strip().rpartition("\n")[2]
@@ -98,14 +103,11 @@ def _dataset(index: Index, settings: Settings, s3: S3Options, folder: Path) -> S
     )
 
 
-def _loader(
-    dataset: S3ImageDataset, settings: Settings, batch_size: int, rows: _Rows, patience: float
-) -> DataLoader:
+def _loader(dataset: S3ImageDataset, settings: Settings, batches: _Batches, patience: float) -> DataLoader:
     make = partial(DataLoader, prefetch_factor=settings.prefetch_factor, timeout=patience)
     loader = (make if settings.workers else DataLoader)(
         dataset,
-        batch_size,
-        sampler=rows,
+        batch_sampler=batches,
         num_workers=settings.workers,
         device=settings.device,
         batch_transform=Normalize("imagenet") if settings.crop and settings.device else None,
