@@ -52,7 +52,7 @@ def test_it_only_reads_keeps_its_word_and_leaves_nothing(s3, index, tmp_path):
         assert topic in done.stdout
     ending = " ".join(done.stdout.split())
     assert re.search(
-        r"The limit is .* Expect about [\d,]+ images/s .* makes 60 GETs .* each later one 0\.$", ending
+        r"The limit is .* Expect about [\d,.]+ images/s .* makes 60 GETs .* each later one 0\.$", ending
     )
     code = re.search(r"^from s3stream .*?^loader = [^\n]*", done.stdout, re.M | re.S)[0]
     assert s3.url in code
