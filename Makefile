@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
 # Only the modules that are used get compiled, on first use, which saves a minute of installing.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -61,7 +62,7 @@ $(BIN)/python:
 
 # .venv/.demo marks the extra `demo` as installed, and so on.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]' $(PINS)
+	$(INSTALL) --quiet --no-compile --editable '.[$*]' $(PINS)
 	touch $@
 
 # The tests that need a real MinIO skip, and say so, where there is none and no conda client to get one.

@@ -111,6 +111,7 @@ class Server:
         self.counts: Counter[str] = Counter()
         self.connections: set[Connection] = set()
         self.unanswered: set[Connection] = set()
+        self.is_holding: Callable[[], bool] = lambda: False
         self._chance = random.Random(seed)
 
     def respond(self, request: Request) -> Response:
@@ -230,6 +231,9 @@ class Connection(asyncio.Protocol):
 
     def _send(self, response: Response, method: str) -> None:
         if self._transport.is_closing():
+            return
+        if self._server.is_holding():
+            asyncio.get_running_loop().call_later(0.01, self._send, response, method)
             return
         body, middle = response.body, len(response.body) // 2
         headers = {"Content-Length": len(body), **response.headers}

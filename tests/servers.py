@@ -6,6 +6,7 @@ import select
 import socket
 import socketserver
 import threading
+import time
 
 from benchmarks.slow_s3 import Stored, Threaded
 
@@ -34,6 +35,11 @@ class ThreadedS3(Threaded):
             return self.changed(request, **step) if isinstance(step, dict) else step
 
         self.intercept = intercept
+
+    def wait_for_a_crowd(self, size):
+        """Hold replies until so many requests are open, as a busy machine can outlast any fixed delay."""
+        deadline = time.monotonic() + 8
+        self.is_holding = lambda: self.counts["most at once"] < size and time.monotonic() < deadline
 
     def changed(self, request, **changes):
         response = self.answer(request)

@@ -53,6 +53,7 @@ def test_every_key_has_its_own_bytes(tmp_path):
     assert len({path.read_bytes() for path in tmp_path.rglob("*.jpg")}) == 10
 
 
+@pytest.mark.slow
 def test_the_loading_benchmark(tmp_path, monkeypatch):
     text, runs = run(
         loading, tmp_path, monkeypatch, "--only local s3stream-256-ram --keys 16 --batch-size 64"
@@ -95,6 +96,7 @@ def test_every_way_to_super_resolution_patches(s3, tmp_path):
     assert (high.float().view(48, 4, 48, 4, 3).mean((1, 3)) - low).abs().mean() < 2
 
 
+@pytest.mark.slow
 def test_a_packed_format(tmp_path, monkeypatch):
     text, runs = run(packed, tmp_path, monkeypatch, "--formats webdataset --keys 16 --latencies 1")
     assert "Repacking 110 KB objects: WebDataset" in text and len(runs) == 2

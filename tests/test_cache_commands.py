@@ -101,6 +101,7 @@ def test_warm_info_and_clear(s3, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_warm_shows_a_bar_and_carries_on_after_ctrl_c(s3, tmp_path):
     upload(s3, 400).save(tmp_path / "index")
     arguments = ["cache", "warm", tmp_path / "index", "--dir", tmp_path, "--disk", 400 * ENTRY + 2 * OVERHEAD]

@@ -13,7 +13,6 @@ import pytest
 from filelock import FileLock
 from torch.utils.data import DataLoader
 
-from benchmarks.slow_s3 import Latency
 from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index, machine
 from s3stream.cache import upkeep
 from tests.caching import (
@@ -65,8 +64,8 @@ def test_damaged_entries_are_fetched_together_and_replaced(s3, tmp_path, tier, d
         sound, *others = entries(folder)
         for path in others:
             damage(path, sound.read_bytes())
-        s3.latency = Latency(600, sigma=0, stall_rate=0)
         s3.counts.clear()
+        s3.wait_for_a_crowd(16)
         with pytest.warns(S3StreamWarning, match="is damaged") as warned:
             assert [value for value, _ in dataset.__getitems__(range(17))] == list(range(17))
         assert (len(warned), s3.counts["most at once"], epoch(dataset)) == (1, 16, 0)
@@ -187,6 +186,7 @@ print(epoch(dataset, 2), epoch(dataset, 2))
     assert warned.count("S3StreamWarning:") == 1 and said in warned
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_keeps_room_for_torchs_batches(s3, tmp_path):
     upload(s3, 300).save(tmp_path / "index")
     program = """
@@ -275,6 +275,7 @@ def test_each_user_has_a_private_folder(s3, tmp_path):
             assert epoch(dataset) == 2
 
 
+@pytest.mark.slow
 def test_ram_that_a_killed_job_left_is_reclaimed_by_any_other(s3, tmp_path):
     index = upload(s3, 5)
     index.save(tmp_path / "index")
@@ -294,6 +295,7 @@ input()
     assert not in_ram(tmp_path / "a").path.exists()
 
 
+@pytest.mark.slow
 def test_stress(s3, tmp_path):
     """Jobs on three datasets, killed at random, while entries are damaged and the folders deleted."""
     chance, dir, budget = random.Random(0), tmp_path / "cache", 40 * ENTRY + OVERHEAD

@@ -8,7 +8,6 @@ import shutil
 import pytest
 from torch.utils.data import DataLoader
 
-from benchmarks.slow_s3 import Latency
 from s3stream import Cache, Index, S3ImageDataset, S3Options, S3StreamWarning, build_index
 from s3stream.cache import upkeep
 from s3stream.errors import UsageError
@@ -260,8 +259,8 @@ def test_small_objects_count_by_the_blocks_that_they_take(s3, tmp_path):
 def test_misses_among_hits_are_still_fetched_together(s3, tmp_path):
     with cached(upload(s3, 32), Cache(disk="9MB", dir=tmp_path)) as dataset:
         dataset.__getitems__(range(0, 32, 2))
-        s3.latency = Latency(300, sigma=0, stall_rate=0)
         s3.counts.clear()
+        s3.wait_for_a_crowd(16)
         rows = [0, 1, 1, 0, *range(32)]
         assert [value for value, _ in dataset.__getitems__(rows)] == rows
         assert s3.counts["most at once"] == 16

@@ -153,6 +153,7 @@ def test_the_demo_learns_and_leaves_the_users_aws_alone(s3, tmp_path):
         socket.create_connection(("127.0.0.1", port))
 
 
+@pytest.mark.slow
 def test_the_demo_on_a_flat_folder_with_a_broken_file(tmp_path):
     files = {key.replace("/", "-"): body for key, body in class_folders(40).items()}
     done = cli("demo", write(tmp_path, {**files, "broken.jpg": b"no"}))

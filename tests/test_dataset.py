@@ -59,7 +59,7 @@ def test_a_repeated_row_is_fetched_once_and_decoded_apart(s3):
 
 
 def test_a_batch_is_fetched_at_once(s3, numbers):
-    s3.latency = Latency(300, sigma=0, stall_rate=0)
+    s3.wait_for_a_crowd(40)
     numbers.__getitems__(range(40))
     assert s3.counts["most at once"] == 40
 
@@ -111,7 +111,7 @@ def test_forgotten_prefetches_give_way_to_a_batch(s3):
     dataset.prefetch(range(4))
     wait_until(lambda: dataset.stats().bytes == 240 * MB)
     s3.counts.clear()
-    s3.intercept = lambda request: s3.changed(request, delay=0.3)
+    s3.wait_for_a_crowd(4)
     dataset.__getitems__(range(8, 12))
     assert s3.counts["most at once"] == 4
 
@@ -163,6 +163,7 @@ def test_a_subclass_is_honoured_and_stays_concurrent(s3, numbers):
             return super().__getitem__(index % 40)[0], index
 
     s3.latency = Latency(200, sigma=0, stall_rate=0)
+    s3.wait_for_a_crowd(3)
     assert Twice(numbers.index, decoder=int).__getitems__([1, 2, 3, 44]) == [(1, 1), (2, 2), (3, 3), (4, 44)]
     assert s3.counts["most at once"] == 3
 

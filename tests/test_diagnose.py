@@ -176,6 +176,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun_all_ranks_take_as_many_steps(tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     assert torchrun(2, tmp_path / "ranks.py").count("<250>") == 2

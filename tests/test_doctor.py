@@ -104,6 +104,7 @@ def test_the_code_for_an_index_with_masks_gives_the_masks(tmp_path):
     assert "too small" in " ".join(said["notes"])
 
 
+@pytest.mark.slow
 def test_a_containers_small_shared_memory(index):
     program = "import sys; from s3stream.cli import main; sys.argv[0] = 's3stream'; main()"
     arguments = "doctor", index, "--json", "--crop", 224, "--batch-size", 256

@@ -28,6 +28,7 @@ def index(moto, tmp_path, monkeypatch):
     return tmp_path / "index"
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_trains_and_carries_on_with_another_number_of_ranks(index, tmp_path):
     script = ROOT / "examples" / "train_resnet50.py"
     for ranks, epoch in ((2, 0), (1, 1)):
@@ -35,6 +36,7 @@ def test_the_torchrun_example_trains_and_carries_on_with_another_number_of_ranks
         assert said.startswith(f"epoch {epoch}: ") and said.count("epoch") == 1 and " of 11 right" in said
 
 
+@pytest.mark.slow
 def test_the_lightning_example(index, tmp_path):
     command = [
         sys.executable,
@@ -50,6 +52,7 @@ def test_the_lightning_example(index, tmp_path):
     assert "4 steps in 2 epochs" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_the_accelerate_example(index, tmp_path):
     said = torchrun(2, ROOT / "examples" / "train_accelerate.py", index, *SMALL, "--epochs", 2, cwd=tmp_path)
     assert said.splitlines() == ["epoch 0: 12 samples", "epoch 1: 12 samples"]

@@ -158,7 +158,7 @@ WRAPPINGS = {
 @pytest.mark.parametrize("wrap", WRAPPINGS.values(), ids=WRAPPINGS)
 def test_coming_batches_are_fetched_while_this_one_is_awaited(s3, workers, wrap):
     dataset, options = wrap(numbers(s3, 60))
-    s3.latency = Latency(400, sigma=0, stall_rate=0)
+    s3.wait_for_a_crowd(30)
     with DataLoader(dataset, 2, num_workers=workers, persistent_workers=False, **options) as loader:
         assert len(list(loader)) == len(loader) and s3.counts["most at once"] >= 30
         assert loader.stats().bytes >= 2 * len(loader) * 20

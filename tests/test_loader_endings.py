@@ -58,6 +58,7 @@ def test_break_cancels_the_requests_and_the_loader_carries_on(s3, workers):
         assert rows(run(loader)) == list(range(200))
 
 
+@pytest.mark.slow
 def test_nothing_stays_after_close_collection_or_exit(s3, index):
     program = """
 for turn in range(12):
@@ -113,6 +114,7 @@ except KeyboardInterrupt:
     assert not any(child.is_running() for child in children)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_raises_in_the_loop_and_the_state_stands(s3, index):
     program = """
 def train():
@@ -135,6 +137,7 @@ train()
     assert python(OPENING + program, index) == "True True\nTrue\n" * 2
 
 
+@pytest.mark.slow
 def test_killed_workers_leave_no_files_to_the_garbage_collector(s3, index):
     program = """
 loader, files = make(2), []

@@ -229,6 +229,7 @@ def test_a_state_in_format_1_still_resumes():
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_a_torchrun_job_is_killed_and_resumed(s3, tmp_path):
     s3.put(numbered(101))
     build_index(SOURCE, tmp_path / "index", include="*")

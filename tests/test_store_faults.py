@@ -78,6 +78,7 @@ def test_concurrency_bounds_the_whole_process(s3):
         build_index(SOURCE, include="*"), decoder=bytes, s3=options
     )
     s3.intercept = lambda request: s3.changed(request, delay=0.03)
+    s3.wait_for_a_crowd(5)
     both.__getitems__(range(0, 80, 2))
     assert s3.counts["most at once"] == 5
 

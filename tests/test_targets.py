@@ -192,10 +192,12 @@ def test_a_mask_keeps_its_values_shrunk_and_cached(s3, tmp_path, mode):
 
 
 def test_an_image_and_its_partner_are_fetched_together(s3, paired):
-    s3.intercept = lambda request: s3.changed(request, delay=0.3)
     dataset = S3ImageDataset(paired, target="mask")
+    s3.counts.clear()
+    s3.wait_for_a_crowd(2)
     dataset[0]
     assert s3.counts["most at once"] == 2
+    s3.wait_for_a_crowd(12)
     dataset.__getitems__(range(6))
     assert s3.counts["most at once"] == 12
 
