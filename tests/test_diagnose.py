@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, RandomSampler, Subset, get_worker_info
 
 from benchmarks.slow_s3 import Latency
-from s3stream import DataLoader, GPUPrefetcher, S3StreamError, diagnose
+from s3stream import Cache, DataLoader, GPUPrefetcher, S3StreamError, diagnose
 from s3stream.diagnosis.advice import Setup, Timings, conclude
 from s3stream.transforms import RandomResizedCrop
 from tests.data import class_folders, dataset_of, numbered
@@ -46,7 +46,8 @@ def test_the_limit_is_found(s3, kind, workers, cause):
 
 @LOADERS
 def test_a_far_bucket(s3, kind):
-    dataset = numbers(s3, 2000)
+    # With a cache to recommend as well, three other changes can gain more than the network's.
+    dataset = numbers(s3, 2000, cache=Cache(ram="16MB"))
     s3.latency = Latency(600, sigma=0, stall_rate=0)
     found = diagnose(kind(dataset, 64, num_workers=1), batches=4)
     assert (found.limit, found.speedup) == ("network", None) and "with no step" in str(found)

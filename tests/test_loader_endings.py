@@ -80,7 +80,8 @@ assert psutil.Process().num_fds() <= settled + 2
 left_open = iter(make(2))
 next(left_open)
 """
-    python(OPENING + program, index, env={**os.environ, "PYTHONWARNINGS": "always::ResourceWarning"})
+    environment = {**os.environ, "PYTHONWARNINGS": "always::ResourceWarning"}
+    python(OPENING + program, index, env=environment, timeout=220)  # It starts workers many times over.
 
 
 @pytest.mark.parametrize("during", ["waiting", "training"])
