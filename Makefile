@@ -19,7 +19,7 @@ test-simd: $(VENV)/.test .tools/simd
 test-install:
 	set -e; away=$$(mktemp -d); trap 'rm -rf $$away' EXIT; \
 	$(PYTHON) -m venv $$away; cd $$away; bin/pip wheel --quiet --no-deps '$(CURDIR)'; \
-	for source in "file://$$away/$$(ls *.whl)" 'git+file://$(CURDIR)'; do \
+	for source in "file://$$away/$$(ls *.whl)" 'git+file://localhost$(CURDIR)'; do \
 	  bin/pip install --quiet --no-compile "s3stream[demo] @ $$source"; bin/s3stream demo; bin/pip uninstall --yes s3stream; \
 	done
 
