@@ -39,7 +39,14 @@ class ThreadedS3(Threaded):
     def wait_for_a_crowd(self, size):
         """Hold replies until so many requests are open, as a busy machine can outlast any fixed delay."""
         deadline = time.monotonic() + 8
-        self.is_holding = lambda: self.counts["most at once"] < size and time.monotonic() < deadline
+
+        def is_holding():
+            nonlocal deadline
+            if self.counts["most at once"] >= size:  # A little longer, so that one too many is counted.
+                deadline = min(deadline, time.monotonic() + 0.6)
+            return time.monotonic() < deadline
+
+        self.is_holding = is_holding
 
     def changed(self, request, **changes):
         response = self.answer(request)

@@ -162,7 +162,6 @@ def test_a_subclass_is_honoured_and_stays_concurrent(s3, numbers):
         def __getitem__(self, index):
             return super().__getitem__(index % 40)[0], index
 
-    s3.latency = Latency(200, sigma=0, stall_rate=0)
     s3.wait_for_a_crowd(3)
     assert Twice(numbers.index, decoder=int).__getitems__([1, 2, 3, 44]) == [(1, 1), (2, 2), (3, 3), (4, 44)]
     assert s3.counts["most at once"] == 3
