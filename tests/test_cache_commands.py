@@ -6,9 +6,11 @@ import pty
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
+from filelock import FileLock
 
 from benchmarks.slow_s3 import Response
 from s3stream import Cache, S3ImageDataset, build_index
@@ -35,6 +37,18 @@ def test_warm_runs_preprocess_and_nothing_after_it(s3, tmp_path, workers):
         assert 300 <= dataset.stats().requests <= 300 + dataset.stats().hedges
     with S3ImageDataset(dataset.index, decoder=int, **{**options, "preprocess": lambda _: 1 / 0}) as later:
         assert [text for text, _ in later] == [str(n) for n in range(300)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_warm_does_not_fetch_again_what_waits_for_a_slow_disk(s3, tmp_path, workers):
+    with cached(upload(s3, 12), Cache(disk="9MB", dir=tmp_path)) as dataset:
+        lock = FileLock(on_disk(tmp_path).path / "lock", thread_local=False)
+        lock.acquire()
+        dataset.__getitems__(range(10))
+        threading.Timer(1, lock.release).start()
+        warmed = dataset.warm(workers=workers)
+        assert (warmed.already_there, warmed.added) == (10, 2)
+        assert dataset.stats().requests <= 12 + dataset.stats().hedges
 
 
 def test_warm_fills_ram_from_the_disk(s3, tmp_path):

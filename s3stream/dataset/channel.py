@@ -62,8 +62,9 @@ class Channel:
             raise DecodeError(f"{problem} {remedy}") from error.__cause__
 
     def warming(self, on_bad: Callable[[int], object]) -> Warming:
-        assert self.cache is not None
-        self.open_cache()
+        session = self.open_cache()
+        assert self.cache and session
+        session.flush()  # What earlier reads left in the queue would look cold.
         decoding = (
             Decoding(self.base, packing=self.base.packing) if self.cache.keeps_pixels else Decoding(len)
         )
