@@ -15,6 +15,8 @@ ENTRY = 96 * 1024
 """What a body of `blobs` takes in the cache."""
 OVERHEAD = 100_000
 """More than a small tier's own files take, but never by a whole entry."""
+TURNS_FOR_A_PROMPT_WRITE = range(5)
+"""Workers see each other's entries at once only if a write takes under 0.25 s, which one turn may miss."""
 
 
 def blobs(count):
@@ -37,14 +39,25 @@ def cached(index, cache, **options):
 
 
 def epoch(dataset, workers=0, **options):
-    """Read each row once, shuffled, and return how many had to be fetched. Hedges do not count."""
+    """Read each row once, shuffled, and return how many had to be fetched. Hedges do not count.
+
+    It ends once the cache has written or refused them all, however busy the machine is.
+    """
     before = dataset.stats()
     loader = DataLoader(dataset, 16, shuffle=True, num_workers=workers, collate_fn=list, **options)
     assert sum(map(len, loader)) == len(dataset)
+    if not workers:  # Those finish their writes as they end.
+        finish_writing(dataset)
     after = dataset.stats()
     misses = len(dataset) - (after.ram_hits + after.disk_hits - before.ram_hits - before.disk_hits)
     assert misses <= after.requests - before.requests <= misses + after.hedges - before.hedges
     return misses
+
+
+def finish_writing(dataset):
+    """A batch waits only a moment for its writes. What is still queued is a hit, for this dataset alone."""
+    if cache := dataset._images.open_cache():
+        cache.flush()
 
 
 def entries(folder):

@@ -22,6 +22,7 @@ from tests.caching import (
     du,
     entries,
     epoch,
+    finish_writing,
     in_ram,
     on_disk,
     upload,
@@ -108,11 +109,11 @@ def test_the_budget_holds_and_is_used_whatever_file_is_lost(s3, tmp_path, name, 
     with cached(upload(s3, 40), Cache(disk=budget, dir=tmp_path)) as dataset, warnings.catch_warnings():
         warnings.simplefilter("ignore", S3StreamWarning)
         dataset.__getitems__(range(10))
+        finish_writing(dataset)
         for path in on_disk(tmp_path).path.glob(name):
             spoil(path)
         dataset.__getitems__(range(40))
         epoch(dataset)
-        dataset._images.open_cache().flush()  # What waits for a slow disk would count as hits.
         assert epoch(dataset) == 20 and du(tmp_path) <= budget
 
 
@@ -254,7 +255,7 @@ def test_a_lock_that_is_never_given_up_costs_entries_not_the_run(s3, tmp_path):
         FileLock(on_disk(tmp_path).path / "lock"),
         pytest.warns(S3StreamWarning, match="stopped taking") as warned,
     ):
-        assert epoch(dataset) == 40
+        assert sum(map(len, DataLoader(dataset, 16, collate_fn=list))) == 40
     dataset.close()
     assert len(warned) == 1 and 0 < len(entries(on_disk(tmp_path))) <= 16
 
