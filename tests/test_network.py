@@ -83,7 +83,6 @@ def test_without_uvloop_connections_spread_over_the_addresses_that_answer():
         pytest.skip("this system has one loopback address")
     program = """
 import socket, sys
-sys.modules["uvloop"] = None
 from s3stream import S3Options, build_index
 from tests.data import open_store, ref
 real = socket.getaddrinfo

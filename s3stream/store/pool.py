@@ -13,10 +13,11 @@ from typing import Any, Protocol, TypeVar
 from s3stream.errors import S3StreamError
 from s3stream.process import Closeable, PerProcess
 from s3stream.store.gate import Gate
+from s3stream.store.threads import finish_recent_calls
 
 try:
-    from uvloop import new_event_loop
-except ImportError:  # There is no uvloop for Windows.
+    from s3stream.store.loop import Loop as new_event_loop
+except ImportError:  # Windows has no uvloop, and no fork.
     from asyncio import new_event_loop  # type: ignore[assignment]
 
 T = TypeVar("T")
@@ -169,11 +170,12 @@ def with_live_pool(holder: PerProcess[User], make: Callable[[], User]) -> User:
 
 
 def _before_fork() -> None:
-    # A child would inherit, held for ever, any lock (an import's, OpenSSL's) that the thread holds now.
+    # A child would inherit, held for ever, any lock (an import's, OpenSSL's) that our threads hold now.
     global _forked
     _forked = threading.Event()
     if _pool is not None:
         _pool.park(until=_forked)
+    finish_recent_calls()
 
 
 def _in_child() -> None:

@@ -1,14 +1,20 @@
-"""Threads for blocking drivers. Unlike the standard executor's, one that hangs lets Python end."""
+"""Threads for blocking calls. Unlike the standard executor's, one that hangs lets Python end."""
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_RECENT_SECONDS = 2.0
+_submitted_at: dict[Future[Any], float] = {}
+"""Of the calls that have not ended, in all of this process's `Threads`."""
 
 
 class Threads:
@@ -21,10 +27,12 @@ class Threads:
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
+        _submitted_at[future] = time.monotonic()
+        future.add_done_callback(_submitted_at.pop)
         self._work.put((future, call))
         if not self._idle.acquire(blocking=False):
             self._started += 1
-            threading.Thread(target=self._run, name="s3stream-files", daemon=True).start()
+            threading.Thread(target=self._run, name="s3stream-blocking", daemon=True).start()
         return future
 
     def close(self) -> None:
@@ -38,9 +46,19 @@ class Threads:
             self._idle.release()
 
 
+def finish_recent_calls() -> None:
+    """An older one waits for the network and may never end, so it must not hold up every fork."""
+    calls = _submitted_at.copy()
+    wait(calls, max(calls.values(), default=0) + _RECENT_SECONDS - time.monotonic())
+
+
 def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())
         except Exception as error:
             future.set_exception(error)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_submitted_at.clear)

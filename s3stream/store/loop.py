@@ -1,0 +1,50 @@
+"""The event loop: uvloop, kept off libuv's own threads.
+
+libuv runs two host look-ups at a time, and uvloop makes one for every connection. A worker that is forked
+while two are running inherits that count, and can never connect. Our threads let a fork wait instead.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from functools import partial
+from typing import Any
+
+import uvloop
+
+from s3stream.store.threads import Threads
+
+
+class Loop(uvloop.Loop):
+    def __init__(self) -> None:
+        super().__init__()
+        self._threads = Threads()
+
+    async def getaddrinfo(
+        self, host: Any, port: Any, *, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
+    ) -> list[Any]:
+        if isinstance(port, int) and (numeric := _family_of(host)):  # As in each `sock_connect`.
+            address = (host, port) if numeric == socket.AF_INET else (host, port, 0, 0)
+            return [(numeric, type or socket.SOCK_STREAM, proto, "", address)]
+        found: list[Any] = await self.run_in_executor(
+            None, socket.getaddrinfo, host, port, family, type, proto, flags
+        )
+        return found
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        return asyncio.wrap_future((executor or self._threads).submit(partial(func, *args)), loop=self)
+
+    def close(self) -> None:
+        super().close()
+        self._threads.close()
+
+
+def _family_of(host: Any) -> socket.AddressFamily | None:
+    """None unless it is a plain numeric address, which needs no look-up."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            socket.inet_pton(family, host)
+            return family
+    return None
