@@ -110,7 +110,8 @@ class Server:
         self.intercept: Callable[[Request], Response | None] = lambda request: None
         self.counts: Counter[str] = Counter()
         self.connections: set[Connection] = set()
-        self.unanswered: set[Connection] = set()
+        self.unanswered: dict[Connection, str] = {}
+        """Each with what it asked for."""
         self.is_holding: Callable[[], bool] = lambda: False
         self._chance = random.Random(seed)
 
@@ -205,7 +206,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, _: Exception | None) -> None:
         self._server.connections.discard(self)
-        self._server.unanswered.discard(self)
+        self._server.unanswered.pop(self, None)
 
     def data_received(self, data: bytes) -> None:
         self._received += data[self._body_left :]
@@ -223,7 +224,7 @@ class Connection(asyncio.Protocol):
         bucket, _, key = unquote(path)[1:].partition("/")
         arguments = dict(parse_qsl(query, keep_blank_values=True))
         server = self._server
-        server.unanswered.add(self)
+        server.unanswered[self] = target
         server.counts["most at once"] = max(server.counts["most at once"], len(server.unanswered))
         response = server.respond(Request(method, target, bucket, key, arguments, headers, self._address))
         asyncio.get_running_loop().call_later(response.delay, self._send, response, method)
@@ -260,7 +261,7 @@ class Connection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(pause, self._write, b"", rest, response)
             return
         if response.fault != "hang":
-            self._server.unanswered.discard(self)
+            self._server.unanswered.pop(self, None)
         if response.close or response.fault in ("cut", "reset"):
             self.close()
 

@@ -20,6 +20,8 @@ class ThreadedS3(Threaded):
 
     def respond(self, request):
         self.requests.append(request)
+        different = len(set(self.unanswered.values()))  # A reply that is held for long gets a hedge.
+        self.counts["most objects at once"] = max(self.counts["most objects at once"], different)
         return super().respond(request)
 
     def put(self, files, prefix="train/"):
@@ -42,7 +44,7 @@ class ThreadedS3(Threaded):
 
         def is_holding():
             nonlocal deadline
-            if self.counts["most at once"] >= size:  # A little longer, so that one too many is counted.
+            if self.counts["most objects at once"] >= size:  # A little longer, to count one too many.
                 deadline = min(deadline, time.monotonic() + 0.6)
             return time.monotonic() < deadline
 

@@ -69,7 +69,7 @@ def test_damaged_entries_are_fetched_together_and_replaced(s3, tmp_path, tier, d
         s3.wait_for_a_crowd(16)
         with pytest.warns(S3StreamWarning, match="is damaged") as warned:
             assert [value for value, _ in dataset.__getitems__(range(17))] == list(range(17))
-        assert (len(warned), s3.counts["most at once"], epoch(dataset)) == (1, 16, 0)
+        assert (len(warned), s3.counts["most objects at once"], epoch(dataset)) == (1, 16, 0)
         assert du(folder.path) <= budget
 
 

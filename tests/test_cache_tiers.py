@@ -282,7 +282,7 @@ def test_misses_among_hits_are_still_fetched_together(s3, tmp_path):
         s3.wait_for_a_crowd(16)
         rows = [0, 1, 1, 0, *range(32)]
         assert [value for value, _ in dataset.__getitems__(rows)] == rows
-        assert s3.counts["most at once"] == 16
+        assert s3.counts["most objects at once"] == 16
 
 
 def test_a_copy_of_the_folder_is_a_cache_too(s3, tmp_path):

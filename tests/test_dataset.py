@@ -27,8 +27,13 @@ def values(samples):
     return [value for value, _ in samples]
 
 
-def hold_back(s3, number, seconds):
-    s3.intercept = lambda request: s3.changed(request, delay=seconds * (f"{number:05d}" in request.key))
+def hold_back(s3, number, seconds, after=lambda: True):
+    def intercept(request):
+        if f"{number:05d}" not in request.key:
+            return None
+        return s3.changed(request, delay=seconds) if after() else error(500, "InternalError")
+
+    s3.intercept = intercept
 
 
 def test_any_kind_of_index(numbers):
@@ -61,7 +66,7 @@ def test_a_repeated_row_is_fetched_once_and_decoded_apart(s3):
 def test_a_batch_is_fetched_at_once(s3, numbers):
     s3.wait_for_a_crowd(40)
     numbers.__getitems__(range(40))
-    assert s3.counts["most at once"] == 40
+    assert s3.counts["most objects at once"] == 40
 
 
 def test_decoding_goes_on_while_the_first_is_late_but_transforms_keep_their_order(s3):
@@ -69,7 +74,7 @@ def test_decoding_goes_on_while_the_first_is_late_but_transforms_keep_their_orde
     dataset = dataset_of(
         s3, numbered(8), transformed.append, decoder=lambda b: decoded.append(int(b)) or int(b)
     )
-    hold_back(s3, 0, 0.5)
+    hold_back(s3, 0, 0, after=lambda: len(decoded) == 7)
     dataset.__getitems__(range(8))
     assert sorted(decoded) == transformed == list(range(8)) and decoded[-1] == 0
 
@@ -82,7 +87,7 @@ def test_decoded_images_that_wait_are_bounded(s3):
         return np.broadcast_to(np.uint8(0), (50 * MB,))
 
     dataset = dataset_of(s3, numbered(20), len, decoder=huge)
-    hold_back(s3, 0, 0.5)
+    hold_back(s3, 0, 0.5, after=lambda: len(decoded) >= 3)
     dataset.__getitems__(range(20))
     assert decoded.index(0) == 3
 
@@ -113,7 +118,7 @@ def test_forgotten_prefetches_give_way_to_a_batch(s3):
     s3.counts.clear()
     s3.wait_for_a_crowd(4)
     dataset.__getitems__(range(8, 12))
-    assert s3.counts["most at once"] == 4
+    assert s3.counts["most objects at once"] == 4
 
 
 def test_forgotten_prefetches_give_way_to_later_ones(s3):
@@ -164,7 +169,7 @@ def test_a_subclass_is_honoured_and_stays_concurrent(s3, numbers):
 
     s3.wait_for_a_crowd(3)
     assert Twice(numbers.index, decoder=int).__getitems__([1, 2, 3, 44]) == [(1, 1), (2, 2), (3, 3), (4, 44)]
-    assert s3.counts["most at once"] == 3
+    assert s3.counts["most objects at once"] == 3
 
 
 def test_a_transforms_error_comes_through_and_ends_the_batchs_requests(s3, numbers):

@@ -161,7 +161,7 @@ def test_coming_batches_are_fetched_while_this_one_is_awaited(s3, workers, wrap)
     dataset, options = wrap(numbers(s3, 60))
     s3.wait_for_a_crowd(30)
     with DataLoader(dataset, 2, num_workers=workers, persistent_workers=False, **options) as loader:
-        assert len(list(loader)) == len(loader) and s3.counts["most at once"] >= 30
+        assert len(list(loader)) == len(loader) and s3.counts["most objects at once"] >= 30
         assert loader.stats().bytes >= 2 * len(loader) * 20
 
 

@@ -6,13 +6,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import torch
 
 from benchmarks.slow_s3 import Latency, error
 from s3stream import Cache, DataLoader, GPUPrefetcher
 from s3stream.transforms import Normalize, RandomResizedCrop
+from tests.conftest import wait_until
 from tests.data import ROOT, class_folders, dataset_of, python
 from tests.loading import numbers, run
 
@@ -63,12 +63,16 @@ def test_an_outage_says_what_it_waits_for_and_when_it_is_over(s3, caplog):
     assert "retry_for=300" in waiting and over.startswith("Managed to read s3://data/train/c/00001.bin")
 
 
-def test_a_stuck_worker_is_named(caplog):
+def test_a_stuck_worker_is_named(caplog, tmp_path, monkeypatch):
     def stuck(rows):
-        time.sleep(33 * (rows == [1]))
+        wait_until(lambda: rows != [1] or (tmp_path / "log").stat().st_size, seconds=120)
         return os.getpid()
 
-    with DataLoader(range(2), num_workers=2, collate_fn=stuck) as loader:
+    with (
+        open(tmp_path / "log", "w") as log,
+        DataLoader(range(2), num_workers=2, collate_fn=stuck) as loader,
+    ):
+        monkeypatch.setattr(logging.getLogger("s3stream"), "handlers", [logging.StreamHandler(log)])
         _, pid = loader
     assert (
         len(caplog.messages) == 1

@@ -196,10 +196,10 @@ def test_an_image_and_its_partner_are_fetched_together(s3, paired):
     s3.counts.clear()
     s3.wait_for_a_crowd(2)
     dataset[0]
-    assert s3.counts["most at once"] == 2
+    assert s3.counts["most objects at once"] == 2
     s3.wait_for_a_crowd(12)
     dataset.__getitems__(range(6))
-    assert s3.counts["most at once"] == 12
+    assert s3.counts["most objects at once"] == 12
 
 
 def test_a_bad_partner_replaces_the_whole_sample(s3, paired):
