@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import threading
 
 import pytest
 
@@ -78,6 +79,35 @@ print(begun.wait(20), a_child_reads())
 """
     s3.put(numbered(1))
     assert python(OPENING + program, s3.url.replace("127.0.0.1", "localhost")) == "True True\n"
+
+
+@pytest.mark.parametrize(
+    "starting",
+    [
+        "time.sleep(2.1), threads.submit(lambda: time.sleep(0.1)), timer.start(), os.fork() or os._exit(0)",
+        "timer.start(), acquire_pool().submit(None, asyncio.create_subprocess_exec, 'true').result()",
+    ],
+    ids=["a worker, for an old call", "a credential_process, for any"],
+)
+def test_what_does_not_wait(s3, starting):
+    program = f"""
+from s3stream.store.pool import acquire_pool
+from s3stream.store.threads import Threads
+threads, over = Threads(), threading.Event()
+timer, call = threading.Timer(1.8, over.set), threads.submit(over.wait)
+{starting}
+print(over.is_set(), flush=True)
+os._exit(0)
+"""
+    assert python(OPENING + program, s3.url) == "False\n"
+
+
+def test_our_loop_names_an_address_on_our_threads():
+    with contextlib.closing(new_event_loop()) as loop:
+        before = set(threading.enumerate())
+        numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+        assert loop.run_until_complete(loop.getnameinfo(("127.0.0.1", 9), numeric)) == ("127.0.0.1", "9")
+        assert "s3stream-blocking" in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost"])

@@ -76,7 +76,7 @@ def test_a_proxys_error_does_not_show_its_password(secure, monkeypatch, address,
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_without_uvloop_connections_spread_over_the_addresses_that_answer():
+def test_connections_spread_over_the_addresses_that_answer():
     try:
         socket.create_server(("127.0.0.2", 0)).close()
     except OSError:

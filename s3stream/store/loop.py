@@ -33,6 +33,9 @@ class Loop(uvloop.Loop):
         )
         return found
 
+    async def getnameinfo(self, sockaddr: Any, flags: int = 0) -> Any:
+        return await self.run_in_executor(None, socket.getnameinfo, sockaddr, flags)
+
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         return asyncio.wrap_future((executor or self._threads).submit(partial(func, *args)), loop=self)
 

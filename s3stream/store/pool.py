@@ -78,7 +78,7 @@ class Pool:
             parked.set()
             until.wait(_PATIENCE_SECONDS)
 
-        if self.users and not self.ended and threading.current_thread() is not self._thread:
+        if self.users and not self.ended:
             self._call(wait)
             parked.wait(_PATIENCE_SECONDS)
 
@@ -173,6 +173,8 @@ def _before_fork() -> None:
     # A child would inherit, held for ever, any lock (an import's, OpenSSL's) that our threads hold now.
     global _forked
     _forked = threading.Event()
+    if threading.current_thread().name == THREAD_NAME:
+        return  # The loop forks only to run a credential_process, and that child needs no lock of ours.
     if _pool is not None:
         _pool.park(until=_forked)
     finish_recent_calls()

@@ -48,8 +48,8 @@ class Threads:
 
 def finish_recent_calls() -> None:
     """An older one waits for the network and may never end, so it must not hold up every fork."""
-    calls = _submitted_at.copy()
-    wait(calls, max(calls.values(), default=0) + _RECENT_SECONDS - time.monotonic())
+    for call, submitted in _submitted_at.copy().items():
+        wait([call], submitted + _RECENT_SECONDS - time.monotonic())
 
 
 def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
