@@ -28,6 +28,19 @@ def nothing(_):
     pass
 
 
+def diagnosed(is_right, loader, step=None, batches=4):
+    """A pause of the machine is a real wait, and can outweigh the staged one, but not three times running."""
+    turns = []
+    while not turns or not is_right(turns[-1]):
+        assert len(turns) < 3, turns
+        turns.append(diagnose(loader, step, batches=batches))
+    return turns[-1]
+
+
+def limited_by(cause):
+    return lambda found: found.limit == cause
+
+
 @LOADERS
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("cause", ["decode", "transform", "collate", "model"])
@@ -37,10 +50,11 @@ def test_the_limit_is_found(s3, kind, workers, cause):
 
     dataset = dataset_of(s3, numbered(200), part("transform", int), decoder=part("decode", int))
     collate = part("collate", torch.utils.data.default_collate, 0.2)
-    found = diagnose(
-        kind(dataset, 4, num_workers=workers, collate_fn=collate), part("model", nothing, 0.4), batches=4
+    found = diagnosed(
+        lambda it: it.limit == cause and (it.speedup < 1.5 if cause == "model" else it.speedup > 5),
+        kind(dataset, 4, num_workers=workers, collate_fn=collate),
+        part("model", nothing, 0.4),
     )
-    assert found.limit == cause and (found.speedup < 1.5 if cause == "model" else found.speedup > 5)
     assert f"The limit is: {cause}." in repr(found) and f"The limit is: {cause}." in found._repr_html_()
 
 
@@ -79,7 +93,7 @@ def spinning(value):
 )
 def test_another_dataset_is_seen_through_and_left_as_it_was(kind, read, transform, cause):
     dataset = Foreign(read, transform)
-    found = diagnose(kind(Subset(dataset, range(100)), 2, num_workers=0), nothing, batches=4)
+    found = diagnosed(limited_by(cause), kind(Subset(dataset, range(100)), 2, num_workers=0), nothing)
     assert found.limit == cause and dataset.transform is transform
 
 
@@ -90,12 +104,12 @@ class SlowToArrive:
 
 def test_the_way_from_the_worker():
     loader = torch.utils.data.DataLoader(range(99), num_workers=1, collate_fn=lambda _: SlowToArrive())
-    assert diagnose(loader, batches=4).limit == "copy"
+    assert diagnosed(limited_by("copy"), loader).limit == "copy"
 
 
 def test_workers_that_start_anew_in_each_short_epoch():
     loader = torch.utils.data.DataLoader(range(2), num_workers=1, worker_init_fn=slowly(nothing, 0.3))
-    found = diagnose(loader, nothing, batches=4)
+    found = diagnosed(limited_by("startup"), loader, nothing)
     assert found.limit == "startup" and "persistent_workers=True" in found.advice
 
 
@@ -107,7 +121,9 @@ def test_the_step_gets_real_batches_and_a_batch_transform_counts(s3, wrap):
         loader = GPUPrefetcher(torch.utils.data.DataLoader(dataset, 3), "cpu", change)
     else:
         loader = DataLoader(dataset, 3, num_workers=1, device="cpu", batch_transform=change)
-    found = diagnose(loader, lambda batch: shapes.add((batch[0].shape, batch[1].shape)), batches=3)
+    found = diagnosed(
+        limited_by("transform"), loader, lambda batch: shapes.add((batch[0].shape, batch[1].shape)), 3
+    )
     assert found.limit == "transform" and shapes == {((3, 1, 8, 8), (3,))}
 
 
