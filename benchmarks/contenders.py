@@ -170,7 +170,7 @@ class _Ballast:
     PIXELS = bytes(256 * 341 * 3)
 
     def __init__(self) -> None:
-        from s3stream.cache.room import ram_home
+        from s3stream.cache.capacity import ram_home
 
         self.folder = tempfile.mkdtemp(dir=ram_home())
         atexit.register(shutil.rmtree, self.folder)

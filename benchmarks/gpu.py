@@ -21,7 +21,7 @@ from benchmarks import bucket, photos, training
 from benchmarks.processes import apart
 from s3stream import Cache, DataLoader, S3ImageDataset
 from s3stream.images import ImageDecoder
-from s3stream.images.codec import Codec
+from s3stream.images.device_decoder import DeviceDecoder
 from s3stream.transforms import Normalize, RandomResizedCrop
 
 FEEDS = {
@@ -114,9 +114,9 @@ def rate(feed: str, model: str, cores: list[int], setting: Setting) -> float:
 
 def difference(images: list[bytes], device: str) -> float:
     """The mean, in levels of 255, between Pillow's pixels and the device's, over the JPEGs it gets."""
-    codec, decoder, means = Codec(torch.device(device)), ImageDecoder(), []
+    codec, decoder, means = DeviceDecoder(torch.device(device)), ImageDecoder(), []
     for data in images:
-        if bare := (jpeg := decoder.open_jpeg(data)) and jpeg.bare():
+        if bare := (jpeg := decoder.open_jpeg(data)) and jpeg.strip_metadata():
             ours = codec.planes([torch.frombuffer(bytearray().join(bare.parts), dtype=torch.uint8)], {}).cpu()
             theirs = torchvision.transforms.functional.pil_to_tensor(decoder.image(data))
             means.append((ours.float() - theirs.flatten()).abs().mean().item())

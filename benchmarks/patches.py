@@ -16,7 +16,7 @@ from benchmarks import bucket, photos, report
 from benchmarks.contenders import Job
 from benchmarks.processes import Launcher, interleaved, memory_of
 from s3stream import Cache, DataLoader, S3ImageDataset
-from s3stream.cache import upkeep
+from s3stream.cache import maintenance
 from s3stream.cache.folder import Folder
 
 SCALE, PATCH, RAM = 4, 48, "300MB"
@@ -64,7 +64,7 @@ def train(way: str, job: Job, seed: int, epochs: int) -> list[tuple[float, float
         for _ in range(epochs):
             started = time.perf_counter()
             rate = sum(len(high) for (_, high), _ in loader) / (time.perf_counter() - started)
-            in_tier = upkeep.usage(Folder.in_ram(cache.dir)).bytes if cache else 0
+            in_tier = maintenance.usage(Folder.in_ram(cache.dir)).bytes if cache else 0
             figures.append((rate, (memory_of(psutil.Process()) + in_tier) / 1e6))
     return figures
 

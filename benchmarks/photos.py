@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from s3stream.index.selection import IMAGE_EXTENSIONS
+from s3stream.index.building.selection import IMAGE_EXTENSIONS
 
 CLASSES = 100
 

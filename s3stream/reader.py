@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from s3stream.cache import Pieces, Session, Slot
+from s3stream.cache import CacheSession, EntryBody, EntryKeys
 from s3stream.errors import DecodeError
 from s3stream.index.rows import Rows
 from s3stream.stages import stage
@@ -33,7 +33,7 @@ _SMALLEST_FETCH = 32 << 10
 
 
 class Packing(NamedTuple):
-    pack: Callable[[Any], Pieces | None]
+    pack: Callable[[Any], EntryBody | None]
     unpack: Callable[[bytes | memoryview], Any]
 
 
@@ -68,7 +68,7 @@ class _Unusable(Exception):
 @dataclass(eq=False)
 class _Fetch:
     body: Future[bytes]
-    slot: Slot | None
+    slot: EntryKeys | None
     hint: int = 0
     """Which call of `prefetch` asked for it, if any."""
     ready: bool = False
@@ -80,7 +80,7 @@ class _Fetch:
 class Reader:
     """One process's reads of one dataset. Safe to use from several threads."""
 
-    def __init__(self, rows: Rows, stores: Mapping[str, Store], cache: Session | None) -> None:
+    def __init__(self, rows: Rows, stores: Mapping[str, Store], cache: CacheSession | None) -> None:
         self._rows, self._stores, self._cache = rows, stores, cache
         self._lock = threading.RLock()
         # Apart from that lock, under which the cache is read: a slow disk must not hold up the network.
@@ -293,7 +293,7 @@ class Reader:
             return _Fetch(_CACHED, slot, hint, ready=True)
         return self._request(row, slot, hint)
 
-    def _request(self, row: int, slot: Slot | None, hint: int = 0) -> _Fetch:
+    def _request(self, row: int, slot: EntryKeys | None, hint: int = 0) -> _Fetch:
         with stage("network"):
             fetch = _Fetch(self._stores[self._rows.source(row)].get(self._rows.ref(row)), slot, hint)
         # Weakly, or the future and the fetch would keep each other, and the bytes, until a collection.

@@ -68,7 +68,7 @@ _SLOTS = {field.name: slot for slot, field in enumerate(dataclasses.fields(Stats
 _WORD = array("q").itemsize
 
 
-class Ledger:
+class SharedCounters:
     """Shared by the process that made it and every copy that reaches a worker."""
 
     def __init__(self) -> None:
@@ -121,8 +121,8 @@ class Ledger:
             weakref.finalize(self, _remove, folder, os.getpid())
         return _Page(folder)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Ledger:
-        return Ledger()
+    def __deepcopy__(self, memo: dict[int, Any]) -> SharedCounters:
+        return SharedCounters()
 
 
 class _Page:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from s3stream import S3ImageDataset, S3Options, S3StreamWarning, build_index
 from s3stream.cli import main
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store import ObjectRef, S3Store
 
 ROOT = Path(__file__).parent.parent
@@ -67,7 +67,7 @@ def numbered(count, size=20):
 
 
 def open_store(source=SOURCE, **options):
-    return contextlib.closing(S3Store(source, S3Options(**options), Ledger()))
+    return contextlib.closing(S3Store(source, S3Options(**options), SharedCounters()))
 
 
 def ref(key, body):

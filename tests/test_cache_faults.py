@@ -14,7 +14,7 @@ from filelock import FileLock
 from torch.utils.data import DataLoader
 
 from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index, machine
-from s3stream.cache import upkeep
+from s3stream.cache import maintenance
 from tests.caching import (
     ENTRY,
     OVERHEAD,
@@ -156,7 +156,7 @@ def test_an_idle_dataset_is_open_again_once_the_deleted_folder_is_back(s3, tmp_p
         shutil.rmtree(on_disk(tmp_path).path)
         with cached(upload(s3, 2), cache):
             wait_until(
-                lambda: [each.is_open for each in upkeep.datasets(on_disk(tmp_path))[0]] == [True, True]
+                lambda: [each.is_open for each in maintenance.datasets(on_disk(tmp_path))[0]] == [True, True]
             )
 
 
@@ -327,7 +327,7 @@ def test_stress(s3, tmp_path):
                 if turn % 15 == 7:
                     shutil.rmtree(chance.choice([dir, folders[1].path]), ignore_errors=True)
                 elif turn % 15 == 14:
-                    upkeep.clear(chance.choice(folders))
+                    maintenance.clear(chance.choice(folders))
             reads, hits = map(int, ask("finish").split())
         finally:
             os.killpg(jobs.pid, signal.SIGKILL)

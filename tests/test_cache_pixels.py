@@ -14,7 +14,7 @@ from torchvision import transforms
 
 from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index
 from s3stream.errors import UsageError
-from s3stream.images import packing
+from s3stream.images import serialization
 from s3stream.transforms import CenterCrop, RandomResizedCrop
 from tests.caching import ENTRY, OVERHEAD, cached, epoch, upload
 from tests.data import SOURCE, class_folders, dataset_of, encode, picture
@@ -305,7 +305,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | s
     )
 )
 def test_whatever_is_packed_comes_back_the_same(value):
-    assert facts(packing.unpack(memoryview(bytearray(packing.pack(value))))) == facts(value)
+    assert facts(serialization.unpack(memoryview(bytearray(serialization.pack(value))))) == facts(value)
 
 
 def test_an_image_with_several_frames_keeps_them(s3, tmp_path):
@@ -345,4 +345,4 @@ def test_warming_ends_for_pixels_that_will_never_fit(s3, tmp_path):
 
 def test_pixels_that_are_packed_in_place_have_the_same_layout():
     pixels = np.asarray(picture())[::-1, 3:]
-    assert b"".join(packing.pack_in_place(pixels)) == packing.pack(pixels)
+    assert b"".join(serialization.pack_in_place(pixels)) == serialization.pack(pixels)

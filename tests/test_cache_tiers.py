@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from s3stream import Cache, Index, S3ImageDataset, S3Options, S3StreamWarning, build_index
-from s3stream.cache import upkeep
+from s3stream.cache import maintenance
 from s3stream.errors import UsageError
 from s3stream.store.route import find_route
 from tests.caching import (
@@ -272,7 +272,7 @@ def test_small_objects_count_by_the_blocks_that_they_take(s3, tmp_path):
         build_index(SOURCE, include="*"), decoder=int, cache=Cache(disk=500_000, dir=tmp_path)
     ) as d:
         epoch(d)
-    assert 450_000 < du(tmp_path) <= 500_000 and upkeep.usage(on_disk(tmp_path)).bytes == du(tmp_path)
+    assert 450_000 < du(tmp_path) <= 500_000 and maintenance.usage(on_disk(tmp_path)).bytes == du(tmp_path)
 
 
 def test_misses_among_hits_are_still_fetched_together(s3, tmp_path):
@@ -300,8 +300,12 @@ def test_true_picks_budgets_and_logs_them(s3, tmp_path, monkeypatch, caplog):
     with cached(upload(s3, 10), True) as dataset:
         assert [epoch(dataset), epoch(dataset)] == [10, 0]
         assert "cache=True chose Cache(ram=" in caplog.text and "of RAM" in repr(dataset)
-        assert 0 < upkeep.usage(in_ram(tmp_path / "s3stream")).budget < shutil.disk_usage("/dev/shm").total
-        assert (upkeep.usage(on_disk(tmp_path / "s3stream")).budget or 0) < shutil.disk_usage(tmp_path).free
+        assert (
+            0 < maintenance.usage(in_ram(tmp_path / "s3stream")).budget < shutil.disk_usage("/dev/shm").total
+        )
+        assert (maintenance.usage(on_disk(tmp_path / "s3stream")).budget or 0) < shutil.disk_usage(
+            tmp_path
+        ).free
 
 
 def test_a_cache_in_format_1_still_opens_whole(tmp_path, monkeypatch):
@@ -322,7 +326,7 @@ def test_a_cache_in_format_1_still_opens_whole(tmp_path, monkeypatch):
     )
     assert (value["image"].mode, value["image"].tobytes()) == ("L", bytes([22, 22]))
     assert sorted(
-        sum(form.entries for form in each.forms) for each in upkeep.datasets(on_disk(tmp_path))[0]
+        sum(form.entries for form in each.forms) for each in maintenance.datasets(on_disk(tmp_path))[0]
     ) == [2, 4]
 
 

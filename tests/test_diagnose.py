@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, RandomSampler, Subset, get_worker_
 
 from benchmarks.slow_s3 import Latency
 from s3stream import Cache, DataLoader, GPUPrefetcher, S3StreamError, diagnose
-from s3stream.diagnosis.advice import Setup, Timings, conclude
+from s3stream.profiling.diagnosis.advice import Setup, Timings, conclude
 from s3stream.transforms import RandomResizedCrop
 from tests.data import class_folders, dataset_of, numbered
 from tests.loading import numbers, run, torchrun

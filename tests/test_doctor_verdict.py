@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from s3stream import Cache, S3Options
-from s3stream.doctor.figures import Data, Decoding, Disk, Figures, Gpu, Host, Level, Network, Trial
-from s3stream.doctor.network import gets_by_concurrency
-from s3stream.doctor.settings import as_code, choose
-from s3stream.doctor.verdict import judge
+from s3stream.profiling.doctor.figures import Data, Decoding, Disk, Figures, Gpu, Host, Level, Network, Trial
+from s3stream.profiling.doctor.network import gets_by_concurrency
+from s3stream.profiling.doctor.settings import as_code, choose
+from s3stream.profiling.doctor.verdict import judge
 
 GB = 10**9
 PHOTO = Decoding(500, 375, 224, 256, 0.0044, 0.0025, 0.0033, 0.0005, 262_000, 0)

@@ -11,10 +11,10 @@ from tests.data import numbered, python
 
 OPENING = """
 import asyncio, os, signal, sys, threading, time, warnings
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store import ObjectRef, S3Options, S3Store
 warnings.simplefilter("ignore", DeprecationWarning)
-store = S3Store("s3://data/train/", S3Options(endpoint_url=sys.argv[1]), Ledger())
+store = S3Store("s3://data/train/", S3Options(endpoint_url=sys.argv[1]), SharedCounters())
 ref, parent = ObjectRef("c/00000.bin", 20, ""), os.getpid()
 def a_child_reads():
     if not (child := os.fork()):
@@ -55,7 +55,7 @@ class Driver(MemoryFileSystem):
         block()
         return super().cat_file(*arguments, **options)
 Driver().pipe("/d/c/00000.bin", b"0" * 20)
-store = FsspecStore("memory://d/", Driver(), S3Options(), Ledger())
+store = FsspecStore("memory://d/", Driver(), S3Options(), SharedCounters())
 """
 RESOLVER = """
 sys.addaudithook(lambda event, _: event == "socket.getaddrinfo" and block())

@@ -8,8 +8,8 @@ from s3stream import errors
 from tests.data import ROOT, python
 
 LAYERS = [
-    "__main__", "cli", "demo", "doctor", "diagnosis", "audit", "loading", "dataset", "transforms", "reader",
-    "images", "index", "cache", "store", "stats", "stages", "machine", "process", "errors",
+    "__main__", "cli", "demo", "profiling", "loading", "dataset", "transforms", "reader",
+    "images", "index", "cache", "store", "stats", "stages", "machine", "process", "internals", "errors",
 ]  # fmt: skip
 
 

@@ -81,7 +81,9 @@ def test_a_stuck_worker_is_named(caplog, tmp_path, monkeypatch):
 
 
 def test_a_killed_jobs_temporary_files_go_with_the_next(tmp_path):
-    program = "from s3stream.stats import Ledger; ledger = Ledger(); print(flush=True); input()"
+    program = (
+        "from s3stream.stats import SharedCounters; counters = SharedCounters(); print(flush=True); input()"
+    )
     variables, pipe = {**os.environ, "TMPDIR": str(tmp_path)}, subprocess.PIPE
     (tmp_path / "s3stream-mine").mkdir()
     with subprocess.Popen(

@@ -19,7 +19,7 @@ from torchvision.transforms import PILToTensor
 
 from s3stream import Cache, DataLoader, S3ImageDataset, S3StreamError, S3StreamWarning
 from s3stream.images import ImageDecoder
-from s3stream.images.codec import Codec
+from s3stream.images.device_decoder import DeviceDecoder
 from s3stream.transforms import CenterCrop, Normalize, RandomResizedCrop
 from tests.data import class_folders, dataset_of, encode, picture, python
 
@@ -126,13 +126,13 @@ def test_the_device_gets_no_jpeg_that_pillow_refuses(changes):
     for place, value in changes:
         data[int(place * len(data))] = value
     decoder = ImageDecoder()
-    if (jpeg := decoder.open_jpeg(bytes(data))) and (bare := jpeg.bare()):
+    if (jpeg := decoder.open_jpeg(bytes(data))) and (bare := jpeg.strip_metadata()):
         assert decoder.image(b"".join(bare.parts)).size == (jpeg.stored_width, jpeg.stored_height)
 
 
 def test_a_file_that_the_decoder_refuses_joins_its_batch(device):
     files = [encode(picture(n), "PNG" if n == 3 else "JPEG", subsampling=0) for n in range(5)]
-    planes = Codec(torch.device(device)).planes(
+    planes = DeviceDecoder(torch.device(device)).planes(
         [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in files], {}
     )
     expected = torch.stack([PILToTensor()(ImageDecoder().image(each)) for each in files])

@@ -24,7 +24,7 @@ from benchmarks.slow_s3 import FAULTS, Stored
 from benchmarks.soak import audit, samples
 from benchmarks.soak.weather import Weather
 from s3stream import build_index
-from s3stream.cache import upkeep
+from s3stream.cache import maintenance
 from s3stream.cache.folder import Folder
 from s3stream.demo.server import isolated_from_aws
 
@@ -189,7 +189,7 @@ class Soak:
 
     def _clear_the_cache(self) -> None:
         for tier in (Folder.on_disk, Folder.in_ram):
-            self.events["cleared cache entries"] += upkeep.clear(tier(self._folder / "cache")).entries
+            self.events["cleared cache entries"] += maintenance.clear(tier(self._folder / "cache")).entries
 
 
 def parse(given: list[str] | None) -> argparse.Namespace:
@@ -230,7 +230,7 @@ def soak(arguments: argparse.Namespace) -> dict:
             for job in run.jobs:
                 job.kill()
                 (arguments.out / f"soak-{job.name}.log").write_bytes(job.log.read_bytes())
-            upkeep.free_unused_ram()
+            maintenance.free_unused_ram()
         counts = {job.name: audit.count(job.journal, arguments.keys, run.epochs) for job in run.jobs}
     events = {name: weather.counts[name] for name in ("get", *FAULTS, "expired")} | run.events
     run.problems += [f"there was no case of: {name}" for name, number in events.items() if not number]

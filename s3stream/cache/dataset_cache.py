@@ -12,14 +12,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from s3stream.cache import room, upkeep
+from s3stream.cache import capacity, maintenance
 from s3stream.cache.folder import Folder
-from s3stream.cache.options import Cache, folder, in_words
+from s3stream.cache.options import Cache, folder, format_size
 from s3stream.cache.plan import Objects, PixelForm, Plan
-from s3stream.cache.session import Session
+from s3stream.cache.session import CacheSession
 from s3stream.errors import S3StreamWarning, UsageError, printable
 from s3stream.process import PerProcess
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 
 log = logging.getLogger("s3stream")
 
@@ -27,8 +27,10 @@ SMALLEST_BUDGET = 32 << 10  # An empty tier's own files take half of it.
 
 
 class DatasetCache:
-    def __init__(self, cache: Cache, objects: Objects, pixels: PixelForm | None, ledger: Ledger) -> None:
-        self._cache, self._ledger = cache, ledger
+    def __init__(
+        self, cache: Cache, objects: Objects, pixels: PixelForm | None, counters: SharedCounters
+    ) -> None:
+        self._cache, self._counters = cache, counters
         if count := objects.without_etag():
             warnings.warn(
                 f"{count:,} rows have no ETag, so nothing would show that they were overwritten, and they "
@@ -37,14 +39,14 @@ class DatasetCache:
                 stacklevel=3,
             )
         self._plan = Plan(objects, cache.store, pixels)
-        self._session: PerProcess[Session] = PerProcess()
+        self._session: PerProcess[CacheSession] = PerProcess()
         self._leased_by: tuple[int, list[bool]] | None = None
 
     @property
     def keeps_pixels(self) -> bool:
         return self._plan.pixels is not None
 
-    def open(self, *, in_worker: bool) -> Session:
+    def open(self, *, in_worker: bool) -> CacheSession:
         """The training process holds the lease, so the dataset stays open while its workers come and go."""
         return self._session.get(self._borrow if in_worker else self._join)
 
@@ -59,7 +61,7 @@ class DatasetCache:
                 tier = session and getattr(session, name)
                 outlook = tier.outlook_now() if tier else self._plan.outlook_alone(budget)
                 where = "of RAM" if name == "ram" else "of disk"
-                parts.append((self._plan.form_in_words(outlook), f"in {in_words(budget)} {where}"))
+                parts.append((self._plan.form_in_words(outlook), f"in {format_size(budget)} {where}"))
         text = ", ".join(" ".join(part) for part in parts)
         if len(parts) == 2 and parts[0][0] == "bytes" and self.keeps_pixels:
             text += " (decoded copies where RAM has room to spare)"
@@ -75,15 +77,15 @@ class DatasetCache:
         if not is_for_child:
             self.open(in_worker=False)
 
-    def _join(self) -> Session:
-        session = Session(self._cache, self._plan, self._ledger)
+    def _join(self) -> CacheSession:
+        session = CacheSession(self._cache, self._plan, self._counters)
         session.join()
         self._leased_by = os.getpid(), [tier.has_lease for tier in session.tiers]
         _free_ram_at_exit(os.getpid())
         return session
 
-    def _borrow(self) -> Session:
-        session = Session(self._cache, self._plan, self._ledger)
+    def _borrow(self) -> CacheSession:
+        session = CacheSession(self._cache, self._plan, self._counters)
         parent = multiprocessing.parent_process()
         if parent and self._leased_by and self._leased_by[0] == parent.pid:
             for tier, leased in zip(session.tiers, self._leased_by[1], strict=True):
@@ -94,16 +96,16 @@ class DatasetCache:
 @functools.cache
 def _free_ram_at_exit(_pid: int) -> None:
     # A negative priority runs once the workers are dead, which may have held leases of their own.
-    multiprocessing.util.Finalize(None, upkeep.free_unused_ram, exitpriority=-10)
+    multiprocessing.util.Finalize(None, maintenance.free_unused_ram, exitpriority=-10)
 
 
-def resolve(cache: object) -> Cache | None:
+def resolve_budgets(cache: object) -> Cache | None:
     """The `cache` argument, with the budgets that this machine can bear. None without RAM and disk."""
     if cache is None or cache is False:
         return None
-    upkeep.free_unused_ram()
+    maintenance.free_unused_ram()
     if cache is True:
-        is_remote = room.is_remote(home := folder(None))
+        is_remote = capacity.is_remote(home := folder(None))
         cache = Cache(ram=safe_ram(home), disk=0 if is_remote else safe_disk(home))
         why = " There is no disk tier, as that folder is on no local disk." * is_remote
         log.info("cache=True chose %s.%s", printable(repr(cache)), why)
@@ -123,7 +125,7 @@ def safe_disk(dir: Path) -> int:
     """Half of the room, and never so little that what is there would be evicted."""
     held = held_in(Folder.on_disk(dir))
     try:
-        return max(held, (held + room.spare_disk(dir)) // 2)
+        return max(held, (held + capacity.spare_disk(dir)) // 2)
     except OSError:
         return held
 
@@ -137,18 +139,16 @@ def _bearable(cache: Cache) -> Cache:
         message = f'A cache budget of {tiny[0]:,} bytes holds nothing. Give a size such as "16GB".'
         warnings.warn(message, S3StreamWarning, stacklevel=4)
     elif cache.ram > ceiling:
-        message = (
-            f"The RAM cache gets {in_words(ceiling)}, not {in_words(cache.ram)}: no more fits in {limit}."
-        )
+        message = f"The RAM cache gets {format_size(ceiling)}, not {format_size(cache.ram)}: no more fits in {limit}."
         warnings.warn(message, S3StreamWarning, stacklevel=4)
     return Cache(ram=min(cache.ram, ceiling), disk=cache.disk, dir=cache.dir, store=cache.store)
 
 
 def _ram_ceiling(dir: Path, share: float) -> tuple[int, str]:
-    return room.ram_ceiling(held_in(Folder.in_ram(dir)), share)
+    return capacity.ram_ceiling(held_in(Folder.in_ram(dir)), share)
 
 
 def held_in(tier: Folder) -> int:
     with contextlib.suppress(OSError):  # Joining will meet the same fault, and report it.
-        return upkeep.usage(tier).bytes
+        return maintenance.usage(tier).bytes
     return 0

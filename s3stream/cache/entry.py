@@ -36,7 +36,7 @@ class Damaged(Exception):
     """The file is not what was written."""
 
 
-class Pieces:
+class EntryBody:
     """A body on its way into a file, left in parts so that an image need not be copied to join its header."""
 
     def __init__(self, *parts: Body) -> None:
@@ -98,7 +98,7 @@ def reserve(path: str, body_bytes: int) -> None:
         os.close(file)
 
 
-def publish(path: str, key: Key, body: Pieces) -> None:
+def publish(path: str, key: Key, body: EntryBody) -> None:
     """Fill a reserved file. It makes none, so it cannot bring back one that was evicted meanwhile."""
     file = os.open(path, os.O_WRONLY | _CAREFULLY)
     try:

@@ -20,8 +20,8 @@ import xxhash
 from filelock import FileLock
 
 from s3stream.cache import entry, leases, roster
+from s3stream.cache.capacity import ram_home
 from s3stream.cache.policy import BLOCK
-from s3stream.cache.room import ram_home
 
 PATIENCE_SECONDS = 10.0
 EMPTY_BYTES = 3 * BLOCK

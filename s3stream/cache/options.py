@@ -59,8 +59,8 @@ class Cache:
         )
 
     def __repr__(self) -> str:
-        budgets = f"ram={in_words(self.ram)!r}, disk={in_words(self.disk)!r}"
-        budgets += f", gpu={in_words(self.gpu)!r}" if self.gpu else ""
+        budgets = f"ram={format_size(self.ram)!r}, disk={format_size(self.disk)!r}"
+        budgets += f", gpu={format_size(self.gpu)!r}" if self.gpu else ""
         return f"Cache({budgets}, dir={str(self.dir)!r}, store={self.store!r})"
 
 
@@ -90,5 +90,5 @@ def folder(path: object) -> Path:
     return Path(os.path.realpath(os.path.expanduser(text)))
 
 
-def in_words(size: int) -> str:
+def format_size(size: int) -> str:
     return filesize.decimal(size)

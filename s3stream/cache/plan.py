@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from s3stream.cache import entry, policy, roster
 from s3stream.cache.entry import Key, Marks
-from s3stream.cache.options import Form, in_words
+from s3stream.cache.options import Form, format_size
 from s3stream.cache.roster import Roster
 
 
@@ -42,7 +42,7 @@ class PixelForm(NamedTuple):
     """0 where it cannot be told beforehand."""
 
 
-class Slot(NamedTuple):
+class EntryKeys(NamedTuple):
     """Where a row may be found. `pixels` is None where the dataset keeps none."""
 
     pixels: Key | None
@@ -68,13 +68,13 @@ class Plan:
         name = roster.name_of(objects.fingerprint(), list(forms))
         self.roster = Roster(name, objects.title, forms, len(sizes), self._marks)
 
-    def slot(self, row: int) -> Slot | None:
+    def slot(self, row: int) -> EntryKeys | None:
         """None for a row with no ETag: nothing would tell its versions apart."""
         address, etag, size = self._objects.one(row)
         if not etag:
             return None
         pixels = self.pixels and entry.key_of(address, etag, size, self.pixels.recipe)
-        return Slot(pixels, entry.key_of(address, etag, size), size)
+        return EntryKeys(pixels, entry.key_of(address, etag, size), size)
 
     def outlook_alone(self, budget: int) -> policy.Outlook:
         return policy.Outlook(policy.surplus(budget, [self.demand]), recipes=1)
@@ -92,7 +92,7 @@ class Plan:
         # Nothing is known of a `preprocess`'s results, so a limit that they might meet is named.
         if self._typical or room > max(100 * self._usual_size, 10**7):
             return "pixels"
-        return f"pixels (where a sample's take at most {in_words(int(room))})"
+        return f"pixels (where a sample's take at most {format_size(int(room))})"
 
     def _marks(self) -> Marks:
         marks, filled = np.empty(self.roster.rows, np.uint64), 0

@@ -14,19 +14,19 @@ from typing import NamedTuple
 
 from filelock import Timeout
 
-from s3stream.cache import entry, policy, upkeep
-from s3stream.cache.entry import Body, Pieces
+from s3stream.cache import entry, maintenance, policy
+from s3stream.cache.entry import Body, EntryBody
 from s3stream.cache.folder import Folder
 from s3stream.cache.options import Cache
-from s3stream.cache.plan import Plan, Slot
+from s3stream.cache.plan import EntryKeys, Plan
 from s3stream.cache.tier import Offer, Tier
 from s3stream.cache.writer import Writer
 from s3stream.errors import S3StreamWarning, printable
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 
 log = logging.getLogger("s3stream")
 
-Pack = Callable[[], Pieces | None]
+Pack = Callable[[], EntryBody | None]
 
 _FLUSH_SECONDS = 30.0
 _SECONDS_AFTER_A_REFUSAL = 1.0
@@ -41,9 +41,9 @@ class Hit(NamedTuple):
     after_damage: bool = False
 
 
-class Session:
-    def __init__(self, cache: Cache, plan: Plan, ledger: Ledger) -> None:
-        self._plan, self._ledger = plan, ledger
+class CacheSession:
+    def __init__(self, cache: Cache, plan: Plan, counters: SharedCounters) -> None:
+        self._plan, self._counters = plan, counters
         self.slot = plan.slot
         self.homeless = 0
         """Objects that this process fetched and found no room for."""
@@ -67,7 +67,7 @@ class Session:
                 tier.join()
         self._check_ownership()
 
-    def expects_hit(self, slot: Slot) -> bool:
+    def expects_hit(self, slot: EntryKeys) -> bool:
         if self._writer.queued(slot.data.name):
             return True
         for tier, key in self._places(slot):
@@ -76,7 +76,7 @@ class Session:
                 return True
         return False
 
-    def read(self, slot: Slot) -> Hit | None:
+    def read(self, slot: EntryKeys) -> Hit | None:
         if queued := self._writer.queued(slot.data.name):
             if queued.pixels is not None:
                 return Hit(memoryview(bytearray().join(queued.pixels.parts)), True, None)
@@ -95,15 +95,15 @@ class Session:
                 return Hit(body, key is slot.pixels, tier, damaged)
         return None
 
-    def used(self, slot: Slot, hit: Hit, pack: Pack | None) -> None:
+    def used(self, slot: EntryKeys, hit: Hit, pack: Pack | None) -> None:
         """Count the hit, and copy it to any tier that would gain by it. `pack` gives the pixels of bytes."""
-        self._ledger.add("ram_hits" if (hit.tier or self.tiers[0]) is self.ram else "disk_hits")
+        self._counters.add("ram_hits" if (hit.tier or self.tiers[0]) is self.ram else "disk_hits")
         if hit.tier and (hit.after_damage or any(self._would_gain(tier, slot, hit) for tier in self.tiers)):
             body = bytes(hit.body)
-            pixels, data = (Pieces(body), None) if hit.is_pixels else (pack and pack(), body)
+            pixels, data = (EntryBody(body), None) if hit.is_pixels else (pack and pack(), body)
             self._add(Offer(slot, pixels, data, hit.after_damage))
 
-    def keep(self, slot: Slot, data: bytes, pack: Pack | None) -> None:
+    def keep(self, slot: EntryKeys, data: bytes, pack: Pack | None) -> None:
         """What has come from the store, and has been decoded."""
         least = min(len(data), self._smallest_pixels) if pack else len(data)
         if all(tier.is_too_full_for(least) and not tier.has(slot) for tier in self.tiers):
@@ -111,7 +111,7 @@ class Session:
         else:
             self._add(Offer(slot, pack and pack(), data, True))
 
-    def is_warm(self, slot: Slot) -> bool:
+    def is_warm(self, slot: EntryKeys) -> bool:
         """Reading the row would add nothing to the cache."""
         for tier, key in self._places(slot):
             if entry.is_published(tier.folder.entry(key.name)):
@@ -134,16 +134,16 @@ class Session:
         for tier in self.tiers:
             tier.leave()
         if leased_ram:
-            upkeep.free_unused_ram(leased_ram)
+            maintenance.free_unused_ram(leased_ram)
 
     def _tier(self, folder: Folder, budget: int, backing: Folder | None) -> Tier | None:
         return Tier(folder, budget, self._plan, backing, partial(self._complain, folder)) if budget else None
 
-    def _places(self, slot: Slot) -> list[tuple[Tier, entry.Key]]:
+    def _places(self, slot: EntryKeys) -> list[tuple[Tier, entry.Key]]:
         """Pixels from the disk come quicker than bytes from RAM can be decoded."""
         return [(tier, key) for key in (slot.pixels, slot.data) if key for tier in self._trusted]
 
-    def _would_gain(self, tier: Tier, slot: Slot, hit: Hit) -> bool:
+    def _would_gain(self, tier: Tier, slot: EntryKeys, hit: Hit) -> bool:
         if time.monotonic() < tier.refused_at + _SECONDS_AFTER_A_REFUSAL:
             return False
         if not hit.is_pixels and self._plan.room_for_pixels(slot.size, tier.outlook) > self._smallest_pixels:
@@ -188,7 +188,7 @@ class Session:
 
     def _complain(self, folder: Folder, what: str) -> None:
         message = printable(f"The cache in {folder.path} {what}. What it lacks comes from S3.")
-        if self._ledger.note(f"cache-{folder.path.name}"):
+        if self._counters.note(f"cache-{folder.path.name}"):
             try:
                 warnings.warn(message, S3StreamWarning, stacklevel=1)
             except S3StreamWarning:  # A filter has made it an error, and this may be the writer's thread.

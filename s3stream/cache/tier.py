@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from s3stream.cache import entry, eviction, policy, roster
-from s3stream.cache.entry import Key, Marks, Pieces
+from s3stream.cache.capacity import spare_disk
+from s3stream.cache.entry import EntryBody, Key, Marks
 from s3stream.cache.folder import EMPTY_BYTES, PATIENCE_SECONDS, Books, Folder
 from s3stream.cache.leases import Lease, Terms
-from s3stream.cache.options import in_words
-from s3stream.cache.plan import Plan, Slot
-from s3stream.cache.room import spare_disk
+from s3stream.cache.options import format_size
+from s3stream.cache.plan import EntryKeys, Plan
 
 _TURN_SECONDS = 0.2
 _SECONDS_TAKEN_FOR_FULL = 10.0
@@ -25,8 +25,8 @@ _CLOSED_ROSTERS = 64
 
 
 class Offer(NamedTuple):
-    slot: Slot
-    pixels: Pieces | None
+    slot: EntryKeys
+    pixels: EntryBody | None
     data: bytes | None
     replaces: bool
     """Whatever lies under these names is of no use."""
@@ -38,7 +38,7 @@ class Offer(NamedTuple):
 
 class _Grant(NamedTuple):
     key: Key
-    body: Pieces
+    body: EntryBody
 
 
 class _Full(NamedTuple):
@@ -134,7 +134,7 @@ class Tier:
                 time.sleep(0.005)  # Others poll for the lock.
         return homeless
 
-    def has(self, slot: Slot) -> bool:
+    def has(self, slot: EntryKeys) -> bool:
         return _holds(self.folder, (slot.pixels or slot.data).name)
 
     def _take_turn(self, books: Books, waiting: deque[Offer]) -> tuple[list[_Grant], int]:
@@ -173,7 +173,7 @@ class Tier:
         is_spare = (books.progress.crowded or not fits) and self._is_spare(name)
         if cost + EMPTY_BYTES > _budget(books):
             self._complain(
-                f"has a budget of {in_words(_budget(books))}, and skips an entry of {in_words(cost)}"
+                f"has a budget of {format_size(_budget(books))}, and skips an entry of {format_size(cost)}"
             )
         elif is_spare and books.progress.crowded:
             pass
@@ -204,7 +204,7 @@ class Tier:
             room = self._plan.room_for_pixels(slot.size, self.outlook)
             if policy.footprint(offer.pixels.size) <= room or self._is_backed(slot):
                 return _Grant(slot.pixels, offer.pixels)
-        return None if offer.data is None else _Grant(slot.data, Pieces(offer.data))
+        return None if offer.data is None else _Grant(slot.data, EntryBody(offer.data))
 
     def _is_reserved(self, books: Books, grant: _Grant) -> bool:
         """By a process that was killed, or is writing the same right now; or for an entry now damaged."""
@@ -218,7 +218,7 @@ class Tier:
         books.doubt(name[0])
         return False
 
-    def _is_backed(self, slot: Slot) -> bool:
+    def _is_backed(self, slot: EntryKeys) -> bool:
         return self._backing is not None and _holds(self._backing, (slot.pixels or slot.data).name)
 
     def _is_spare(self, name: str) -> bool:

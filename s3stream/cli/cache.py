@@ -10,17 +10,17 @@ from pathlib import Path
 
 import click
 
-from s3stream.cache import Cache, upkeep
+from s3stream.cache import Cache, maintenance
+from s3stream.cache.capacity import is_remote
 from s3stream.cache.dataset_cache import SMALLEST_BUDGET, safe_disk
 from s3stream.cache.folder import Folder
-from s3stream.cache.options import budget, folder, in_words
-from s3stream.cache.room import is_remote
+from s3stream.cache.options import budget, folder, format_size
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadSampleError, UsageError, printable
 from s3stream.index import schema
-from s3stream.index.build import open_index
-from s3stream.index.summary import some_of
-from s3stream.store import Access, S3Options
+from s3stream.index.building.build import open_index
+from s3stream.index.building.summary import abbreviate_list
+from s3stream.store import S3Options, StoreFactory
 
 _DIR = click.option(
     "--dir", "home", metavar="DIR", help="As given to Cache. By default, the user's cache folder."
@@ -40,7 +40,7 @@ def info(home: str | None, as_json: bool) -> None:
     report = {}
     for name, tier in _tiers(home).items():
         with _translating(tier):
-            usage, (datasets, unlisted) = upkeep.usage(tier), upkeep.datasets(tier)
+            usage, (datasets, unlisted) = maintenance.usage(tier), maintenance.datasets(tier)
         if as_json:
             described = [
                 {**use._asdict(), "forms": [each._asdict() for each in use.forms]} for use in datasets
@@ -52,8 +52,8 @@ def info(home: str | None, as_json: bool) -> None:
                 "unlisted": unlisted,
             }
             continue
-        held = f"{usage.entries:,} entries, {in_words(usage.bytes)}" if usage.entries else "empty"
-        limit = f", of a budget of {in_words(usage.budget)}" if usage.budget else ""
+        held = f"{usage.entries:,} entries, {format_size(usage.bytes)}" if usage.entries else "empty"
+        limit = f", of a budget of {format_size(usage.budget)}" if usage.budget else ""
         lines = [
             f"{name}: {held}{limit} ({tier.path})",
             *(line for use in datasets for line in _describe(use)),
@@ -71,10 +71,10 @@ def clear(home: str | None) -> None:
     """Delete all entries, and nothing else. Running jobs carry on, and fill the cache again."""
     for name, tier in _tiers(home).items():
         with _translating(tier):
-            gone = upkeep.clear(tier)
-        said = f"deleted {gone.entries:,} entries, {in_words(gone.bytes)}" if gone.entries else "was empty"
+            gone = maintenance.clear(tier)
+        said = f"deleted {gone.entries:,} entries, {format_size(gone.bytes)}" if gone.entries else "was empty"
         click.echo(printable(f"{name}: {said} ({tier.path})"))
-    upkeep.free_unused_ram()
+    maintenance.free_unused_ram()
 
 
 @cache.command()
@@ -114,7 +114,7 @@ def warm(
         pass  # So that an unusable folder is an error, before anything is fetched.
     from s3stream.dataset import S3ImageDataset  # Here, since it imports torch.
 
-    opened = open_index(index, Access(s3))
+    opened = open_index(index, StoreFactory(s3))
     with S3ImageDataset(
         opened,
         target=["label", *schema.pairs_in(opened.table.column_names)],
@@ -127,13 +127,13 @@ def warm(
         assert dataset._images.cache is not None
         form = dataset._images.cache.describe()
         with _translating(tier):
-            before = upkeep.usage(tier)
+            before = maintenance.usage(tier)
             warmed = dataset.warm(workers=workers)
-            after = upkeep.usage(tier)
+            after = maintenance.usage(tier)
     click.echo(
         f"{warmed.added + warmed.already_there:,} of {len(dataset) * len(dataset._channels):,} objects are "
         f"cached: {warmed.added:,} added, {warmed.already_there:,} already there. "
-        f"The cache keeps {form}, and takes {in_words(after.bytes)}."
+        f"The cache keeps {form}, and takes {format_size(after.bytes)}."
     )
     if short_side and form.startswith("bytes"):
         click.echo("The pixels would not fit, and bytes save more GETs. --disk gives more room.")
@@ -144,7 +144,7 @@ def warm(
     if warmed.bad:
         others = " If they are no images, leave out --short-side." * bool(short_side)
         raise BadSampleError(
-            f"Missing or undecodable ({warmed.bad:,}): {some_of(dataset.bad_keys())}.{others} "
+            f"Missing or undecodable ({warmed.bad:,}): {abbreviate_list(dataset.bad_keys())}.{others} "
             "Index again once the bucket is as it should be."
         )
 
@@ -170,7 +170,7 @@ def _tiers(home: str | None) -> dict[str, Folder]:
     return {"disk": Folder.on_disk(dir), "ram": Folder.in_ram(dir)}
 
 
-def _describe(use: upkeep.DatasetUse) -> Iterator[str]:
+def _describe(use: maintenance.DatasetUse) -> Iterator[str]:
     when = (
         "in use" if use.is_open else time.strftime("last used %Y-%m-%d %H:%M", time.localtime(use.last_used))
     )

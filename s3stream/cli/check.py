@@ -7,13 +7,12 @@ import sys
 
 import click
 
-from s3stream.audit import checking
 from s3stream.cli.display import aligned, progress_bar
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadIndexError, printable
-from s3stream.index import Index
-from s3stream.index.build import check_writable
-from s3stream.store import Access, S3Options
+from s3stream.index import Index, checks
+from s3stream.index.building.build import check_writable
+from s3stream.store import S3Options, StoreFactory
 
 _EXAMPLES = 5
 
@@ -42,14 +41,14 @@ def check(
     It exits with 1 if any is missing, changed or undecodable. New ones are only reported, as an index is
     often a part of its prefix on purpose.
     """
-    opened, access = Index.open(index, source, s3=s3), Access(s3)
+    opened, access = Index.open(index, source, s3=s3), StoreFactory(s3)
     if output is not None:
         check_writable(output, access)
     with progress_bar("Listing", "keys") as on_page:
-        findings = checking.compare(opened, access, on_page)
+        findings = checks.compare(opened, access, on_page)
     if decode:
         with progress_bar("Decoding", "images") as show:
-            checking.decode_all(opened, access, findings, show)
+            checks.decode_all(opened, access, findings, show)
     sound = int(findings.is_sound.sum())
     urls = {kind: findings.of(kind) for kind in findings.urls if decode or kind != "undecodable"}
     if output is not None and sound:

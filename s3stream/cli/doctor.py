@@ -8,17 +8,17 @@ import textwrap
 
 import click
 
-from s3stream.audit.figures import DOLLARS_PER_GET
-from s3stream.cache.options import folder, in_words
+from s3stream.cache.options import folder, format_size
 from s3stream.cli.display import aligned, in_dollars
 from s3stream.cli.s3_flags import s3_flags
-from s3stream.doctor.checkup import Checkup, Findings, failed_step
-from s3stream.doctor.figures import Figures
-from s3stream.doctor.settings import as_code
-from s3stream.doctor.verdict import Verdict
 from s3stream.errors import S3StreamError, printable
-from s3stream.index.build import open_index
-from s3stream.store import Access, S3Options
+from s3stream.index.building.build import open_index
+from s3stream.index.statistics import DOLLARS_PER_GET
+from s3stream.profiling.doctor.checkup import Checkup, Findings, failed_step
+from s3stream.profiling.doctor.figures import Figures
+from s3stream.profiling.doctor.settings import as_code
+from s3stream.profiling.doctor.verdict import Verdict
+from s3stream.store import S3Options, StoreFactory
 
 _STAGES = {
     "network": "the network",
@@ -56,10 +56,10 @@ def doctor(
     """
     try:
         cache_dir = folder(home)
-        checkup = Checkup(open_index(index, Access(s3)), s3)
+        checkup = Checkup(open_index(index, StoreFactory(s3)), s3)
         click.echo(
             f"Measuring for up to a minute, with at most {checkup.most_gets:,} GETs "
-            f"({in_words(checkup.most_bytes)}).",
+            f"({format_size(checkup.most_bytes)}).",
             err=as_json,
         )
         findings = checkup.run(batch_size, crop, cache_dir)
@@ -106,12 +106,12 @@ def _measured(figures: Figures) -> list[str]:
     usual = f", usually {images.width}x{images.height}" if images else ""
     topics = {
         "data": [
-            f"{data.rows:,} objects, {in_words(data.bytes)}; {in_words(int(data.mean_bytes))} each{usual}"
+            f"{data.rows:,} objects, {format_size(data.bytes)}; {format_size(int(data.mean_bytes))} each{usual}"
         ],
         "first byte": [", ".join(f"{name} {_ms(seconds)}" for name, seconds in network.first_byte.items())],
         "one process": [
             f"{level.concurrency:3} in flight: {_rate(level.objects_per_second):>6} objects/s, "
-            f"{in_words(int(level.objects_per_second * data.mean_bytes))}/s"
+            f"{format_size(int(level.objects_per_second * data.mean_bytes))}/s"
             for level in network.levels
         ],
         "region": [
@@ -133,22 +133,22 @@ def _measured(figures: Figures) -> list[str]:
         ],
         "cores": [f"{host.cores} usable"],
         "memory": [
-            f"{in_words(host.free_memory)} free; "
+            f"{format_size(host.free_memory)} free; "
             + (
                 "there is no /dev/shm"
                 if host.free_shm is None
-                else f"/dev/shm has {in_words(host.free_shm)} free"
+                else f"/dev/shm has {format_size(host.free_shm)} free"
             )
         ],
         "cache disk": [
-            f"writes {in_words(int(host.disk.write_speed))}/s, reads {in_words(int(host.disk.read_speed))}/s "
+            f"writes {format_size(int(host.disk.write_speed))}/s, reads {format_size(int(host.disk.read_speed))}/s "
             f"({host.cache_dir})"
             if host.disk
             else "none"
         ],
         "GPU": [
-            f"{host.gpu.name}: {in_words(int(host.gpu.pageable_speed))}/s, pinned "
-            f"{in_words(int(host.gpu.pinned_speed))}/s"
+            f"{host.gpu.name}: {format_size(int(host.gpu.pageable_speed))}/s, pinned "
+            f"{format_size(int(host.gpu.pinned_speed))}/s"
             if host.gpu
             else "none"
         ],
@@ -181,7 +181,7 @@ def _because(findings: Findings) -> str:
         limit == "network"
         and (most := findings.verdict.drop_in.stages[limit]) == findings.verdict.first_epoch.stages[limit]
     ):
-        return f": it carries no more than {in_words(int(most * figures.data.mean_bytes))}/s"
+        return f": it carries no more than {format_size(int(most * figures.data.mean_bytes))}/s"
     if limit == "network":
         return f": a batch waits {_ms(figures.network.slowest_get)} for its slowest GET"
     if limit == "decode" and (images := figures.decoding):

@@ -11,10 +11,10 @@ from s3stream.cli.display import aligned, progress_bar
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
-from s3stream.index.build import Recipe, index_source
+from s3stream.index.building.build import Recipe, index_source
+from s3stream.index.building.summary import Summary, abbreviate_list
 from s3stream.index.labels import LabelOptions
-from s3stream.index.summary import Summary, some_of
-from s3stream.store import Access, S3Options
+from s3stream.store import S3Options, StoreFactory
 
 
 @click.command()
@@ -55,7 +55,7 @@ def index(source: str, output: str, s3: S3Options, **options: Any) -> None:
     label_options = LabelOptions(*map(options.pop, LabelOptions._fields))
     with progress_bar("Listing", "keys") as on_page:
         built, summary = index_source(
-            source, output, Recipe(label_options=label_options, **options), Access(s3), on_page
+            source, output, Recipe(label_options=label_options, **options), StoreFactory(s3), on_page
         )
     click.echo("\n".join(_report(built, summary, output)))
 
@@ -65,7 +65,7 @@ def _report(built: Index, summary: Summary, output: str) -> list[str]:
     lines = [
         f"Wrote {output}",
         *aligned("images", [f"{len(built):,}"]),
-        *aligned("classes", [f"{len(classes):,} ({some_of(classes) or 'unlabelled'})"]),
+        *aligned("classes", [f"{len(classes):,} ({abbreviate_list(classes) or 'unlabelled'})"]),
         *aligned("bytes", [filesize.decimal(int(built.table["size"].to_numpy().sum()))]),
         *(line for topic, choice in summary.choices for line in aligned(topic, [choice])),
         *aligned("left out", summary.explain() or ["nothing"]),
@@ -73,7 +73,7 @@ def _report(built: Index, summary: Summary, output: str) -> list[str]:
     ]
     if summary.empty_classes:
         lines.append(
-            f"Folders with no image still take a label: {some_of(summary.empty_classes)}. "
+            f"Folders with no image still take a label: {abbreviate_list(summary.empty_classes)}. "
             "If they are no classes, leave them out with --exclude 'NAME/*'."
         )
     if summary.unmatched_globs:

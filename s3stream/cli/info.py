@@ -9,12 +9,12 @@ from typing import Any
 import click
 from rich import filesize
 
-from s3stream.audit.figures import figures_of
 from s3stream.cli.display import aligned, in_dollars
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
-from s3stream.index.summary import some_of
+from s3stream.index.building.summary import abbreviate_list
+from s3stream.index.statistics import figures_of
 from s3stream.store import S3Options
 
 _ENDS, _BAR, _NAME = 10, 30, 32
@@ -45,7 +45,7 @@ def _report(figures: dict[str, Any]) -> list[str]:
         *aligned("rows", [f"{figures['rows']:,}"]),
         *aligned("objects", _objects(figures)),
         *(line for name, pair in figures["pairs"].items() for line in aligned(name, _objects(pair))),
-        *aligned("columns", [some_of(figures["columns"], 20)] if figures["columns"] else []),
+        *aligned("columns", [abbreviate_list(figures["columns"], 20)] if figures["columns"] else []),
         *aligned("an epoch", [cost, bill] if epoch["s3_requests"] else [cost]),
         *aligned("classes", [labels, *_histogram(classes)]),
     ]
@@ -54,7 +54,7 @@ def _report(figures: dict[str, Any]) -> list[str]:
 def _objects(figures: dict[str, Any]) -> list[str]:
     sizes = ", ".join(f"{name} {filesize.decimal(size)}" for name, size in figures["sizes"].items())
     return [
-        f"{filesize.decimal(figures['bytes'])} in {some_of(figures['sources']) or 'no source'}",
+        f"{filesize.decimal(figures['bytes'])} in {abbreviate_list(figures['sources']) or 'no source'}",
         *filter(None, [sizes]),
     ]
 

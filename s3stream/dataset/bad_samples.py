@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from s3stream.errors import BadSampleError, S3StreamWarning, UsageError
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 
 T = TypeVar("T")
 
@@ -23,10 +23,10 @@ def check_policy(on_error: str, max_bad: float) -> None:
 
 
 class BadSamples:
-    def __init__(self, on_error: str, max_bad: float, length: int, ledger: Ledger) -> None:
+    def __init__(self, on_error: str, max_bad: float, length: int, counters: SharedCounters) -> None:
         self._replace = on_error == "replace"
         self._max_bad = max_bad
-        self._length, self._ledger = length, ledger
+        self._length, self._counters = length, counters
         # A stride with no factor in common with the length visits every row. This one leaps far, since
         # bad objects come in runs, such as a deleted folder.
         self._stride = round(length * 0.618) or 1
@@ -46,21 +46,21 @@ class BadSamples:
                     raise type(error)(f"No sample of this dataset can be read. The last: {error}") from None
             else:
                 if row != wanted:
-                    self._ledger.add("replaced")
+                    self._counters.add("replaced")
                 return row, result
 
     def note(self, row: int) -> bool:
         """True if no process had found it bad before."""
-        return self._ledger.note(_TOPIC, row)
+        return self._counters.note(_TOPIC, row)
 
     def rows(self) -> list[int]:
-        return sorted(self._ledger.noted(_TOPIC))
+        return sorted(self._counters.noted(_TOPIC))
 
     def _record(self, row: int, error: BadSampleError) -> None:
         is_new = self.note(row)
         if not self._replace:
             raise type(error)(f'{error} To train past it, pass on_error="replace".') from error.__cause__
-        count = len(self._ledger.noted(_TOPIC))
+        count = len(self._counters.noted(_TOPIC))
         if count / self._length > self._max_bad:
             raise type(error)(
                 f"{count:,} of {self._length:,} samples are bad, more than max_bad={self._max_bad:g}. "

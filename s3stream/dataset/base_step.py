@@ -17,12 +17,13 @@ import simplejpeg
 import torch
 from PIL import Image
 
-from s3stream.cache import Cache, Pieces, PixelForm
+from s3stream.cache import Cache, EntryBody, PixelForm
 from s3stream.errors import DecodeError, UsageError
-from s3stream.images import ImageDecoder, packing, pixels_of, shrinking
-from s3stream.index.selection import IMAGE_EXTENSIONS
+from s3stream.images import ImageDecoder, pixels_of, serialization
+from s3stream.images.short_side import decode_to_short_side, shrink_image, shrink_mask
+from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.reader import Decoding, Packing
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.transforms.crops import fusable
 
 # Raise this whenever the same settings come to give other pixels, or `packing` another layout.
@@ -37,7 +38,7 @@ class BaseStep:
         short_side: int | None,
         preprocess: Callable[[Any], Any] | None,
         preprocess_key: str | None,
-        ledger: Ledger,
+        counters: SharedCounters,
         is_partner: bool = False,
     ) -> None:
         if decoder is not None and images != ImageDecoder():
@@ -54,21 +55,21 @@ class BaseStep:
             raise UsageError("preprocess_key names a `preprocess` or a `decoder`, and there is neither.")
         self._images, self._decoder, self._preprocess, self._key = images, decoder, preprocess, preprocess_key
         self.short_side = short_side and int(short_side)
-        self._ledger, self._is_partner = ledger, is_partner
+        self._counters, self._is_partner = counters, is_partner
         self._is_watched = False
         # Our crops take an array, which is also the quickest to shrink and to cache.
         self._gives_array = bool(short_side) and self.gives_plain_rgb
 
     def __call__(self, data: bytes) -> Any:
         if self._decoder is None and self.short_side and self._images.mode == "RGB":
-            value = shrinking.shrunk_rgb(data, self._images, self.short_side)
+            value = decode_to_short_side(data, self._images, self.short_side)
             if self._gives_array:
                 return value
             value = Image.fromarray(value)
         else:
             value = self._images.image(data) if self._decoder is None else _decode(self._decoder, data)
             if self.short_side:
-                value = (shrinking.thinned if self._is_partner else shrinking.shrunk)(value, self.short_side)
+                value = (shrink_mask if self._is_partner else shrink_image)(value, self.short_side)
         return value if self._preprocess is None else self._run(self._preprocess, value)
 
     def for_partners(self, key: str) -> BaseStep:
@@ -78,7 +79,7 @@ class BaseStep:
         if decoder is None and key.lower().endswith(".npy"):
             decoder, name = _array_in, "npy"
         images = ImageDecoder() if decoder else ImageDecoder(None, self._images.exif_transpose)
-        return BaseStep(images, decoder, self.short_side, None, name, self._ledger, is_partner=True)
+        return BaseStep(images, decoder, self.short_side, None, name, self._counters, is_partner=True)
 
     def then(
         self, transform: Callable[[Any], Any] | None, keeps_pixels: bool
@@ -90,7 +91,7 @@ class BaseStep:
         if crop and self._only_decodes and not keeps_pixels:
             # A reduced scale depends on a random draw, so then nothing can be decoded ahead.
             ahead = None if crop.reduced_decode else self._images.pixels
-            return Decoding(ahead, crop, shortcut=partial(crop._from_bytes, decoder=self._images)), None
+            return Decoding(ahead, crop, shortcut=partial(crop.decode_and_crop, decoder=self._images)), None
         finish = Image.fromarray if self._gives_array and not crop else None
         return Decoding(self, finish, packing=self.packing if keeps_pixels else None), transform
 
@@ -109,11 +110,11 @@ class BaseStep:
 
     def _jpeg_or_rgb(self, data: bytes) -> Any:
         jpeg = self._images.open_jpeg(data)
-        return (jpeg and jpeg.bare()) or self._rgb(data)
+        return (jpeg and jpeg.strip_metadata()) or self._rgb(data)
 
     @property
     def packing(self) -> Packing:
-        return Packing(self._pack, packing.unpack)
+        return Packing(self._pack, serialization.unpack)
 
     def pixel_form(self, cache: Cache, transform: object) -> PixelForm | None:
         """None where the cache is to hold bytes alone."""
@@ -173,20 +174,20 @@ class BaseStep:
         self._is_watched, before = True, _generators()
         result = preprocess(value)
         if _generators() != before:
-            self._ledger.warn_once(
+            self._counters.warn_once(
                 "random",
                 "preprocess seems to draw random numbers. It runs out of order, and a cache would repeat one "
                 "draw in every epoch. Move the random part to `transform`.",
             )
         return result
 
-    def _pack(self, value: Any) -> Pieces | None:
+    def _pack(self, value: Any) -> EntryBody | None:
         if self._gives_array:  # Only our crops and Pillow's `fromarray` see it, and both copy.
-            return Pieces(*packing.pack_in_place(value))
+            return EntryBody(*serialization.pack_in_place(value))
         try:
-            return Pieces(packing.pack(value))
-        except packing.Unpackable as kind:
-            self._ledger.warn_once(
+            return EntryBody(serialization.pack(value))
+        except serialization.NotSerializable as kind:
+            self._counters.warn_once(
                 "unpackable",
                 f"The cache cannot keep a {kind}, so it keeps such objects' bytes. It takes PIL images, "
                 "plain arrays and tensors, numbers and text, and tuples, lists and dicts of those.",

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from s3stream.cache import Cache, DatasetCache, PixelForm, Session
+from s3stream.cache import Cache, CacheSession, DatasetCache, PixelForm
 from s3stream.dataset.base_step import BaseStep
 from s3stream.dataset.warming import Warming
 from s3stream.errors import DecodeError, UsageError, printable
@@ -16,7 +16,7 @@ from s3stream.index.addresses import Addresses
 from s3stream.index.rows import Rows
 from s3stream.process import PerProcess
 from s3stream.reader import Decoding, Reader
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store import Store
 
 
@@ -28,13 +28,13 @@ class Channel:
         store_of: Callable[[str], Store],
         budgets: Cache | None,
         pixels: PixelForm | None,
-        ledger: Ledger,
+        counters: SharedCounters,
     ) -> None:
         self.rows, self.base = rows, base
         self._stores = {source: store_of(source) for source in rows.sources}
         self.reader: PerProcess[Reader] = PerProcess()
         self.cache: DatasetCache | None = None
-        self._budgets, self._ledger = budgets, ledger
+        self._budgets, self._counters = budgets, counters
         self._use_cache(pixels)
 
     def keep_bytes_only(self) -> None:
@@ -73,7 +73,7 @@ class Channel:
     def open_reader(self) -> Reader:
         return self.reader.get(self._make_reader)
 
-    def open_cache(self) -> Session | None:
+    def open_cache(self) -> CacheSession | None:
         return self.cache.open(in_worker=get_worker_info() is not None) if self.cache else None
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ class Channel:
     def _use_cache(self, pixels: PixelForm | None) -> None:
         if self._budgets:
             addresses = Addresses(self.rows, [store.address for store in self._stores.values()])
-            self.cache = DatasetCache(self._budgets, addresses, pixels, self._ledger)
+            self.cache = DatasetCache(self._budgets, addresses, pixels, self._counters)
             self.open_cache()
 
     def _make_reader(self) -> Reader:
@@ -94,7 +94,7 @@ class Channel:
             gc.freeze()
         return Reader(self.rows, self._stores, self.open_cache())
 
-    def _open_both(self) -> tuple[Reader, Session]:
+    def _open_both(self) -> tuple[Reader, CacheSession]:
         cache = self.open_cache()
         assert cache is not None
         return self.open_reader(), cache

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import get_worker_info
 
-from s3stream.cache import Cache, resolve
-from s3stream.cache.options import in_words
+from s3stream.cache import Cache, resolve_budgets
+from s3stream.cache.options import format_size
 from s3stream.dataset import pairing, preview
 from s3stream.dataset.bad_samples import BadSamples, check_policy
 from s3stream.dataset.base_step import BaseStep
@@ -28,14 +28,14 @@ from s3stream.dataset.warming import Warmed
 from s3stream.errors import S3StreamWarning, UsageError, printable
 from s3stream.images import ImageDecoder
 from s3stream.index import Index, schema
-from s3stream.index.build import open_index
+from s3stream.index.building.build import open_index
 from s3stream.index.index import as_row
 from s3stream.index.remote import Location
 from s3stream.index.rows import Rows
 from s3stream.reader import Decoding
 from s3stream.stages import stage
-from s3stream.stats import Ledger, Stats
-from s3stream.store import Access, S3Options
+from s3stream.stats import SharedCounters, Stats
+from s3stream.store import S3Options, StoreFactory
 from s3stream.transforms.crops import Crop
 
 _LONE_READS_TO_WARN = 4
@@ -98,32 +98,32 @@ class S3ImageDataset(Batched):
         self.transform = transform
         self.target_transform = target_transform
         self.transforms = transforms
-        self._ledger = ledger = Ledger()
+        self._counters = counters = SharedCounters()
         base = BaseStep(
-            ImageDecoder(mode, exif_transpose), decoder, short_side, preprocess, preprocess_key, ledger
+            ImageDecoder(mode, exif_transpose), decoder, short_side, preprocess, preprocess_key, counters
         )
-        budgets, access = resolve(cache), Access(s3, filesystem)
+        budgets, access = resolve_budgets(cache), StoreFactory(s3, filesystem)
         self._gpu_cache = cache if isinstance(cache, Cache) and cache.gpu else None
         if self._gpu_cache and not short_side:
             raise UsageError(
                 "Cache(gpu=...) keeps shrunk pixels, and needs short_side. Pass, say, short_side=256."
             )
         pixels = base.pixel_form(budgets, transform) if budgets else None
-        store_of = partial(access.store, ledger=ledger, since=time.time())
+        store_of = partial(access.store, counters=counters, since=time.time())
         self._index = open_index(index, access)
         self._targets = Targets(self._index, target)
         self._refuse_a_lone_crop()
         if doubt := pairing.slip(self._index, self._targets, transform, transforms):
             warnings.warn(doubt, S3StreamWarning, stacklevel=2)
         self._rows = Rows(self._index)
-        self._bad = BadSamples(on_error, max_bad, len(self._index), ledger)
-        self._images = Channel(self._rows, base, store_of, budgets, pixels, ledger)
+        self._bad = BadSamples(on_error, max_bad, len(self._index), counters)
+        self._images = Channel(self._rows, base, store_of, budgets, pixels, counters)
         self._partners = {}
         for name in self._targets.pairs:
             rows = Rows(self._index, name)
             step = base.for_partners(rows.keys[0].as_py() if len(rows.keys) else "")
             pixels = step.pixel_form(budgets, None) if budgets else None
-            self._partners[name] = Channel(rows, step, store_of, budgets, pixels, ledger)
+            self._partners[name] = Channel(rows, step, store_of, budgets, pixels, counters)
         self._channels = [self._images, *self._partners.values()]
         self._lone_reads = 0
 
@@ -222,7 +222,7 @@ class S3ImageDataset(Batched):
 
     def stats(self) -> Stats:
         """Counters over all workers."""
-        return self._ledger.stats()
+        return self._counters.stats()
 
     def close(self) -> None:
         """End this process's requests, connections, threads and hold on the cache. Reading reopens them."""
@@ -244,7 +244,7 @@ class S3ImageDataset(Batched):
         if self._images.cache:
             lines.append(f"cache: {self._images.cache.describe()}")
         if self._gpu_cache:
-            lines.append(f"cache: pixels in {in_words(self._gpu_cache.gpu)} of each GPU")
+            lines.append(f"cache: pixels in {format_size(self._gpu_cache.gpu)} of each GPU")
         if self.transforms is not None:
             lines.append(f"transforms: {self.transforms!r}")
         if self.transform is not None:
@@ -274,14 +274,14 @@ class S3ImageDataset(Batched):
         partners = {name: each.read(row, each.steps(None)[0]) for name, each in self._partners.items()}
         for name, partner in partners.items():
             if doubt := pairing.misfit(image, name, partner):
-                self._ledger.warn_once("misfit", printable(f"{self._rows.url(row)} {doubt}"))
+                self._counters.warn_once("misfit", printable(f"{self._rows.url(row)} {doubt}"))
         return image, {
             name: pairing.as_mask_for(self.transforms, name, each) for name, each in partners.items()
         }
 
     def _before_a_batch(self) -> None:
         if self._gpu_cache:
-            self._ledger.warn_once(
+            self._counters.warn_once(
                 "gpu", "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
             )
 
@@ -296,7 +296,7 @@ class S3ImageDataset(Batched):
             return
         self._lone_reads += 1
         if self._lone_reads == _LONE_READS_TO_WARN:
-            self._ledger.warn_once(
+            self._counters.warn_once(
                 "serial",
                 "A DataLoader worker reads this dataset one item at a time, and waits for S3 on each. Join "
                 "datasets with `a + b`, an S3ImageDataset on the left. A wrapper, or a subclass that reads "

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from s3stream.errors import UsageError, printable
 from s3stream.index import Index, schema
-from s3stream.index.summary import some_of
+from s3stream.index.building.summary import abbreviate_list
 
 
 class Targets:
@@ -28,7 +28,7 @@ class Targets:
             if not isinstance(name, str) or name not in (*table.column_names, *pairs, "row"):
                 raise UsageError(
                     f"The index has no target {name!r}. Give one, or a list, of: "
-                    f"{some_of([*pairs, 'row', *dict.fromkeys(table.column_names)], 60)}."
+                    f"{abbreviate_list([*pairs, 'row', *dict.fromkeys(table.column_names)], 60)}."
                 )
         self.names: list[str] = list(map(str, names))
         self.pairs = [name for name in pairs if name in self.names]

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch import Generator
 from torch.utils.data import DataLoader, Dataset
 
-from s3stream.cache import Session
+from s3stream.cache import CacheSession
 from s3stream.errors import BadSampleError, UsageError
 from s3stream.machine import usable_cores
 from s3stream.reader import Decoding, Reader
@@ -37,7 +37,7 @@ class Warming(Dataset[Warmed]):
     """Each item is the work on one chunk of rows."""
 
     rows: int
-    open: Callable[[], tuple[Reader, Session]]
+    open: Callable[[], tuple[Reader, CacheSession]]
     decoding: Decoding
     on_bad: Callable[[int], object]
     _stride: int = 1
@@ -93,7 +93,7 @@ class Warming(Dataset[Warmed]):
     def _rows_of(self, chunk: int) -> range:
         return range(self.rows)[chunk * _CHUNK : (chunk + 1) * _CHUNK]
 
-    def _cold(self, chunk: int, cache: Session) -> list[int]:
+    def _cold(self, chunk: int, cache: CacheSession) -> list[int]:
         return [
             row for row in self._rows_of(chunk) if not ((slot := cache.slot(row)) and cache.is_warm(slot))
         ]

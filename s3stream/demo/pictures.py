@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from s3stream.errors import UsageError, printable
-from s3stream.index.selection import IMAGE_EXTENSIONS
+from s3stream.index.building.selection import IMAGE_EXTENSIONS
 
 # What moto can take in and serve a few times over within the demo's minute.
 _MOST_FILES, _MOST_BYTES = 384, 60_000_000

@@ -69,7 +69,7 @@ class Jpeg(NamedTuple):
             return None
         return pixels
 
-    def bare(self) -> BareJpeg | None:
+    def strip_metadata(self) -> StrippedJpeg | None:
         """For another decoder. None unless it is one whole baseline scan, with tables that libjpeg accepts.
 
         libjpeg has only warnings for such a file, so Pillow would not refuse it either.
@@ -87,10 +87,10 @@ class Jpeg(NamedTuple):
             if self.stored_height > 3
             else None
         )
-        return None if trial is None else BareJpeg((head, scan), self)
+        return None if trial is None else StrippedJpeg((head, scan), self)
 
 
-class BareJpeg(NamedTuple):
+class StrippedJpeg(NamedTuple):
     parts: tuple[bytes, memoryview]
     """The file without its metadata, and so with no orientation."""
     whole: Jpeg
@@ -102,7 +102,7 @@ class _Segment(NamedTuple):
     end: int
 
 
-def largest_shrink(spare: float) -> int:
+def largest_reduction(spare: float) -> int:
     """By which the decoder can reduce an image that is `spare` times as large as it needs to be."""
     return max(each for each in (1, 2, 4, 8) if each == 1 or each <= spare)
 

@@ -17,7 +17,7 @@ from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError
 from s3stream.index import choosing, files, mapped, remote, schema
 from s3stream.index.relocation import relocated
 from s3stream.index.remote import Location
-from s3stream.store import Access, S3Options
+from s3stream.store import S3Options, StoreFactory
 
 
 class Index:
@@ -45,7 +45,7 @@ class Index:
         `source` points it at a copy of the data. A remote file is downloaded once, and again when it changes.
         `s3` and `filesystem` say how to reach it.
         """
-        access, name = Access(s3, filesystem), f"The index {remote.shown(path_or_url)}"
+        access, name = StoreFactory(s3, filesystem), f"The index {remote.shown(path_or_url)}"
         if remote.is_url(path_or_url):
             with remote.kept(os.fspath(path_or_url), access) as path:
                 index, caveat = cls._open(path, name)
@@ -69,7 +69,7 @@ class Index:
         `s3` and `filesystem` say how to reach a URL.
         """
         if remote.is_url(path_or_url):
-            with remote.uploading(os.fspath(path_or_url), Access(s3, filesystem)) as path:
+            with remote.uploading(os.fspath(path_or_url), StoreFactory(s3, filesystem)) as path:
                 files.write_parquet(self._table, path)
         else:
             files.write_parquet(self._table, files.local_path(path_or_url))

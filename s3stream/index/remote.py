@@ -23,7 +23,7 @@ from s3stream.errors import (
     printable,
 )
 from s3stream.index import mapped
-from s3stream.store import Access, Store, as_folder, scheme_of
+from s3stream.store import Store, StoreFactory, as_folder, scheme_of
 
 Location = str | os.PathLike[str]
 
@@ -44,7 +44,7 @@ def shown(location: Location) -> str:
 
 
 @contextlib.contextmanager
-def borrowed(location: Location, access: Access, name: str) -> Iterator[Path]:
+def borrowed(location: Location, access: StoreFactory, name: str) -> Iterator[Path]:
     """The file itself, or a download that lasts for the block. `name` is how messages call it."""
     try:
         if is_url(location):
@@ -64,7 +64,7 @@ def borrowed(location: Location, access: Access, name: str) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def kept(url: str, access: Access) -> Iterator[Path]:
+def kept(url: str, access: StoreFactory) -> Iterator[Path]:
     """This machine's download of an index, made anew when that has changed. It holds for the block."""
     name = f"The index {shown(url)}"
     with access.file(url) as (store, key), contextlib.ExitStack() as stack:
@@ -99,7 +99,7 @@ def kept(url: str, access: Access) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def uploading(url: str, access: Access) -> Iterator[Path]:
+def uploading(url: str, access: StoreFactory) -> Iterator[Path]:
     """A path to write to. If the upload then fails, the file stays, as it may have taken long to make."""
     with access.file(url) as (store, key):
         handle, name = tempfile.mkstemp(".parquet", "s3stream-index-")

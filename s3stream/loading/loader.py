@@ -190,7 +190,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def stats(self) -> LoaderStats:
         """The counters of the datasets in it, and `wait_fraction`."""
-        parts = {id(part._ledger): part.stats() for part in nesting.our_datasets(self.dataset)}.values()
+        parts = {id(part._counters): part.stats() for part in nesting.our_datasets(self.dataset)}.values()
         counters = {
             field.name: sum(getattr(each, field.name) for each in parts)
             for field in dataclasses.fields(Stats)

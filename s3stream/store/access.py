@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from s3stream.errors import UsageError
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store.base import Store
 from s3stream.store.filesystems import FsspecStore
 from s3stream.store.location import as_folder, scheme_of
@@ -19,7 +19,7 @@ from s3stream.store.s3 import S3Store
 
 
 @dataclass(frozen=True)
-class Access:
+class StoreFactory:
     """The user's `s3` and `filesystem` arguments. A filesystem serves the URLs of its own protocol."""
 
     s3: S3Options | None = None
@@ -48,14 +48,14 @@ class Access:
             )
         return as_folder(text)
 
-    def store(self, source: str, ledger: Ledger, since: float | None = None) -> Store:
+    def store(self, source: str, counters: SharedCounters, since: float | None = None) -> Store:
         is_served = self._is_served(scheme_of(source) or "file")
         if scheme_of(source) == "s3" and not is_served:
-            return S3Store(source, self.s3, ledger, since)
-        return FsspecStore(source, self.filesystem if is_served else None, self.s3 or S3Options(), ledger)
+            return S3Store(source, self.s3, counters, since)
+        return FsspecStore(source, self.filesystem if is_served else None, self.s3 or S3Options(), counters)
 
     def opened(self, source: str) -> contextlib.closing[Store]:
-        return contextlib.closing(self.store(source, Ledger()))
+        return contextlib.closing(self.store(source, SharedCounters()))
 
     @contextlib.contextmanager
     def file(self, url: str) -> Iterator[tuple[Store, str]]:

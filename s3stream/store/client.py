@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from s3stream.errors import MissingObjectError
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store import replies
 from s3stream.store.base import ObjectRef, Timed
 from s3stream.store.connection import OnSuccess, Reply
@@ -47,8 +47,8 @@ class _Job(Generic[T]):
 
 
 class Client:
-    def __init__(self, contact: Contact, options: S3Options, gate: Gate, ledger: Ledger) -> None:
-        self._contact, self._options, self._gate, self._ledger = contact, options, gate, ledger
+    def __init__(self, contact: Contact, options: S3Options, gate: Gate, counters: SharedCounters) -> None:
+        self._contact, self._options, self._gate, self._counters = contact, options, gate, counters
         self._route = route = contact.route()
         self._chain = CredentialChain(options.profile, route.region)
         special = route.needs_sdk_signing and not options.anonymous
@@ -58,7 +58,7 @@ class Client:
         self._clock_offset = 0.0
         self._contacted = False
         self._recorded: object = None
-        self._persistence = Persistence(gate, options.retry_for, ledger, self._has_contact)
+        self._persistence = Persistence(gate, options.retry_for, counters, self._has_contact)
 
     async def get(self, ref: ObjectRef, moments: list[float] | None = None) -> bytes:
         """`ref.key` is the whole key. `moments` gets each attempt's start and first byte, and bars hedges."""
@@ -81,7 +81,7 @@ class Client:
             if self._options.verify_md5:
                 replies.check_md5(body, headers, self._route)
             self._hedging.finished(ref.size, time.monotonic() - started)
-            self._ledger.add("bytes", ref.size)
+            self._counters.add("bytes", ref.size)
             return replies.unpack(body, headers)
 
         return await self._persist(_Job(action, attempt, ref.size, hedged=moments is None))
@@ -151,7 +151,7 @@ class Client:
         is_late = job.hedged and self._contacted and now + 0.005 >= started + self._hedging.delay(job.size)
         if is_late and not watch.rival and self._hedging.affordable(now) and self._gate.try_enter(job.size):
             self._hedging.spend()
-            self._ledger.add("hedges")
+            self._counters.add("hedges")
             copy = asyncio.ensure_future(job.attempt(plan.silence))
             copy.add_done_callback(lambda _: self._gate.leave(job.size))
             watch.race(copy)
@@ -162,7 +162,7 @@ class Client:
         signed = await self._signer.sign(request, route, self._clock_offset)
         if signed.origin not in self._transports:
             self._transports[signed.origin] = Transport(signed.origin, route)
-        self._ledger.add("requests")
+        self._counters.add("requests")
         reply = await self._transports[signed.origin].get(signed, silence, most, on_success)
         if reply.status == 200:
             return reply

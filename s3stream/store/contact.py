@@ -9,11 +9,11 @@ import time
 
 import xxhash
 
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store.options import S3Options
 from s3stream.store.route import Route
 
-_job_ledger = functools.cache(Ledger)
+_job_ledger = functools.cache(SharedCounters)
 
 
 class Contact:
@@ -26,16 +26,16 @@ class Contact:
     def __init__(self, route: Route, options: S3Options, since: float) -> None:
         self._configured, self._since = route, since
         self._name = xxhash.xxh3_64_hexdigest(ascii((route, options.profile, options.anonymous)).encode())
-        self._ledger = _job_ledger()
+        self._counters = _job_ledger()
 
     def record(self, route: Route) -> None:
-        self._ledger.post(self._name, json.dumps({"at": time.time(), "route": dataclasses.asdict(route)}))
+        self._counters.post(self._name, json.dumps({"at": time.time(), "route": dataclasses.asdict(route)}))
 
     def is_made(self) -> bool:
-        posted = self._ledger.posted(self._name)
+        posted = self._counters.posted(self._name)
         return bool(posted and json.loads(posted)["at"] >= self._since)
 
     def route(self) -> Route:
         """The last that worked, so that a wrong region is corrected once and not by each worker."""
-        posted = self._ledger.posted(self._name)
+        posted = self._counters.posted(self._name)
         return Route(**json.loads(posted)["route"]) if posted else self._configured

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from s3stream.errors import MissingObjectError
 from s3stream.process import PerProcess
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store import drivers, replies
 from s3stream.store.base import Listed, ObjectRef, Timed
 from s3stream.store.failure import Failure
@@ -34,13 +34,13 @@ _ANSWERED = "answered"
 class _Session:
     """One process's calls to the driver. They block, so the event loop watches them from outside."""
 
-    def __init__(self, filesystem: Any, options: S3Options, ledger: Ledger) -> None:
-        self.filesystem, self._ledger = filesystem, ledger
-        ledger.add("requests", 0)
+    def __init__(self, filesystem: Any, options: S3Options, counters: SharedCounters) -> None:
+        self.filesystem, self._counters = filesystem, counters
+        counters.add("requests", 0)
         self.pool, self._threads = acquire_pool(), Threads()
         self._contacted = False
         gate = self.pool.gate(options.concurrency)
-        self._persistence = Persistence(gate, options.retry_for, ledger, self._has_contact)
+        self._persistence = Persistence(gate, options.retry_for, counters, self._has_contact)
 
     def submit(self, action: str, call: Callable[[], T], size: int | None = None) -> Future[T]:
         """Without a `size` it may take any time."""
@@ -52,12 +52,12 @@ class _Session:
         self._threads.close()
 
     def _has_contact(self) -> bool:
-        self._contacted = self._contacted or bool(self._ledger.noted(_ANSWERED))
+        self._contacted = self._contacted or bool(self._counters.noted(_ANSWERED))
         return self._contacted
 
     async def _attempt(self, call: Callable[[], T], size: int | None, plan: RetryPlan) -> T:
         seconds = None if size is None else longest_attempt(plan, size)
-        self._ledger.add("requests")
+        self._counters.add("requests")
         try:
             result = await asyncio.wait_for(asyncio.wrap_future(self._threads.submit(call)), seconds)
         except asyncio.TimeoutError:
@@ -70,17 +70,17 @@ class _Session:
             raise drivers.failure_of(error) from None
         if not self._contacted:
             self._contacted = True
-            self._ledger.note(_ANSWERED)
+            self._counters.note(_ANSWERED)
         return result
 
 
 class FsspecStore:
-    def __init__(self, source: str, filesystem: Any, options: S3Options, ledger: Ledger) -> None:
+    def __init__(self, source: str, filesystem: Any, options: S3Options, counters: SharedCounters) -> None:
         self.address = self._source = source
         self._filesystem = drivers.filesystem_for(source) if filesystem is None else filesystem
         root: str = self._filesystem._strip_protocol(source)
         self._root = root if not root or root.endswith("/") else f"{root}/"
-        self._options, self._ledger, self._maker = options, ledger, os.getpid()
+        self._options, self._counters, self._maker = options, counters, os.getpid()
         self._session: PerProcess[_Session] = PerProcess()
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
@@ -132,9 +132,9 @@ class FsspecStore:
     def close(self) -> None:
         self._session.close()
 
-    def _submit(self, read: Callable[[Any, str, ObjectRef, Ledger], T], ref: ObjectRef) -> Future[T]:
+    def _submit(self, read: Callable[[Any, str, ObjectRef, SharedCounters], T], ref: ObjectRef) -> Future[T]:
         session = self._open()
-        call = partial(read, session.filesystem, self._root + ref.key, ref, self._ledger)
+        call = partial(read, session.filesystem, self._root + ref.key, ref, self._counters)
         return session.submit(f"read {self._source}{ref.key}", call, ref.size)
 
     def _open(self) -> _Session:
@@ -143,10 +143,10 @@ class FsspecStore:
     def _make_session(self) -> _Session:
         # A driver's connections do not survive a fork. A copy is made anew from its arguments.
         filesystem = self._filesystem if os.getpid() == self._maker else copy.copy(self._filesystem)
-        return _Session(filesystem, self._options, self._ledger)
+        return _Session(filesystem, self._options, self._counters)
 
 
-def _read(filesystem: Any, path: str, ref: ObjectRef, ledger: Ledger) -> bytes:
+def _read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) -> bytes:
     replies.check_size(ref)
     body: bytes = filesystem.cat_file(path)
     if ref.etag or len(body) != ref.size:
@@ -157,13 +157,13 @@ def _read(filesystem: Any, path: str, ref: ObjectRef, ledger: Ledger) -> bytes:
         )
     if len(body) != ref.size:
         raise Failure(f"{len(body):,} bytes arrived instead of {ref.size:,}", "Check the store", at_once=1)
-    ledger.add("bytes", ref.size)
+    counters.add("bytes", ref.size)
     return body
 
 
-def _timed_read(filesystem: Any, path: str, ref: ObjectRef, ledger: Ledger) -> Timed:
+def _timed_read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) -> Timed:
     started = time.perf_counter()
-    body, seconds = _read(filesystem, path, ref, ledger), time.perf_counter() - started
+    body, seconds = _read(filesystem, path, ref, counters), time.perf_counter() - started
     return Timed(body, seconds, seconds)
 
 

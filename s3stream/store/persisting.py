@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from s3stream.errors import printable
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store.failure import Failure
 from s3stream.store.gate import Gate
 from s3stream.store.retry import RetryPlan
@@ -25,8 +25,15 @@ _SECONDS_OF_AN_OUTAGE, _SECONDS_BETWEEN_COMPLAINTS = 10.0, 30.0
 class Persistence:
     """Of one store in one process. Runs on the pool's event loop."""
 
-    def __init__(self, gate: Gate, retry_for: float, ledger: Ledger, has_contact: Callable[[], bool]) -> None:
-        self._gate, self._retry_for, self._ledger, self._has_contact = gate, retry_for, ledger, has_contact
+    def __init__(
+        self, gate: Gate, retry_for: float, counters: SharedCounters, has_contact: Callable[[], bool]
+    ) -> None:
+        self._gate, self._retry_for, self._counters, self._has_contact = (
+            gate,
+            retry_for,
+            counters,
+            has_contact,
+        )
         self._complained_at = -math.inf
         self._complained_of: RetryPlan | None = None
 
@@ -48,7 +55,7 @@ class Persistence:
                         log.warning("Managed to %s after %.0f s.", printable(action), waited)
                     return result
                 await asyncio.sleep(pause)
-                self._ledger.add("retries")
+                self._counters.add("retries")
         finally:
             self._gate.leave(size)
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from s3stream.process import PerProcess
-from s3stream.stats import Ledger
+from s3stream.stats import SharedCounters
 from s3stream.store import listing
 from s3stream.store.base import ListAgain, Listed, ObjectRef, Timed
 from s3stream.store.client import Client
@@ -25,10 +25,10 @@ _DOWNLOAD_ATTEMPTS, _UPLOAD_ATTEMPTS = 15, 4
 
 
 class _Session:
-    def __init__(self, contact: Contact, options: S3Options, ledger: Ledger) -> None:
-        ledger.add("requests", 0)  # Opens this process's record here, so that the loop never waits for it.
+    def __init__(self, contact: Contact, options: S3Options, counters: SharedCounters) -> None:
+        counters.add("requests", 0)  # Opens this process's record here, so that the loop never waits for it.
         self.pool = acquire_pool()
-        self.client = Client(contact, options, self.pool.gate(options.concurrency), ledger)
+        self.client = Client(contact, options, self.pool.gate(options.concurrency), counters)
 
     def close(self) -> None:
         self.pool.release(self, self.client.close)
@@ -41,7 +41,7 @@ class S3Store:
     """
 
     def __init__(
-        self, source: str, options: S3Options | None, ledger: Ledger, since: float | None = None
+        self, source: str, options: S3Options | None, counters: SharedCounters, since: float | None = None
     ) -> None:
         self._source = source
         bucket, self._prefix = split_url(source)
@@ -50,7 +50,7 @@ class S3Store:
         self.address = f"{route.service} {bucket}/{self._prefix}"
         self.configured_region = route.region
         self._contact = Contact(route, self._options, since or time.time())
-        self._ledger = ledger
+        self._counters = counters
         # A directory bucket lists in no order.
         self._listers = (
             1 if route.is_directory_bucket else min(listing.MOST_LISTERS, self._options.concurrency)
@@ -118,4 +118,4 @@ class S3Store:
         return with_live_pool(self._session, self._make_session)
 
     def _make_session(self) -> _Session:
-        return _Session(self._contact, self._options, self._ledger)
+        return _Session(self._contact, self._options, self._counters)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from s3stream.errors import DecodeError, UsageError
 from s3stream.images import Box, ImageDecoder, Pixels, filter_name, pixels_of, resize
-from s3stream.images.jpeg import largest_shrink
+from s3stream.images.jpeg import largest_reduction
 from s3stream.stages import stage
 from s3stream.transforms.batch_memory import new_image
 
@@ -59,18 +59,18 @@ class Crop(abc.ABC):
         """From a PIL image, a uint8 CHW tensor or a uint8 HWC array to a uint8 CHW tensor."""
         with stage("transform"):
             pixels = _as_pixels(image)
-            return self._finish(self._render(pixels, self._choose(*pixels.shape[:2])))
+            return self._finish(self._render(pixels, self.choose_box(*pixels.shape[:2])))
 
-    def _from_bytes(self, data: bytes, decoder: ImageDecoder) -> Any:
+    def decode_and_crop(self, data: bytes, decoder: ImageDecoder) -> Any:
         """Chooses the region from a JPEG's header, and then decodes no more than it needs."""
         jpeg = decoder.open_jpeg(data)
         if jpeg is None:
             return self(decoder.pixels(data))
         generator = torch.get_rng_state()
-        box = self._choose(*jpeg.shape)
+        box = self.choose_box(*jpeg.shape)
         # The smallest scale at which the region still has the output's resolution.
         spare = min(box.height / self.size[0], box.width / self.size[1]) if self.reduced_decode else 1
-        shrink = largest_shrink(spare)
+        shrink = largest_reduction(spare)
         pixels = jpeg.decode(shrink) if shrink > 1 else jpeg.decode_top(self._rows_needed(box, jpeg.shape[0]))
         if pixels is None:
             try:
@@ -86,7 +86,7 @@ class Crop(abc.ABC):
         return height
 
     @abc.abstractmethod
-    def _choose(self, height: int, width: int) -> Box:
+    def choose_box(self, height: int, width: int) -> Box:
         """The region that the output shows."""
 
     @abc.abstractmethod
@@ -139,7 +139,7 @@ class RandomResizedCrop(Crop):
         self.ratio = _as_range(ratio, "ratio", may_be_zero=False)
         self.flip = flip
 
-    def _choose(self, height: int, width: int) -> Box:
+    def choose_box(self, height: int, width: int) -> Box:
         log_ratio = _logarithms(*self.ratio)
         draw = torch.empty(1)
         for _ in range(10):
@@ -164,7 +164,7 @@ class RandomResizedCrop(Crop):
         return resized[:, ::-1] if self._draw_flip() else resized
 
     def _geometry(self, height: int, width: int) -> Geometry:
-        top, left, rows, columns = map(int, self._choose(height, width))
+        top, left, rows, columns = map(int, self.choose_box(height, width))
         return Geometry(top, left, rows, columns, *self.size, flip=self._draw_flip())
 
     def _draw_flip(self) -> bool:
@@ -200,7 +200,7 @@ class CenterCrop(Crop):
             rows = columns * height // width
         return rows, columns, round((rows - self.size[0]) / 2), round((columns - self.size[1]) / 2)
 
-    def _choose(self, height: int, width: int) -> Box:
+    def choose_box(self, height: int, width: int) -> Box:
         return self._region(self._layout(height, width), height, width)
 
     def _geometry(self, height: int, width: int) -> Geometry:

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
-from s3stream.index.gathering import Columns
+from s3stream.index.building.listing import Columns
+from s3stream.index.building.summary import Summary, abbreviate_list
 from s3stream.index.labels import numbering
 from s3stream.index.labels.names import FIRST_WORD_ONLY, kept_as
 from s3stream.index.labels.sheet import Sheet, as_text, plain
-from s3stream.index.summary import Summary, some_of
 
 Numbers = NDArray[np.int64]
 
@@ -94,7 +94,7 @@ class LabelColumn:
         """One file often labels the training and the validation set."""
         if absent := sorted(set(pc.unique(texts).to_pylist()).difference(classes, numbering.EMPTY)):
             self.summary.doubts.append(
-                f"Only rows with no object have the labels {some_of(absent)}, which get no number. If "
+                f"Only rows with no object have the labels {abbreviate_list(absent)}, which get no number. If "
                 "this is a part of a dataset, pass --classes-from."
             )
 

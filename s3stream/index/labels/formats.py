@@ -20,16 +20,16 @@ import python_calamine
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import remote, schema
+from s3stream.index.building.summary import abbreviate_list
 from s3stream.index.labels import layout
 from s3stream.index.labels.sheet import Sheet, distinct_names
-from s3stream.index.summary import some_of
-from s3stream.store import Access
+from s3stream.store import StoreFactory
 
 _MOST_FIELDS = 1000  # Each is padded to the length of the file.
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_sheet(labels: Any, access: Access, named: set[str], label_separator: str | None) -> Sheet:
+def read_sheet(labels: Any, access: StoreFactory, named: set[str], label_separator: str | None) -> Sheet:
     """`named` are the columns that the user gave."""
     if not isinstance(labels, str | os.PathLike):
         return _typed_sheet(schema.as_table(labels), "The table of labels", first=0)
@@ -95,7 +95,7 @@ def _workbook(path: Path, name: str, named: set[str]) -> Sheet:
     ]
     if len(titles) > 1:
         raise BadIndexError(
-            f"{name} has several sheets: {some_of(titles)}. Save the one with the labels alone."
+            f"{name} has several sheets: {abbreviate_list(titles)}. Save the one with the labels alone."
         )
     return layout.tabulate(rows(titles[0]) if titles else [], name, "row", named)
 

@@ -10,15 +10,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, UsageError, printable
-from s3stream.index.gathering import Columns, reorder
+from s3stream.index.building.listing import Columns, reorder
+from s3stream.index.building.summary import Reason, Summary, abbreviate_list
 from s3stream.index.labels import matching, roles
 from s3stream.index.labels.column import LabelColumn, index_columns
 from s3stream.index.labels.formats import read_sheet
 from s3stream.index.labels.names import OURS, kept_as
 from s3stream.index.labels.sheet import as_text
-from s3stream.index.summary import Reason, Summary, some_of
 from s3stream.index.templates import Template
-from s3stream.store import Access
+from s3stream.store import StoreFactory
 
 Numbers = NDArray[np.int64]
 
@@ -33,7 +33,7 @@ class LabelOptions(NamedTuple):
 class Labels:
     """Making it reads the file, and refuses all that can be refused without the listing."""
 
-    def __init__(self, labels: Any, options: LabelOptions, access: Access) -> None:
+    def __init__(self, labels: Any, options: LabelOptions, access: StoreFactory) -> None:
         key, label, template, self._separator = options
         if self._separator is not None and not (isinstance(self._separator, str) and self._separator):
             raise UsageError("--label-separator is the text between a row's labels, such as '|'.")
@@ -119,7 +119,9 @@ class Labels:
         is_unused = np.ones(len(keys), bool)
         is_unused[found[found != matching.NONE]] = False
         lost, unused = np.flatnonzero(found == matching.NONE), keys.filter(is_unused)
-        examples = some_of(unused.take(pc.bottom_k_unstable(unused, 3)).to_pylist()) if len(unused) else ""
+        examples = (
+            abbreviate_list(unused.take(pc.bottom_k_unstable(unused, 3)).to_pylist()) if len(unused) else ""
+        )
         template = (
             matching.suggested_template(values.take(lost), unused) if len(lost) and len(unused) else None
         )
@@ -169,7 +171,7 @@ class Labels:
 
     def _examples(self, key: str, rows: Numbers) -> str:
         values = as_text(self._sheet.columns[key].take(rows[:3])).to_pylist()
-        return some_of(
+        return abbreviate_list(
             [f"'{value[:150]}' ({self._sheet.place(row)})" for value, row in zip(values, rows, strict=False)]
         )
 

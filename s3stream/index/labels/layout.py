@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
+from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.index.labels.names import KEY_NAMES, LABEL_NAMES
 from s3stream.index.labels.sheet import Sheet, distinct_names, plain
-from s3stream.index.selection import IMAGE_EXTENSIONS
 
 Row = tuple[int, list[str]]
 """Its number, and its cells."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
-from s3stream.index.folders import refuse_unknown
+from s3stream.index.building.folders import refuse_unknown
 from s3stream.index.labels.sheet import MISSING
 
 # 1.000 and 1,000 may be a thousand.

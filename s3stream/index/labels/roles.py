@@ -6,11 +6,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from s3stream.errors import UsageError
+from s3stream.index.building.selection import IMAGE_EXTENSIONS
+from s3stream.index.building.summary import abbreviate_list
 from s3stream.index.labels import matching
 from s3stream.index.labels.names import IMAGE_NAMES, KEY_NAMES, LABEL_NAMES
 from s3stream.index.labels.sheet import Sheet, plain
-from s3stream.index.selection import IMAGE_EXTENSIONS
-from s3stream.index.summary import some_of
 from s3stream.index.templates import Template
 
 _FILE = f"(?i)[.]({'|'.join(each[1:] for each in IMAGE_EXTENSIONS)})$"
@@ -41,7 +41,8 @@ def key_column(sheet: Sheet, label: str | None, keys: pa.Array, template: Templa
         return names[0]
     raise UsageError(
         f"{sheet.name} has the columns {sheet.column_list()}. Say which one names the images with "
-        "--key-column" + (f": {some_of(names)} might." if 1 < len(names) < len(sheet.columns) else ".")
+        "--key-column"
+        + (f": {abbreviate_list(names)} might." if 1 < len(names) < len(sheet.columns) else ".")
     )
 
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, UsageError, printable
-from s3stream.index.summary import some_of
+from s3stream.index.building.summary import abbreviate_list
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
 """What people write for a number that they lack."""
@@ -34,7 +34,7 @@ class Sheet:
         return f"{self.unit} {self.places[row]}"
 
     def column_list(self) -> str:
-        return some_of(list(self.columns), 40)
+        return abbreviate_list(list(self.columns), 40)
 
     def find(self, wanted: str | int, flag: str) -> str:
         """By its name, in any case, or by its number from 1."""

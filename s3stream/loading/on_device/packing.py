@@ -12,8 +12,8 @@ from torch.utils.data import default_collate, get_worker_info
 
 from s3stream.dataset import S3ImageDataset, nesting
 from s3stream.dataset.routing import Routed, route, step_into
-from s3stream.images.jpeg import BareJpeg, largest_shrink
-from s3stream.images.shrinking import shrunk_shape
+from s3stream.images.jpeg import StrippedJpeg, largest_reduction
+from s3stream.images.short_side import shape_at_short_side
 from s3stream.index.index import as_row
 from s3stream.loading.making import BatchMaker
 from s3stream.loading.on_device.parcel import JPEG, ORDER, PIXELS, RESIDENT, Parcel
@@ -52,15 +52,15 @@ class ParcelMaker(BatchMaker):
         row, source = part._bad.read(as_row(index, len(part)), partial(self._source, number))
         body: Sequence[bytes | memoryview] = ()
         geometry, orientation, shrink = None, 1, 1
-        if isinstance(source, BareJpeg):
+        if isinstance(source, StrippedJpeg):
             kind, body, stored, orientation = JPEG, source.parts, source.whole[1:3], source.whole.orientation
             short_side = part._images.base.short_side
-            shrink = largest_shrink(min(stored) / short_side) if short_side else 1
-            base = shrunk_shape(*source.whole.shape, short_side) if short_side else source.whole.shape
+            shrink = largest_reduction(min(stored) / short_side) if short_side else 1
+            base = shape_at_short_side(*source.whole.shape, short_side) if short_side else source.whole.shape
         elif isinstance(source, np.ndarray):
             if self._shapes[number] is None:  # Nothing will keep them, and a batch of whole images is large.
                 source, geometry = (
-                    crop._render(source, crop._choose(*source.shape[:2])),
+                    crop._render(source, crop.choose_box(*source.shape[:2])),
                     Geometry.whole(*crop.size),
                 )
             kind, body = PIXELS, [np.ascontiguousarray(source).data.cast("B")]
@@ -88,7 +88,7 @@ class ParcelMaker(BatchMaker):
         """A shape, if the row is in the GPU tier. Else a JPEG or pixels."""
         part, shapes = self._parts[number], self._shapes[number]
         if shapes is not None and (word := int(shapes.numpy()[row])):
-            part._ledger.add("gpu_hits")
+            part._counters.add("gpu_hits")
             return shape_of(word)
         return part._images.read(row, part._images.steps_for_a_device(self._sends_jpegs))
 

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, default_collate
 from s3stream.dataset import S3ImageDataset, nesting
 from s3stream.dataset.routing import is_transparent
 from s3stream.errors import UsageError
-from s3stream.images.codec import Codec, library
+from s3stream.images.device_decoder import DeviceDecoder, library
 from s3stream.images.resampling import FILTERS, resampler_for
 from s3stream.loading.on_device.tier import shelf_of
 from s3stream.loading.staging import numbered
@@ -24,7 +24,7 @@ class DeviceWork:
     def __init__(self, dataset: Any, decode: str, device: torch.device) -> None:
         device = numbered(device)
         self.device, self.resample = device, resampler_for(device)
-        self.codec = None if decode == "cpu" else Codec(device)
+        self.codec = None if decode == "cpu" else DeviceDecoder(device)
         self.shelves = [shelf_of(part, device) for part in nesting.our_datasets(dataset)]
 
     def close(self) -> None:

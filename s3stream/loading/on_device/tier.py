@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from s3stream.cache.options import in_words
+from s3stream.cache.options import format_size
 from s3stream.dataset import S3ImageDataset
 from s3stream.errors import UsageError
 from s3stream.loading.on_device.parcel import Orders
@@ -33,7 +33,7 @@ class Arena:
                 self.memory = torch.empty(budget, dtype=torch.uint8, device=device)
         except RuntimeError:
             raise UsageError(
-                f"There are not {in_words(budget)} free on {device}. Give the Cache a smaller gpu=."
+                f"There are not {format_size(budget)} free on {device}. Give the Cache a smaller gpu=."
             ) from None
         self.lock = threading.Lock()
         self.shelves: weakref.WeakValueDictionary[int, Shelf] = weakref.WeakValueDictionary()

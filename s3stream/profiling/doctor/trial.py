@@ -15,14 +15,14 @@ from pathlib import Path
 
 from s3stream.cache import Cache
 from s3stream.dataset import S3ImageDataset
-from s3stream.diagnosis.timing import Timer
-from s3stream.doctor.figures import Trial
-from s3stream.doctor.host import scratch_beside
-from s3stream.doctor.settings import Settings
-from s3stream.doctor.verdict import Verdict
 from s3stream.errors import S3StreamError, S3StreamWarning
 from s3stream.index import Index
 from s3stream.loading import DataLoader
+from s3stream.profiling.diagnosis.timing import Timer
+from s3stream.profiling.doctor.figures import Trial
+from s3stream.profiling.doctor.host import scratch_beside
+from s3stream.profiling.doctor.settings import Settings
+from s3stream.profiling.doctor.verdict import Verdict
 from s3stream.store import S3Options
 from s3stream.transforms import Normalize, RandomResizedCrop
 

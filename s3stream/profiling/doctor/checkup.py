@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from s3stream import errors
-from s3stream.audit.figures import figures_of
-from s3stream.doctor import network
-from s3stream.doctor.figures import Data, Figures, Trial
-from s3stream.doctor.settings import Settings, choose
-from s3stream.doctor.verdict import Verdict, judge
 from s3stream.index import Index
 from s3stream.index.addresses import Addresses
 from s3stream.index.rows import Rows
+from s3stream.index.statistics import figures_of
 from s3stream.machine import usable_cores
+from s3stream.profiling.doctor import network
+from s3stream.profiling.doctor.figures import Data, Figures, Trial
+from s3stream.profiling.doctor.settings import Settings, choose
+from s3stream.profiling.doctor.verdict import Verdict, judge
 from s3stream.store import S3Options
 
 _SECONDS = 54.0
@@ -87,7 +87,7 @@ class Checkup:
         with network.Prober(self._rows, self._probed, self._s3) as prober:
             prober.first_contact()
             reached = prober.measure(self._gets, min(batch_size, S3Options.concurrency))
-        from s3stream.doctor import (
+        from s3stream.profiling.doctor import (
             decoding,
             host,
             trial,

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from s3stream.doctor.figures import Decoding
 from s3stream.errors import DecodeError
 from s3stream.images import ImageDecoder
-from s3stream.images.shrinking import shrunk_rgb
+from s3stream.images.short_side import decode_to_short_side
+from s3stream.profiling.doctor.figures import Decoding
 from s3stream.transforms import RandomResizedCrop
 
 _USUAL_CROP, _CROP_FRACTION, _SECONDS = 224, 0.875, 4.0
@@ -73,15 +73,15 @@ def _measure(bodies: list[bytes], crop: int | None) -> Decoding | None:
 def _timed(body: bytes, crop: RandomResizedCrop, short_side: int) -> _Image:
     decoder = ImageDecoder()
     size, pillow = _stopped(_as_torchvision_does, body, crop)
-    pixels, shrinking = _stopped(shrunk_rgb, body, decoder, short_side)
-    fused, from_pixels = _stopped(crop._from_bytes, body, decoder)[1], _stopped(crop, pixels)[1]
+    pixels, shrinking = _stopped(decode_to_short_side, body, decoder, short_side)
+    fused, from_pixels = _stopped(crop.decode_and_crop, body, decoder)[1], _stopped(crop, pixels)[1]
     return _Image(size[0], size[1], pillow, fused, shrinking, from_pixels, pixels.nbytes)
 
 
 def _as_torchvision_does(body: bytes, crop: RandomResizedCrop) -> tuple[int, int]:
     """The work of its `RandomResizedCrop` and `ToTensor`. Returns the image's size."""
     image = ImageDecoder().image(body)
-    top, left, height, width = crop._choose(image.height, image.width)
+    top, left, height, width = crop.choose_box(image.height, image.width)
     part = image.crop((left, top, left + width, top + height)).resize(crop.size, Image.Resampling.BILINEAR)
     torch.from_numpy(np.array(part)).permute(2, 0, 1).contiguous().float().div(255)
     return image.size

@@ -11,21 +11,21 @@ from torch.nn.functional import interpolate
 
 from s3stream.errors import UsageError
 from s3stream.images.decoding import ImageDecoder
-from s3stream.images.jpeg import Pixels, largest_shrink
+from s3stream.images.jpeg import Pixels, largest_reduction
 from s3stream.images.resizing import resize
 
 
-def shrunk_rgb(data: bytes, decoder: ImageDecoder, short_side: int) -> Pixels:
+def decode_to_short_side(data: bytes, decoder: ImageDecoder, short_side: int) -> Pixels:
     """A large JPEG is decoded at the smallest scale that is still large enough."""
     jpeg = decoder.open_jpeg(data)
     if jpeg is not None:
-        shrink = largest_shrink(min(jpeg.shape) / short_side)
+        shrink = largest_reduction(min(jpeg.shape) / short_side)
         if (pixels := jpeg.decode(shrink)) is not None:
-            return resize(pixels, shrunk_shape(*jpeg.shape, short_side), "bilinear")
+            return resize(pixels, shape_at_short_side(*jpeg.shape, short_side), "bilinear")
     return _shrunk_array(np.array(decoder.image(data)), short_side)  # type: ignore[no-any-return]
 
 
-def shrunk(image: object, short_side: int) -> Any:
+def shrink_image(image: object, short_side: int) -> Any:
     """Of the same kind as `image`."""
     if isinstance(image, Image.Image):
         return _shrunk_image(image, short_side)
@@ -42,11 +42,13 @@ def shrunk(image: object, short_side: int) -> Any:
     )
 
 
-def thinned(mask: Any, short_side: int) -> Any:
+def shrink_mask(mask: Any, short_side: int) -> Any:
     """To the size that `shrunk` gives, by picking pixels, so that no new value arises."""
     if isinstance(mask, Image.Image):
         return _tidied(
-            mask.resize(shrunk_shape(mask.height, mask.width, short_side)[::-1], Image.Resampling.NEAREST)
+            mask.resize(
+                shape_at_short_side(mask.height, mask.width, short_side)[::-1], Image.Resampling.NEAREST
+            )
         )
     if not isinstance(mask, np.ndarray | torch.Tensor) or mask.ndim not in (2, 3):
         raise UsageError(
@@ -56,12 +58,12 @@ def thinned(mask: Any, short_side: int) -> Any:
     sides = mask.shape[-2:] if is_planar else mask.shape[:2]
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(sides, shrunk_shape(sides[0], sides[1], short_side), strict=True)
+        for old, new in zip(sides, shape_at_short_side(sides[0], sides[1], short_side), strict=True)
     )
     return mask[..., rows, :][..., columns] if is_planar else mask[rows][:, columns]
 
 
-def shrunk_shape(height: int, width: int, short_side: int) -> tuple[int, int]:
+def shape_at_short_side(height: int, width: int, short_side: int) -> tuple[int, int]:
     short = min(height, width)
     return (
         (height * short_side // short, width * short_side // short) if short > short_side else (height, width)
@@ -74,7 +76,7 @@ def _is_picture(array: Any) -> bool:
 
 
 def _shrunk_array(array: Any, short_side: int) -> Any:
-    shape = shrunk_shape(array.shape[0], array.shape[1], short_side)
+    shape = shape_at_short_side(array.shape[0], array.shape[1], short_side)
     if shape == array.shape[:2]:
         return array
     planes = np.atleast_3d(array)
@@ -89,7 +91,7 @@ def _shrunk_array(array: Any, short_side: int) -> Any:
 
 def _shrunk_image(image: Image.Image, short_side: int) -> Image.Image:
     """Pillow weights colours by their alpha, and does not blend a palette's numbers."""
-    size = shrunk_shape(image.height, image.width, short_side)[::-1]
+    size = shape_at_short_side(image.height, image.width, short_side)[::-1]
     if image.mode.startswith("I;16"):  # Which not every Pillow can filter.
         wide = Image.fromarray(np.asarray(image).astype(np.int32)).resize(size, Image.Resampling.BILINEAR)
         return Image.fromarray(np.asarray(wide).astype(np.uint16))

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import schema
-from s3stream.index.gathering import Columns, Pages, gather, reorder
-from s3stream.index.selection import Selection
-from s3stream.index.summary import Reason, Summary, some_of
+from s3stream.index.building.listing import Columns, Pages, gather, reorder
+from s3stream.index.building.selection import Selection
+from s3stream.index.building.summary import Reason, Summary, abbreviate_list
 from s3stream.index.templates import Template
 from s3stream.store import as_folder, beside, scheme_of
 
@@ -54,7 +54,8 @@ class Pair:
             example = f"{objects['key'][first]}, whose {self.name} would be {folder}{wanted[first]}"
             if len(lone) == len(found):
                 there = (
-                    some_of(partners["key"][:3].to_pylist()) or f"nothing, in {' or '.join(self._folders)}"
+                    abbreviate_list(partners["key"][:3].to_pylist())
+                    or f"nothing, in {' or '.join(self._folders)}"
                 )
                 raise BadIndexError(
                     printable(f"No image has a partner, such as {example}. There is {there}. Correct --pair.")

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
-from s3stream.index.gathering import Columns, reorder
-from s3stream.index.summary import Reason, Summary, some_of
+from s3stream.index.building.listing import Columns, reorder
+from s3stream.index.building.summary import Reason, Summary, abbreviate_list
 from s3stream.index.templates import part_of
 
 
@@ -51,7 +51,7 @@ def label_by_folder(
 def refuse_unknown(found: set[str], classes: list[str], remedy: str) -> None:
     if unknown := sorted(found.difference(classes)):
         raise BadIndexError(
-            f"There are classes that --classes-from's index lacks: {some_of(unknown)}. {remedy}"
+            f"There are classes that --classes-from's index lacks: {abbreviate_list(unknown)}. {remedy}"
         )
 
 

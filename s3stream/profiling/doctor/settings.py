@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from s3stream.cache.policy import footprint
-from s3stream.doctor import rates
-from s3stream.doctor.figures import Figures
+from s3stream.profiling.doctor import rates
+from s3stream.profiling.doctor.figures import Figures
 from s3stream.store import S3Options
 
 _LONGEST_QUEUE_SECONDS = 5

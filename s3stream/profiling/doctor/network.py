@@ -17,12 +17,12 @@ import botocore.session
 import numpy as np
 from botocore.utils import BadIMDSRequestError, IMDSRegionProvider
 
-from s3stream.doctor.figures import Level, Network
 from s3stream.errors import BadSampleError, ChangedObjectError, UnreachableError, printable
 from s3stream.index.rows import Rows
 from s3stream.machine import most_connections
-from s3stream.stats import Ledger
-from s3stream.store import Access, S3Options, S3Store, Store, Timed
+from s3stream.profiling.doctor.figures import Level, Network
+from s3stream.stats import SharedCounters
+from s3stream.store import S3Options, S3Store, Store, StoreFactory, Timed
 
 FIRST_TRIES = 5
 _GETS = {1: 16, 4: 32, 16: 208, 64: 384, 256: 1280}
@@ -48,7 +48,10 @@ class Prober(contextlib.ExitStack):
     def __init__(self, rows: Rows, order: Sequence[int], s3: S3Options) -> None:
         super().__init__()
         self._rows, self._order, self._profile = rows, itertools.cycle(order), s3.profile
-        self._access, self._ledger = Access(dataclasses.replace(s3, concurrency=max(_GETS))), Ledger()
+        self._access, self._counters = (
+            StoreFactory(dataclasses.replace(s3, concurrency=max(_GETS))),
+            SharedCounters(),
+        )
         self._stores: dict[str, Store] = {}
         self._stale: set[int] = set()
         self.bodies: list[bytes] = []
@@ -147,7 +150,7 @@ class Prober(contextlib.ExitStack):
     def _request(self, row: int) -> Future[Timed]:
         if (source := self._rows.source(row)) not in self._stores:
             self._stores[source] = self.enter_context(
-                contextlib.closing(self._access.store(source, self._ledger))
+                contextlib.closing(self._access.store(source, self._counters))
             )
         return self._stores[source].timed_get(self._rows.ref(row))
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Generator
 from typing import Any
 
-from s3stream.diagnosis.twins import Epochs
 from s3stream.errors import UsageError
+from s3stream.profiling.diagnosis.twins import Epochs
 
 
 class Tally:

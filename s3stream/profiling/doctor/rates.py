@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from s3stream.doctor.figures import Figures
+from s3stream.profiling.doctor.figures import Figures
 from s3stream.store import S3Options
 
 

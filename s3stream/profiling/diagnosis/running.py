@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from s3stream.dataset import nesting
-from s3stream.diagnosis import twins
-from s3stream.diagnosis.advice import Timings, conclude
-from s3stream.diagnosis.report import Diagnosis
-from s3stream.diagnosis.setup import setup_of
-from s3stream.diagnosis.waiting import Tally
 from s3stream.errors import UsageError
 from s3stream.loading import GPUPrefetcher, generators, ranks
 from s3stream.loading.staging import map_tensors, tensors_in
+from s3stream.profiling.diagnosis import twins
+from s3stream.profiling.diagnosis.advice import Timings, conclude
+from s3stream.profiling.diagnosis.report import Diagnosis
+from s3stream.profiling.diagnosis.setup import setup_of
+from s3stream.profiling.diagnosis.waiting import Tally
 from s3stream.stages import Stopwatch
 
 Step = Callable[[Any], object]

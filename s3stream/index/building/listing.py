@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
-from s3stream.index.selection import Selection
-from s3stream.index.summary import Reason, Summary
-from s3stream.store import Access, ListAgain, Listed
+from s3stream.index.building.selection import Selection
+from s3stream.index.building.summary import Reason, Summary
+from s3stream.store import ListAgain, Listed, StoreFactory
 
 Columns = dict[str, pa.Array]
 """Not a table, so that a column can be replaced, and its memory freed, one at a time."""
@@ -28,7 +28,7 @@ class Gathered(NamedTuple):
     summary: Summary
 
 
-def listing(access: Access) -> Pages:
+def listing(access: StoreFactory) -> Pages:
     stores = {}
 
     def pages(source: str, enters: Callable[[str], bool]) -> Iterable[list[Listed]]:

@@ -11,16 +11,17 @@ from typing import Any
 import pyarrow as pa
 
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
-from s3stream.index import files, gathering, remote, schema
-from s3stream.index.folders import label_by_folder
+from s3stream.index import files, remote, schema
+from s3stream.index.building import listing
+from s3stream.index.building.folders import label_by_folder
+from s3stream.index.building.inventory import Inventory
+from s3stream.index.building.pairs import PairOption, parse_pairs
+from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, Selection
+from s3stream.index.building.summary import Summary
 from s3stream.index.index import Index
-from s3stream.index.inventory import Inventory
 from s3stream.index.labels import LabelOptions, Labels
-from s3stream.index.pairs import PairOption, parse_pairs
 from s3stream.index.remote import Location
-from s3stream.index.selection import IMAGE_EXTENSIONS, Globs, Selection
-from s3stream.index.summary import Summary
-from s3stream.store import Access, S3Options, scheme_of
+from s3stream.store import S3Options, StoreFactory, scheme_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,7 @@ def build_index(
         labels=labels,
         label_options=LabelOptions(key_column, label_column, key_template, label_separator),
     )
-    access = Access(s3, filesystem)
+    access = StoreFactory(s3, filesystem)
     index, summary = index_source(source, output, recipe, access)
     if surprises := summary.surprises():
         summary.doubts.insert(0, f"Indexing {access.source(source)} {'; '.join(surprises)}.")
@@ -89,7 +90,7 @@ def index_source(
     location: Location,
     output: Location | None,
     recipe: Recipe,
-    access: Access,
+    access: StoreFactory,
     on_page: Callable[[int], object] = lambda _: None,
 ) -> tuple[Index, Summary]:
     """`build_index`, with its progress and summary. What can fail is tried before the long listing."""
@@ -107,10 +108,10 @@ def index_source(
     pairs = parse_pairs(recipe.pair, source, labels.columns if labels else [])
     selection = Selection(recipe.include, recipe.exclude, [pair.pattern for pair in pairs if pair.pattern])
     inventory = None if recipe.inventory is None else Inventory(recipe.inventory, access)
-    pages = inventory.pages if inventory else gathering.listing(access)
+    pages = inventory.pages if inventory else listing.listing(access)
 
     # Only plain class folders keep a label for one that is empty, as ImageFolder does.
-    objects, folders, summary = gathering.gather(pages, source, selection, on_page, not (labels or pairs))
+    objects, folders, summary = listing.gather(pages, source, selection, on_page, not (labels or pairs))
     if not len(objects["key"]):
         raise BadIndexError(_why_empty(source, summary))
     if inventory and not inventory.has_etags:
@@ -129,7 +130,7 @@ def index_source(
     return index, summary
 
 
-def open_index(index: Index | Location, access: Access) -> Index:
+def open_index(index: Index | Location, access: StoreFactory) -> Index:
     """A dataset's `index` argument: an index, its file, or a folder, which is listed now."""
     if isinstance(index, Index):
         return index
@@ -141,7 +142,7 @@ def open_index(index: Index | Location, access: Access) -> Index:
     return Index.open(index, s3=access.s3, filesystem=access.filesystem)
 
 
-def check_writable(output: Location, access: Access) -> None:
+def check_writable(output: Location, access: StoreFactory) -> None:
     if remote.is_url(output):
         with access.file(str(output)):
             pass  # Only an upload shows whether one is allowed.
@@ -149,7 +150,7 @@ def check_writable(output: Location, access: Access) -> None:
         files.check_writable(files.local_path(output))
 
 
-def _classes_of(other: Index | Location, access: Access) -> list[str]:
+def _classes_of(other: Index | Location, access: StoreFactory) -> list[str]:
     index = (
         other if isinstance(other, Index) else Index.open(other, s3=access.s3, filesystem=access.filesystem)
     )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from s3stream.errors import UsageError
-from s3stream.index.summary import Reason
+from s3stream.index.building.summary import Reason
 from s3stream.store import Listed
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")

@@ -11,11 +11,11 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from s3stream.dataset import nesting
-from s3stream.diagnosis.timing import Timer
 from s3stream.errors import UsageError
 from s3stream.loading import DataLoader
 from s3stream.loading.making import Made
 from s3stream.loading.pipeline import unchanged
+from s3stream.profiling.diagnosis.timing import Timer
 from s3stream.stages import stage
 
 T = TypeVar("T")

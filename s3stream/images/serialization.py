@@ -21,7 +21,7 @@ _ALIGNMENT = 64
 _PLAIN = (type(None), bool, int, float, str)
 
 
-class Unpackable(Exception):
+class NotSerializable(Exception):
     """Names the part that would not come back as it is."""
 
 
@@ -81,7 +81,7 @@ def _outline(value: Any, blocks: list[Any]) -> Any:
         return ["image", *(_outline(each, blocks) for each in fields)]
     if kind is IFDRational:  # Pillow keeps resolutions so.
         return ["rational", _outline(value.numerator, blocks), _outline(value.denominator, blocks)]
-    raise Unpackable(f"{kind.__module__}.{kind.__qualname__}")
+    raise NotSerializable(f"{kind.__module__}.{kind.__qualname__}")
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

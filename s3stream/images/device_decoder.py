@@ -31,7 +31,7 @@ def library() -> Callable[..., Any]:
     return decode_jpeg  # type: ignore[no-any-return]
 
 
-class Codec:
+class DeviceDecoder:
     def __init__(self, device: torch.device) -> None:
         self._device, self._decode = device, library()
         self._given = self._refused = 0

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from s3stream.cache.options import in_words
-from s3stream.doctor import rates
-from s3stream.doctor.figures import Figures, Trial
-from s3stream.doctor.settings import Settings
+from s3stream.cache.options import format_size
+from s3stream.profiling.doctor import rates
+from s3stream.profiling.doctor.figures import Figures, Trial
+from s3stream.profiling.doctor.settings import Settings
 
 _S3_GETS_A_PREFIX = 5500
 _FEWEST_BATCHES = 8
@@ -105,7 +105,7 @@ def _notes(figures: Figures, settings: Settings, tried: Trial | str, expected: f
     if network.own_region and network.own_region != network.bucket_region:
         yield (
             f"The bucket is in {network.bucket_region} and this machine in {network.own_region}. That adds "
-            f"latency, and AWS bills the {in_words(data.bytes + data.partner_bytes)} of each uncached epoch. "
+            f"latency, and AWS bills the {format_size(data.bytes + data.partner_bytes)} of each uncached epoch. "
             "Train in the bucket's region, or copy the data and pass Index.open(..., source=...)."
         )
     if settings.short_side and images and min(images.width, images.height) > settings.short_side:
@@ -126,7 +126,7 @@ def _notes(figures: Figures, settings: Settings, tried: Trial | str, expected: f
         yield f"There is no disk tier in {host.cache_dir}, as S3 is the quicker. --dir names another folder."
     if settings.prefetch_factor == 1:
         yield (
-            f"/dev/shm has only {in_words(host.free_shm or 0)} free for the workers' batches, so there are "
+            f"/dev/shm has only {format_size(host.free_shm or 0)} free for the workers' batches, so there are "
             f"{settings.workers} workers, with one batch each. In Docker, raise --shm-size."
         )
     if images and not host.has_turbo:

@@ -15,8 +15,7 @@ import pyarrow.parquet as pq
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import remote
-from s3stream.store import Access, Listed, scheme_of, split_url
-from s3stream.store.replies import ARCHIVED, clean_etag
+from s3stream.store import ARCHIVED, Listed, StoreFactory, clean_etag, scheme_of, split_url
 
 _DEFAULTS = {
     "key": "",
@@ -31,7 +30,7 @@ _TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 
 
 class Inventory:
-    def __init__(self, manifest: remote.Location, access: Access) -> None:
+    def __init__(self, manifest: remote.Location, access: StoreFactory) -> None:
         self._access, self._name = access, f"The inventory {remote.shown(manifest)}"
         self._folder = None if remote.is_url(manifest) else Path(manifest).expanduser().resolve().parent
         with remote.borrowed(manifest, access, self._name) as path, open(path, "rb") as file:

@@ -10,9 +10,9 @@ from torch.utils.data import default_collate
 from s3stream.cache.dataset_cache import safe_disk, safe_ram
 from s3stream.cache.options import folder
 from s3stream.dataset import nesting
-from s3stream.diagnosis.advice import Setup
 from s3stream.loading import DataLoader, ranks
 from s3stream.loading.staging import tensors_in
+from s3stream.profiling.diagnosis.advice import Setup
 from s3stream.transforms.crops import fusable
 
 
@@ -34,7 +34,7 @@ def setup_of(loader: Any, batch: Any, is_prefetched: bool) -> Setup:
         is_our_loader=is_ours,
         is_our_dataset=bool(parts),
         is_persistent=loader.persistent_workers,
-        is_serial=any(part._ledger.noted("serial") for part in parts),
+        is_serial=any(part._counters.noted("serial") for part in parts),
         has_cache=any(caches),
         has_pixel_cache=any(cache and cache.keeps_pixels for cache in caches),
         has_decoder=any(part._images.base._decoder for part in parts),

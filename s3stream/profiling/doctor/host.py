@@ -15,11 +15,11 @@ import PIL
 import torch
 from PIL import features
 
-from s3stream.cache import dataset_cache, room
+from s3stream.cache import capacity, dataset_cache
 from s3stream.cache.folder import Folder
-from s3stream.doctor.figures import Disk, Gpu, Host
 from s3stream.loading.ranks import workers_per_rank
 from s3stream.machine import free_memory, usable_cores
+from s3stream.profiling.doctor.figures import Disk, Gpu, Host
 
 _FILE_BYTES, _MOST_FILES, _FILES_A_TURN, _DISK_SECONDS = 1 << 18, 512, 64, 1.0
 _COPY_BYTES, _COPIES = 64 << 20, 4
@@ -35,7 +35,7 @@ def measure(cache_dir: Path) -> Host:
         has_turbo=bool(features.check_feature("libjpeg_turbo")),
         free_memory=free_memory(),
         ram_room=dataset_cache.safe_ram(cache_dir),
-        free_shm=shutil.disk_usage(room.SHARED_MEMORY).free if room.SHARED_MEMORY.is_dir() else None,
+        free_shm=shutil.disk_usage(capacity.SHARED_MEMORY).free if capacity.SHARED_MEMORY.is_dir() else None,
         cache_dir=str(cache_dir),
         disk=disk,
         why_no_disk=why_no_disk,
@@ -54,11 +54,11 @@ def scratch_beside(cache_dir: Path) -> Iterator[Path]:
 
 
 def _disk(cache_dir: Path) -> tuple[Disk | None, str]:
-    if room.is_remote(cache_dir):
+    if capacity.is_remote(cache_dir):
         return None, "it is on no local disk"
     held, safe = dataset_cache.held_in(Folder.on_disk(cache_dir)), dataset_cache.safe_disk(cache_dir)
     try:
-        if room.spare_disk(cache_dir) < _FILE_BYTES * _MOST_FILES:
+        if capacity.spare_disk(cache_dir) < _FILE_BYTES * _MOST_FILES:
             return None, "its disk is full"
         with scratch_beside(cache_dir) as folder, ThreadPoolExecutor(8) as threads:
             return Disk(held, safe, *_speeds(folder, threads)), ""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from s3stream.diagnosis.report import CAUSES, Diagnosis
+from s3stream.profiling.diagnosis.report import CAUSES, Diagnosis
 
 _WORK = ("network", "cache", "decode", "transform", "collate")
 _MODEL_ADVICE = (

@@ -13,14 +13,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError
-from s3stream.index import Index, gathering
+from s3stream.index.building import listing
+from s3stream.index.building.selection import IMAGE_EXTENSIONS, Selection
+from s3stream.index.index import Index
 from s3stream.index.rows import Rows, parts_of
-from s3stream.index.selection import IMAGE_EXTENSIONS, Selection
 from s3stream.index.templates import part_of
 from s3stream.machine import usable_cores
 from s3stream.reader import Decoding, Reader
-from s3stream.stats import Ledger
-from s3stream.store import Access
+from s3stream.stats import SharedCounters
+from s3stream.store import StoreFactory
 
 FAULTS = ("missing", "changed", "undecodable")
 _CHUNK = 64
@@ -46,12 +47,12 @@ class Findings:
         return pc.unique(pa.chunked_array(self.urls[kind], pa.large_string())).sort()
 
 
-def compare(index: Index, access: Access, on_page: Callable[[int], object]) -> Findings:
+def compare(index: Index, access: StoreFactory, on_page: Callable[[int], object]) -> Findings:
     """An archived or emptied object counts as missing. New ones are those of a kind that the index has."""
     findings, parts = Findings(np.ones(len(index), bool)), list(parts_of(index).values())
     partners = []
     for source in dict.fromkeys(source for rows in parts for source in rows.sources):
-        listed = gathering.gather(gathering.listing(access), source, Selection("*", None), on_page).objects
+        listed = listing.gather(listing.listing(access), source, Selection("*", None), on_page).objects
         for rows in [rows for rows in parts if source in rows.sources]:
             numbers = np.flatnonzero(rows.source_numbers == rows.sources.index(source))
             keys = rows.keys if len(numbers) == len(index) else rows.keys.take(numbers)
@@ -71,7 +72,9 @@ def compare(index: Index, access: Access, on_page: Callable[[int], object]) -> F
     return findings
 
 
-def decode_all(index: Index, access: Access, findings: Findings, on_done: Callable[[int], object]) -> None:
+def decode_all(
+    index: Index, access: StoreFactory, findings: Findings, on_done: Callable[[int], object]
+) -> None:
     """Of the rows that are sound so far. Files without an image's extension are passed over."""
     from s3stream.images import ImageDecoder  # Here, since it imports torch.
 
@@ -79,8 +82,8 @@ def decode_all(index: Index, access: Access, findings: Findings, on_done: Callab
         decoder = ImageDecoder(None if number else "RGB")
         is_image = pc.is_in(_extensions(rows.keys), _IMAGES).to_numpy(zero_copy_only=False)
         findings.not_images += int((findings.is_sound & ~is_image).sum())
-        wanted, ledger = np.flatnonzero(findings.is_sound & is_image), Ledger()
-        stores = {source: access.store(source, ledger) for source in rows.sources}
+        wanted, counters = np.flatnonzero(findings.is_sound & is_image), SharedCounters()
+        stores = {source: access.store(source, counters) for source in rows.sources}
         with contextlib.closing(Reader(rows, stores, None)) as reader:
             _decode(reader, rows, wanted, decoder.image, findings, on_done)
 
@@ -125,7 +128,7 @@ def _urls(source: str, keys: pa.Array) -> pa.Array:
 
 
 def _is_changed(
-    rows: Rows, numbers: NDArray[np.int64], listed: gathering.Columns, places: pa.Array
+    rows: Rows, numbers: NDArray[np.int64], listed: listing.Columns, places: pa.Array
 ) -> NDArray[np.bool_]:
     was, now = pc.utf8_trim(rows.etags.take(numbers), '"'), listed["etag"].take(places)
     is_comparable = pc.and_(

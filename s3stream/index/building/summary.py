@@ -54,7 +54,7 @@ class Summary:
 
     def glob_advice(self) -> str:
         return (
-            f"No key matches {some_of(self.unmatched_globs)}. "
+            f"No key matches {abbreviate_list(self.unmatched_globs)}. "
             "A glob must match the whole key below the prefix, as 'cat/*' does."
         )
 
@@ -71,10 +71,10 @@ class Summary:
             f"left out {line}" for line in self.explain(each for each in Reason if each not in _EXPECTED)
         ]
         if self.empty_classes:
-            found.append(f"kept the labels of folders with no image: {some_of(self.empty_classes)}")
+            found.append(f"kept the labels of folders with no image: {abbreviate_list(self.empty_classes)}")
         return found
 
 
-def some_of(names: list[str], most: int = 5) -> str:
+def abbreviate_list(names: list[str], most: int = 5) -> str:
     shown = printable(", ".join(name[:200] for name in names[:most]))
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

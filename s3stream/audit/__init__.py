@@ -1,1 +1,0 @@
-"""What an index holds, and whether its objects are still as it says."""
