@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -47,6 +47,9 @@ class Store(Protocol):
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
         """Start fetching that very version. Cancelling the future ends the request."""
+
+    def get_many(self, refs: Sequence[ObjectRef]) -> list[Future[bytes]]:
+        """Start fetching several objects, with one message to the event loop. Return a future for each."""
 
     def timed_get(self, ref: ObjectRef) -> Future[Timed]:
         """With no hedge, which would hide the tail. Where a driver hides the first byte, it is the last."""

@@ -7,7 +7,7 @@ import copy
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -47,6 +47,10 @@ class _Session:
         attempt = partial(self._attempt, call, size)
         return self.pool.submit(self, self._persistence.run, action, size or 0, attempt)
 
+    def submit_many(self, actions: list[str], calls: list[Any], sizes: list[int]) -> list[Future[Any]]:
+        jobs = [(a, n, partial(self._attempt, c, n)) for a, c, n in zip(actions, calls, sizes, strict=True)]
+        return self.pool.submit_many(self, self._persistence.run, jobs)
+
     def close(self) -> None:
         self.pool.release(self, partial(asyncio.sleep, 0))
         self._threads.close()
@@ -85,6 +89,14 @@ class FsspecStore:
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
         return self._submit(_read, ref)
+
+    def get_many(self, refs: Sequence[ObjectRef]) -> list[Future[bytes]]:
+        session = self._open()
+        calls = [
+            partial(_read, session.filesystem, self._root + ref.key, ref, self._counters) for ref in refs
+        ]
+        actions = [f"read {self._source}{ref.key}" for ref in refs]
+        return session.submit_many(actions, calls, [ref.size for ref in refs])
 
     def timed_get(self, ref: ObjectRef) -> Future[Timed]:
         return self._submit(_timed_read, ref)

@@ -47,13 +47,20 @@ class Pool:
 
     def submit(self, owner: object, work: Callable[..., Awaitable[T]], *args: Any) -> Future[T]:
         """The future always ends, even if the thread dies. Cancelling it cancels the work."""
-        future: Future[T] = Future()
-        self._owners[future] = owner
-        future.add_done_callback(self._forget)
-        self._call(self._start, future, work, args)
+        return self.submit_many(owner, work, [args])[0]
+
+    def submit_many(
+        self, owner: object, work: Callable[..., Awaitable[T]], jobs: list[Any]
+    ) -> list[Future[T]]:
+        futures: list[Future[T]] = [Future() for _ in jobs]
+        for future in futures:
+            self._owners[future] = owner
+            future.add_done_callback(self._forget)
+        self._call(self._start, futures, work, jobs)
         if self.ended:
-            self._abandon(future)
-        return future
+            for future in futures:
+                self._abandon(future)
+        return futures
 
     def release(self, owner: object, clean_up: Callable[[], Awaitable[None]]) -> None:
         """End the owner's work, and run its `clean_up`. The last user takes the thread along."""
@@ -87,9 +94,10 @@ class Pool:
             with contextlib.suppress(RuntimeError):  # The loop closed this instant; `_run` ends the futures.
                 self._loop.call_soon_threadsafe(callback, *args)
 
-    def _start(self, future: Future[T], work: Callable[..., Awaitable[T]], args: Any) -> None:
-        if future in self._owners:
-            self._tasks[future] = self._loop.create_task(self._fulfil(future, work, args))
+    def _start(self, futures: list[Future[T]], work: Callable[..., Awaitable[T]], jobs: list[Any]) -> None:
+        for future, args in zip(futures, jobs, strict=True):
+            if future in self._owners:
+                self._tasks[future] = self._loop.create_task(self._fulfil(future, work, args))
 
     async def _fulfil(self, future: Future[T], work: Callable[..., Awaitable[T]], args: Any) -> None:
         try:

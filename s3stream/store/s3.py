@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -69,6 +69,12 @@ class S3Store:
     def get(self, ref: ObjectRef) -> Future[bytes]:
         session = self._open()
         return session.pool.submit(session, session.client.get, self._in_bucket(ref))
+
+    def get_many(self, refs: Sequence[ObjectRef]) -> list[Future[bytes]]:
+        session = self._open()
+        return session.pool.submit_many(
+            session, session.client.get, [(self._in_bucket(ref),) for ref in refs]
+        )
 
     def timed_get(self, ref: ObjectRef) -> Future[Timed]:
         session = self._open()
