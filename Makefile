@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.demo
 	$(BIN)/s3stream demo $(FOLDER)
 
-test: $(VENV)/.test .tools/minio
+test: $(VENV)/.test .tools/minio .tools/turbojpeg
 	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 test-simd: $(VENV)/.test .tools/simd
@@ -69,3 +69,7 @@ $(VENV)/.%: pyproject.toml | $(BIN)/python
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 .tools/minio:
 	$(if $(CONDA),command -v minio || $(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge minio-server)
+
+# The tests of partial decoding look for libturbojpeg here, and skip in the same way.
+.tools/turbojpeg:
+	$(if $(CONDA),$(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge 'libjpeg-turbo>=3')

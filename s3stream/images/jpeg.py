@@ -54,6 +54,11 @@ class Jpeg(NamedTuple):
             return None
         return UPRIGHT[self.orientation](pixels) if self.orientation in UPRIGHT else pixels
 
+    def decode_region(self, top: int, left: int, height: int, width: int) -> Pixels | None:
+        """Return `decode()[top : top + height, left : left + width]`, decoding as little as possible."""
+        pixels = self.decode_top(top + height)
+        return None if pixels is None else pixels[top : top + height, left : left + width]
+
     def decode_top(self, rows: int) -> Pixels | None:
         """At least the first `rows` rows of `decode()`. The decoder gets a copy that claims no more."""
         rows += 2  # Colour is smoothed with that of the rows below.

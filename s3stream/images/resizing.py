@@ -48,3 +48,14 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str, box: Box |
         for channel in range(pixels.shape[2])
     ]
     return np.stack([np.asarray(plane) for plane in planes], axis=2)
+
+
+def resize_into(pixels: Pixels, out: Pixels, interpolation: str, flip: bool = False) -> None:
+    """Resize HWC `pixels` to fill the contiguous CHW array `out`, mirrored left to right if `flip` is set."""
+    resized = resize(pixels, out.shape[1:], interpolation)
+    copy_to_planes(resized[:, ::-1] if flip else resized, out)
+
+
+def copy_to_planes(pixels: Pixels, out: Pixels) -> None:
+    """Copy HWC `pixels` into the contiguous CHW array `out`."""
+    np.copyto(out, pixels.transpose(2, 0, 1))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from PIL.TiffImagePlugin import IFDRational
 from s3stream.images.jpeg import Pixels
 
 _ALIGNMENT = 64
+_PIXEL_HEADER = re.compile(rb'\["array", "\|u1", \[(\d+), (\d+), 3\]\]')
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -40,7 +42,25 @@ def pack_in_place(pixels: Pixels) -> tuple[bytes, memoryview]:
 
 def unpack(body: bytes | memoryview) -> Any:
     """Arrays and tensors are views of `body`."""
-    return _Unpacking(memoryview(body)).value()
+    body = memoryview(body)
+    if found := pixels_in(body):
+        offset, height, width = found
+        return np.ndarray((height, width, 3), np.uint8, body, offset)
+    return _Unpacking(body).value()
+
+
+def pixels_in(body: memoryview) -> tuple[int, int, int] | None:
+    """Return the data's offset, the height and the width if `body` holds one HxWx3 uint8 array, else None.
+
+    Only the first 64 bytes of `body` are read.
+    """
+    return _parse_pixel_header(body[:_ALIGNMENT].tobytes())
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_pixel_header(header: bytes) -> tuple[int, int, int] | None:
+    match = _PIXEL_HEADER.match(header, 4)
+    return (_ALIGNMENT, int(match[1]), int(match[2])) if match else None
 
 
 def _head(outline: object) -> bytes:
