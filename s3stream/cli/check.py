@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from s3stream.cli.decode_check import decode_all
 from s3stream.cli.display import aligned, progress_bar
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadIndexError, printable
@@ -48,7 +49,7 @@ def check(
         findings = checks.compare(opened, access, on_page)
     if decode:
         with progress_bar("Decoding", "images") as show:
-            checks.decode_all(opened, access, findings, show)
+            decode_all(opened, access, findings, show)
     sound = int(findings.is_sound.sum())
     urls = {kind: findings.of(kind) for kind in findings.urls if decode or kind != "undecodable"}
     if output is not None and sound:

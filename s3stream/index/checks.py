@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,25 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError
 from s3stream.index.building import listing
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, Selection
 from s3stream.index.index import Index
 from s3stream.index.rows import Rows, parts_of
 from s3stream.index.templates import part_of
-from s3stream.machine import usable_cores
-from s3stream.reader import Decoding, Reader
-from s3stream.stats import SharedCounters
 from s3stream.store import StoreFactory
 
 FAULTS = ("missing", "changed", "undecodable")
-_CHUNK = 64
-_KINDS: dict[type, str] = {MissingObjectError: "missing", ChangedObjectError: "changed"}
 _IMAGES = pa.array([each[1:] for each in IMAGE_EXTENSIONS], pa.large_string())
 
 
 @dataclass
-class Findings:
+class CheckReport:
     is_sound: NDArray[np.bool_]
     """For each row: neither its object nor any partner is at fault."""
     urls: dict[str, list[pa.Array]] = field(default_factory=lambda: {kind: [] for kind in (*FAULTS, "new")})
@@ -47,9 +39,9 @@ class Findings:
         return pc.unique(pa.chunked_array(self.urls[kind], pa.large_string())).sort()
 
 
-def compare(index: Index, access: StoreFactory, on_page: Callable[[int], object]) -> Findings:
+def compare(index: Index, access: StoreFactory, on_page: Callable[[int], object]) -> CheckReport:
     """An archived or emptied object counts as missing. New ones are those of a kind that the index has."""
-    findings, parts = Findings(np.ones(len(index), bool)), list(parts_of(index).values())
+    findings, parts = CheckReport(np.ones(len(index), bool)), list(parts_of(index).values())
     partners = []
     for source in dict.fromkeys(source for rows in parts for source in rows.sources):
         listed = listing.gather(listing.listing(access), source, Selection("*", None), on_page).objects
@@ -72,55 +64,8 @@ def compare(index: Index, access: StoreFactory, on_page: Callable[[int], object]
     return findings
 
 
-def decode_all(
-    index: Index, access: StoreFactory, findings: Findings, on_done: Callable[[int], object]
-) -> None:
-    """Of the rows that are sound so far. Files without an image's extension are passed over."""
-    from s3stream.images import ImageDecoder  # Here, since it imports torch.
-
-    for number, rows in enumerate(list(parts_of(index).values())):
-        decoder = ImageDecoder(None if number else "RGB")
-        is_image = pc.is_in(_extensions(rows.keys), _IMAGES).to_numpy(zero_copy_only=False)
-        findings.not_images += int((findings.is_sound & ~is_image).sum())
-        wanted, counters = np.flatnonzero(findings.is_sound & is_image), SharedCounters()
-        stores = {source: access.store(source, counters) for source in rows.sources}
-        with contextlib.closing(Reader(rows, stores, None)) as reader:
-            _decode(reader, rows, wanted, decoder.image, findings, on_done)
-
-
-def _decode(
-    reader: Reader,
-    rows: Rows,
-    wanted: NDArray[np.int64],
-    decode: Callable[[bytes], object],
-    findings: Findings,
-    on_done: Callable[[int], object],
-) -> None:
-    def fault_of(row: int) -> Exception | None:
-        try:
-            reader.take(row, Decoding(None, shortcut=decode))
-        except (BadSampleError, ChangedObjectError) as error:
-            return error
-        return None
-
-    cores = usable_cores()
-    step = max(_CHUNK, 8 * cores)
-    threads = ThreadPoolExecutor(cores)  # Pillow lets go of the GIL while it decodes.
-    try:
-        for start in range(0, len(wanted), step):
-            chunk = wanted[start : start + step].tolist()
-            with reader.batch(chunk):
-                reader.prefetch(wanted[start + step : start + 2 * step].tolist())
-                for row, fault in zip(chunk, threads.map(fault_of, chunk), strict=True):
-                    if fault is not None:
-                        kind = _KINDS.get(type(fault), "undecodable")
-                        findings.add(kind, rows.source(row), rows.keys[row : row + 1])
-                        findings.causes[rows.url(row)], findings.is_sound[row] = str(fault), False
-            findings.decoded += len(chunk)
-            on_done(findings.decoded)
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
-        reader.drop_requests(awaited_too=True)
+def has_image_extension(keys: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(pc.is_in(_extensions(keys), _IMAGES).to_numpy(zero_copy_only=False))
 
 
 def _urls(source: str, keys: pa.Array) -> pa.Array:

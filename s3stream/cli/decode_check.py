@@ -1,0 +1,74 @@
+"""`s3stream check --decode`: fetches and decodes every image of an index."""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError
+from s3stream.index import Index
+from s3stream.index.checks import CheckReport, has_image_extension
+from s3stream.index.rows import Rows, parts_of
+from s3stream.machine import usable_cores
+from s3stream.reader import Decoding, Reader
+from s3stream.stats import SharedCounters
+from s3stream.store import StoreFactory
+
+_CHUNK = 64
+_KINDS: dict[type, str] = {MissingObjectError: "missing", ChangedObjectError: "changed"}
+
+
+def decode_all(
+    index: Index, access: StoreFactory, report: CheckReport, on_done: Callable[[int], object]
+) -> None:
+    """Fetch and decode the objects of the rows that are sound so far, and add the failures to `report`.
+
+    Files without an image extension are skipped.
+    """
+    from s3stream.images import ImageDecoder  # Here, since it imports torch.
+
+    for number, rows in enumerate(list(parts_of(index).values())):
+        decoder = ImageDecoder(None if number else "RGB")
+        is_image = has_image_extension(rows.keys)
+        report.not_images += int((report.is_sound & ~is_image).sum())
+        wanted, counters = np.flatnonzero(report.is_sound & is_image), SharedCounters()
+        stores = {source: access.store(source, counters) for source in rows.sources}
+        with contextlib.closing(Reader(rows, stores, None)) as reader:
+            _decode(reader, rows, wanted, decoder.image, report, on_done)
+
+
+def _decode(
+    reader: Reader,
+    rows: Rows,
+    wanted: NDArray[np.int64],
+    decode: Callable[[bytes], object],
+    report: CheckReport,
+    on_done: Callable[[int], object],
+) -> None:
+    def fault_of(row: int) -> Exception | None:
+        try:
+            reader.take(row, Decoding(None, shortcut=decode))
+        except (BadSampleError, ChangedObjectError) as error:
+            return error
+        return None
+
+    cores = usable_cores()
+    step = max(_CHUNK, 8 * cores)
+    threads = ThreadPoolExecutor(cores)  # Pillow lets go of the GIL while it decodes.
+    try:
+        for start in range(0, len(wanted), step):
+            chunk = wanted[start : start + step].tolist()
+            with reader.batch(chunk):
+                reader.prefetch(wanted[start + step : start + 2 * step].tolist())
+                for row, fault in zip(chunk, threads.map(fault_of, chunk), strict=True):
+                    if fault is not None:
+                        kind = _KINDS.get(type(fault), "undecodable")
+                        report.add(kind, rows.source(row), rows.keys[row : row + 1])
+                        report.causes[rows.url(row)], report.is_sound[row] = str(fault), False
+            report.decoded += len(chunk)
+            on_done(report.decoded)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        reader.drop_requests(awaited_too=True)
