@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from s3stream.dataset import nesting
 from s3stream.errors import UsageError
-from s3stream.loading import GPUPrefetcher, generators, ranks
-from s3stream.loading.staging import map_tensors, tensors_in
+from s3stream.loading import GPUPrefetcher
+from s3stream.profiling import probe
 from s3stream.profiling.diagnosis import twins
 from s3stream.profiling.diagnosis.advice import Timings, conclude
 from s3stream.profiling.diagnosis.report import Diagnosis
 from s3stream.profiling.diagnosis.setup import setup_of
 from s3stream.profiling.diagnosis.waiting import Tally
+from s3stream.profiling.probe import map_tensors, tensors_in
 from s3stream.stages import Stopwatch
 
 Step = Callable[[Any], object]
@@ -47,24 +47,26 @@ def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = Non
         _check(step)
     if batches is not None and (not isinstance(batches, int) or batches < 1):
         raise UsageError(f"batches must be a whole number from 1 up, not {batches!r}.")
-    if batches is None and step is not None and ranks.world_size() > 1:
+    if batches is None and step is not None and probe.world_size() > 1:
         batches = _BATCHES_IN_A_GROUP  # The ranks' steps wait for each other, so all must take as many.
     prefetcher = loader if isinstance(loader, GPUPrefetcher) else None
-    inner: Any = prefetcher._iterable if prefetcher is not None else loader
+    inner, target, transform = (
+        probe.prefetcher_arguments(prefetcher) if prefetcher is not None else (loader, None, None)
+    )
     epochs, tally = twins.epochs_of(inner), Tally()
     hits_before = _hits(inner.dataset)
     with contextlib.ExitStack() as lent:
         for device in (
             *_gpus_in_use(),
-            getattr(inner, "device", None) or getattr(prefetcher, "_device", None),
+            getattr(inner, "device", None) or target,
         ):
-            lent.enter_context(generators.borrowed(device))(
+            lent.enter_context(probe.borrowed_generators(device))(
                 secrets.randbits(63)
             )  # Other rows than last time.
         with contextlib.ExitStack() as stack:
             stream: Any = stack.enter_context(contextlib.closing(tally.watch(epochs)))
             if prefetcher is not None:
-                stream = iter(GPUPrefetcher(stream, prefetcher._device, prefetcher._transform))
+                stream = iter(GPUPrefetcher(stream, target, transform))
                 stack.callback(stream.close)
             first = next(stream)
             repeat = None if step is None else _repeating(step, first)
@@ -97,8 +99,8 @@ def _check(step: Step) -> None:
 def _repeating(step: Step, batch: Any) -> Callable[[], object]:
     """The step on one batch. It is run twice now, as the first steps compile and tune."""
     step(map_tensors(torch.clone, batch))
-    given = tensors_in(probe := map_tensors(torch.clone, batch))
-    step(probe)
+    given = tensors_in(copy := map_tensors(torch.clone, batch))
+    step(copy)
     _finish()
     is_kept = all(
         each.layout != torch.strided or each.equal(was)
@@ -157,7 +159,7 @@ def _is_enough(count: int, started: float, seconds: float, fewest: int = 0) -> b
 def _waits(tally: Tally, fetching: Stopwatch, loader: Any) -> dict[str, float]:
     waits = tally.seconds.copy()
     waits["transform"] += fetching.seconds["batch_transform"]
-    on_the_way = "decode" if getattr(loader, "_is_on_device", False) else "copy"
+    on_the_way = "decode" if probe.crops_on_device(loader) else "copy"
     waits[on_the_way] += max(sum(fetching.seconds.values()) - sum(waits.values()), 0)
     return waits
 
@@ -192,7 +194,7 @@ def _gpus_in_use() -> list[torch.device]:
 
 def _hits(dataset: object) -> tuple[int, int]:
     """Objects that came from a cache, and from the store."""
-    totals = [part.stats() for part in nesting.our_datasets(dataset)]
+    totals = [part.stats() for part in probe.s3_datasets(dataset)]
     return (
         sum(each.ram_hits + each.disk_hits + each.gpu_hits for each in totals),
         sum(each.requests - each.retries - each.hedges for each in totals),

@@ -9,18 +9,19 @@ from torch.utils.data import default_collate
 
 from s3stream.cache.dataset_cache import safe_disk, safe_ram
 from s3stream.cache.options import folder
-from s3stream.dataset import nesting
-from s3stream.loading import DataLoader, ranks
-from s3stream.loading.staging import tensors_in
+from s3stream.loading import DataLoader
+from s3stream.profiling import probe
 from s3stream.profiling.diagnosis.advice import Setup
-from s3stream.transforms.crops import fusable
+from s3stream.profiling.probe import tensors_in
 
 
 def setup_of(loader: Any, batch: Any, is_prefetched: bool) -> Setup:
-    parts, is_ours = nesting.our_datasets(loader.dataset), isinstance(loader, DataLoader)
-    caches = [part._images.cache for part in parts]
+    parts, is_ours = (
+        [probe.dataset_facts(part) for part in probe.s3_datasets(loader.dataset)],
+        isinstance(loader, DataLoader),
+    )
     room = safe_ram(folder(None)) + safe_disk(folder(None))
-    stored = sum(int(part._rows.sizes.sum()) for part in parts)
+    stored = sum(part.stored_bytes for part in parts)
     largest = max(tensors_in(batch), key=lambda tensor: tensor.numel(), default=None)
     short_side = (
         round(min(largest.shape[-2:]) / 0.875)
@@ -30,15 +31,15 @@ def setup_of(loader: Any, batch: Any, is_prefetched: bool) -> Setup:
     is_converted_late = is_ours and loader.batch_transform is not None
     return Setup(
         workers=loader.num_workers,
-        cores=ranks.workers_per_rank(),
+        cores=probe.workers_per_rank(),
         is_our_loader=is_ours,
         is_our_dataset=bool(parts),
         is_persistent=loader.persistent_workers,
-        is_serial=any(part._counters.noted("serial") for part in parts),
-        has_cache=any(caches),
-        has_pixel_cache=any(cache and cache.keeps_pixels for cache in caches),
-        has_decoder=any(part._images.base._decoder for part in parts),
-        is_fused=bool(parts) and all((crop := fusable(part.transform)) and not crop.then for part in parts),
+        is_serial=any(part.was_read_serially for part in parts),
+        has_cache=any(part.has_cache for part in parts),
+        has_pixel_cache=any(part.caches_pixels for part in parts),
+        has_decoder=any(part.has_custom_decoder for part in parts),
+        is_fused=bool(parts) and all(part.has_plain_crop for part in parts),
         has_own_collate=loader.batch_sampler is not None and loader.collate_fn is not default_collate,
         sends_floats=largest is not None
         and largest.is_floating_point()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from s3stream.dataset import nesting
+from s3stream.profiling import probe
 from s3stream.stages import Stopwatch, stage
 
 _HOOKS = ("transform", "transforms", "target_transform")
@@ -18,7 +18,7 @@ class Timer:
     """It travels to the workers with the dataset."""
 
     def __init__(self, dataset: Any) -> None:
-        self._foreign = [] if nesting.our_datasets(dataset) else nesting.all_within(dataset)
+        self._foreign = [] if probe.s3_datasets(dataset) else probe.nested_datasets(dataset)
 
     @contextlib.contextmanager
     def __call__(self, samples: int) -> Iterator[Stopwatch]:

@@ -5,20 +5,28 @@ from __future__ import annotations
 import copy
 import pickle
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from s3stream.dataset import nesting
 from s3stream.errors import UsageError
 from s3stream.loading import DataLoader
-from s3stream.loading.making import Made
-from s3stream.loading.pipeline import unchanged
+from s3stream.profiling import probe
 from s3stream.profiling.diagnosis.timing import Timer
-from s3stream.stages import stage
+from s3stream.stages import Stopwatch, stage
 
 T = TypeVar("T")
+
+
+class Made(NamedTuple):
+    batch: Any
+    stopwatch: Stopwatch
+
+
+def unchanged(batch: T) -> T:
+    return batch
+
 
 Epochs = Generator[Generator[Made, None, None], None, None]
 """Without end. Closing it ends the workers."""
@@ -40,10 +48,12 @@ def epochs_of(loader: Any) -> Epochs:
 
 def _ours(loader: DataLoader) -> Epochs:
     def epoch() -> Generator[Made, None, None]:
-        for batch in (loop := iter(twin)):
-            yield Made(batch, loop._stopwatch)
+        for batch, stopwatch in probe.timed_batches(twin):
+            yield Made(batch, stopwatch)
 
-    with loader._twin(lambda order: _copied(order, loader.dataset), Timer(loader.dataset)) as twin:
+    with probe.probe_loader(
+        loader, lambda order: _copied(order, loader.dataset), Timer(loader.dataset)
+    ) as twin:
         while True:
             yield epoch()
 
@@ -112,7 +122,7 @@ def _end_workers(batches: Any) -> None:
 
 def _copied(sampler: T, dataset: object) -> T:
     try:
-        return copy.deepcopy(sampler, {id(part): part for part in nesting.all_within(dataset)})
+        return copy.deepcopy(sampler, {id(part): part for part in probe.nested_datasets(dataset)})
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise UsageError(
             "diagnose works on a copy of the sampler, so as not to move yours, and cannot make one "

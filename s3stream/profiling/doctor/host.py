@@ -17,9 +17,9 @@ from PIL import features
 
 from s3stream.cache import capacity, dataset_cache
 from s3stream.cache.folder import Folder
-from s3stream.loading.ranks import workers_per_rank
 from s3stream.machine import free_memory, usable_cores
 from s3stream.profiling.doctor.figures import Disk, Gpu, Host
+from s3stream.profiling.probe import workers_per_rank
 
 _FILE_BYTES, _MOST_FILES, _FILES_A_TURN, _DISK_SECONDS = 1 << 18, 512, 64, 1.0
 _COPY_BYTES, _COPIES = 64 << 20, 4

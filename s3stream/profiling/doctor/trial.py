@@ -18,6 +18,7 @@ from s3stream.dataset import S3ImageDataset
 from s3stream.errors import S3StreamError, S3StreamWarning
 from s3stream.index import Index
 from s3stream.loading import DataLoader
+from s3stream.profiling import probe
 from s3stream.profiling.diagnosis.timing import Timer
 from s3stream.profiling.doctor.figures import Trial
 from s3stream.profiling.doctor.host import scratch_beside
@@ -79,9 +80,9 @@ def run(
 
 def _are_cached(dataset: S3ImageDataset, rows: int) -> bool:
     """Or going round them would make GETs without bound."""
-    cache, until = dataset._images.open_cache(), time.perf_counter() + 1
-    while cache and rows and time.perf_counter() < until:  # The workers may still be writing.
-        if all((slot := cache.slot(row)) and cache.is_warm(slot) for row in range(rows)):
+    until = time.perf_counter() + 1
+    while rows and time.perf_counter() < until:  # The workers may still be writing.
+        if probe.are_cached(dataset, range(rows)):
             return True
         time.sleep(0.1)
     return False
@@ -113,20 +114,20 @@ def _loader(dataset: S3ImageDataset, settings: Settings, batches: _Batches, pati
         batch_transform=Normalize("imagenet") if settings.crop and settings.device else None,
         distributed=False,
     )
-    loader._timer = Timer(dataset)
+    probe.set_timer(loader, Timer(dataset))
     return loader
 
 
 def _rate(loader: DataLoader, seconds: float, deadline: float) -> tuple[float, int, float, float]:
     """The steady samples per second, the samples, the network's share of the work, and the seconds lost."""
     arrivals, seen, spent = [(time.perf_counter(), 0)], 0, Counter[str]()
-    for _, labels in (loop := iter(loader)):
+    for (_, labels), stopwatch in probe.timed_batches(loader):
         seen += len(labels)
         arrivals.append((now := time.perf_counter(), seen))
         if now > min(arrivals[1][0] + seconds, deadline):
             break
-        if loop._stopwatch and len(arrivals) > 2 * loader.num_workers:
-            spent.update(loop._stopwatch.seconds)
+        if len(arrivals) > 2 * loader.num_workers:
+            spent.update(stopwatch.seconds)
     # Workers deliver in bursts, so whole rounds are timed. The first quarter of them is the start.
     rounds = arrivals[:: max(loader.num_workers, 1)]
     (began, before), (ended, after) = (
