@@ -127,7 +127,7 @@ class Reader:
             yield
             if self._cache:
                 with stage("cache"):
-                    self._cache.settle()
+                    self._cache.wait_for_recent_writes()
         finally:
             with self._lock:
                 for row in rows:
@@ -190,7 +190,7 @@ class Reader:
                 value = decode(fetch.body.result())
             if cache and slot:
                 with stage("cache"):
-                    cache.keep(slot, fetch.body.result(), packing and partial(packing.pack, value))
+                    cache.add(slot, fetch.body.result(), packing and partial(packing.pack, value))
             return value
         assert cache and slot
         with stage("cache"):
@@ -201,7 +201,7 @@ class Reader:
             else:
                 with stage("decode"):
                     value = decode(bytes(hit.body))
-            cache.used(slot, hit, packing and partial(packing.pack, value))
+            cache.record_hit(slot, hit, packing and partial(packing.pack, value))
         return value
 
     def _doubt_the_cache(self) -> None:
@@ -288,7 +288,7 @@ class Reader:
         return max(self._rows.size(row), _SMALLEST_FETCH)
 
     def _start(self, row: int, hint: int = 0) -> _Fetch:
-        slot = self._cache.slot(row) if self._cache else None
+        slot = self._cache.keys([row])[0] if self._cache else None
         if self._cache and slot and self._cache.expects_hit(slot):
             return _Fetch(_CACHED, slot, hint, ready=True)
         return self._request(row, slot, hint)

@@ -4,6 +4,15 @@ from s3stream.cache.dataset_cache import DatasetCache, resolve_budgets
 from s3stream.cache.entry import EntryBody
 from s3stream.cache.options import Cache
 from s3stream.cache.plan import EntryKeys, PixelForm
-from s3stream.cache.session import CacheSession
+from s3stream.cache.session import CacheHit, CacheSession
 
-__all__ = ["Cache", "CacheSession", "DatasetCache", "EntryBody", "EntryKeys", "PixelForm", "resolve_budgets"]
+__all__ = [
+    "Cache",
+    "CacheHit",
+    "CacheSession",
+    "DatasetCache",
+    "EntryBody",
+    "EntryKeys",
+    "PixelForm",
+    "resolve_budgets",
+]

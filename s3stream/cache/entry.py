@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest, xxh3_128
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128
 
 VERSION = 1
 BYTES = 0
@@ -27,9 +26,11 @@ TRAILER_BYTES = len(_MAGIC) + 16
 _VERSION_MASK = (1 << VERSION_BITS) - 1
 # Neither a link nor a pipe in an entry's place may lead us elsewhere, or keep us waiting.
 _CAREFULLY = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
+_HAS_READV = hasattr(os, "readv")
 
 Marks = NDArray[np.uint64]
 Body = bytes | memoryview
+Allocator = Callable[[int], memoryview]
 
 
 class Damaged(Exception):
@@ -41,6 +42,14 @@ class EntryBody:
 
     def __init__(self, *parts: Body) -> None:
         self.parts, self.size = parts, sum(map(len, parts))
+
+    def copy_into(self, buffer: memoryview) -> memoryview:
+        """Join the parts at the start of `buffer`, and return that slice of it."""
+        end = 0
+        for part in self.parts:
+            buffer[end : end + len(part)] = part
+            end += len(part)
+        return buffer[:end]
 
 
 class Key(NamedTuple):
@@ -56,17 +65,15 @@ class Names(NamedTuple):
     forms: NDArray[np.uint32]
 
 
-@functools.lru_cache(maxsize=64)
 def form_of(recipe: str) -> int:
     return xxh3_64_intdigest(recipe.encode()) % 0xFFFF_FFFF + 1
 
 
-def key_of(address: bytes, etag: bytes, size: int, recipe: str = "") -> Key:
-    where, version = xxh3_64_intdigest(address), xxh3_64_intdigest(etag)
-    mark = where & ~_VERSION_MASK | version & _VERSION_MASK
-    rest = (where & _VERSION_MASK) << 8 | version >> 56
-    name = f"{mark:016x}{form_of(recipe) if recipe else BYTES:08x}{rest:08x}"
-    return Key(name, b"%d %d %d %b%b%b" % (size, len(address), len(etag), address, etag, recipe.encode()))
+def key_of(address: bytes, etag: bytes, size: int) -> Key:
+    """Return the key of an object's bytes."""
+    where, version = xxh3_64_hexdigest(address), xxh3_64_hexdigest(etag)
+    name = f"{where[:10]}{version[10:]}00000000{where[10:]}{version[:2]}"
+    return Key(name, b"%d %d %d %b%b" % (size, len(address), len(etag), address, etag))
 
 
 def marks_of(addresses: Iterable[bytes], etags: Iterable[bytes]) -> Marks:
@@ -110,21 +117,30 @@ def publish(path: str, key: Key, body: EntryBody) -> None:
         os.close(file)
 
 
-def read(path: str, key: Key, *, writable: bool) -> Body | None:
-    """The body, in memory of its own. None if it has not been published."""
-    with io.FileIO(os.open(path, os.O_RDONLY | _CAREFULLY)) as file:
-        size = os.fstat(file.fileno()).st_size - TRAILER_BYTES
-        if size == -TRAILER_BYTES:
+def new_buffer(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
+def read(path: str, key: Key, allocate: Allocator | None) -> Body | None:
+    """Return the body, or None if it is not published yet. It is `bytes`, or lies in `allocate`'s memory."""
+    file = os.open(path, os.O_RDONLY | _CAREFULLY)
+    try:
+        size = os.fstat(file).st_size
+        if not size:
             return None
-        if not 0 <= size <= MOST_BYTES:
+        if not 0 <= (body_size := size - TRAILER_BYTES) <= MOST_BYTES:
             raise Damaged
         body: Body
-        if writable:
-            body = np.empty(size, np.uint8).data
-            file.readinto(body)
+        if allocate:
+            buffer = allocate(size)[:size]
+            count = (
+                os.readv(file, (buffer,)) if _HAS_READV else io.FileIO(file, closefd=False).readinto(buffer)
+            )
+            body, trailer = buffer[:body_size], buffer[body_size:count].tobytes()
         else:
-            body = file.read(size)
-        trailer = file.read(TRAILER_BYTES)
+            body, trailer = os.read(file, body_size), os.read(file, TRAILER_BYTES)
+    finally:
+        os.close(file)
     if trailer == _trailer(key, body):
         return body
     if any(trailer):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -25,7 +25,7 @@ class Objects(Protocol):
 
     def sizes(self) -> NDArray[np.int64]: ...
 
-    def one(self, row: int) -> tuple[bytes, bytes, int]:
+    def identify(self, rows: Sequence[int]) -> Iterable[tuple[bytes, bytes, int]]:
         """Address, ETag and size."""
 
     def without_etag(self) -> int: ...
@@ -62,19 +62,21 @@ class Plan:
         else:
             self.demand = policy.demand(sizes, self._typical)
         self.form = entry.form_of(self.pixels.recipe) if self.pixels else entry.BYTES
+        self._recipe = self.pixels.recipe.encode() if self.pixels else b""
         forms = {self.form: self.pixels.description} if self.pixels else {}
         if store != "pixels":
             forms[entry.BYTES] = "bytes"
         name = roster.name_of(objects.fingerprint(), list(forms))
         self.roster = Roster(name, objects.title, forms, len(sizes), self._marks)
 
-    def slot(self, row: int) -> EntryKeys | None:
-        """None for a row with no ETag: nothing would tell its versions apart."""
-        address, etag, size = self._objects.one(row)
-        if not etag:
-            return None
-        pixels = self.pixels and entry.key_of(address, etag, size, self.pixels.recipe)
-        return EntryKeys(pixels, entry.key_of(address, etag, size), size)
+    def keys(self, rows: Sequence[int]) -> list[EntryKeys | None]:
+        """Return each row's keys, or None for a row with no ETag: nothing would tell its versions apart."""
+        found: list[EntryKeys | None] = []
+        for address, etag, size in self._objects.identify(rows):
+            data = entry.key_of(address, etag, size)
+            pixels = self.pixels and Key(entry.in_form(data.name, self.form), data.identity + self._recipe)
+            found.append(EntryKeys(pixels, data, size) if etag else None)
+        return found
 
     def outlook_alone(self, budget: int) -> policy.Outlook:
         return policy.Outlook(policy.surplus(budget, [self.demand]), recipes=1)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from filelock import Timeout
 
 from s3stream.cache import entry, maintenance, policy
-from s3stream.cache.entry import Body, EntryBody
+from s3stream.cache.entry import Allocator, Body, EntryBody
 from s3stream.cache.folder import Folder
 from s3stream.cache.options import Cache
 from s3stream.cache.plan import EntryKeys, Plan
@@ -32,7 +32,7 @@ _FLUSH_SECONDS = 30.0
 _SECONDS_AFTER_A_REFUSAL = 1.0
 
 
-class Hit(NamedTuple):
+class CacheHit(NamedTuple):
     body: Body
     """`bytes` for an object as it is stored; writable memory of its own for pixels."""
     is_pixels: bool
@@ -44,8 +44,8 @@ class Hit(NamedTuple):
 class CacheSession:
     def __init__(self, cache: Cache, plan: Plan, counters: SharedCounters) -> None:
         self._plan, self._counters = plan, counters
-        self.slot = plan.slot
-        self.homeless = 0
+        self.keys = plan.keys
+        self.rejected = 0
         """Objects that this process fetched and found no room for."""
         self.disk = self._tier(Folder.on_disk(cache.dir), cache.disk, None)
         self.ram = self._tier(Folder.in_ram(cache.dir), cache.ram, self.disk.folder if self.disk else None)
@@ -67,24 +67,25 @@ class CacheSession:
                 tier.join()
         self._check_ownership()
 
-    def expects_hit(self, slot: EntryKeys) -> bool:
-        if self._writer.queued(slot.data.name):
+    def expects_hit(self, keys: EntryKeys) -> bool:
+        if self._writer.queued(keys.data.name):
             return True
-        for tier, key in self._places(slot):
+        for tier, key in self._places(keys):
             path = tier.folder.entry(key.name)
             if os.access(path, os.F_OK) if tier is self.ram else entry.read_ahead(path):
                 return True
         return False
 
-    def read(self, slot: EntryKeys) -> Hit | None:
-        if queued := self._writer.queued(slot.data.name):
+    def read(self, keys: EntryKeys, allocate: Allocator | None = None) -> CacheHit | None:
+        allocate = allocate or entry.new_buffer
+        if queued := self._writer.queued(keys.data.name):
             if queued.pixels is not None:
-                return Hit(memoryview(bytearray().join(queued.pixels.parts)), True, None)
-            return Hit(queued.data or b"", False, None)
+                return CacheHit(queued.pixels.copy_into(allocate(queued.pixels.size)), True, None)
+            return CacheHit(queued.data or b"", False, None)
         damaged = False
-        for tier, key in self._places(slot):
+        for tier, key in self._places(keys):
             try:
-                body = entry.read(tier.folder.entry(key.name), key, writable=key is slot.pixels)
+                body = entry.read(tier.folder.entry(key.name), key, allocate if key is keys.pixels else None)
             except FileNotFoundError:
                 continue
             except (entry.Damaged, OSError) as error:
@@ -92,34 +93,39 @@ class CacheSession:
                 self._complain(tier.folder, f"has an entry that cannot be used ({cause}), and replaces it")
                 continue
             if body is not None:
-                return Hit(body, key is slot.pixels, tier, damaged)
+                return CacheHit(body, key is keys.pixels, tier, damaged)
         return None
 
-    def used(self, slot: EntryKeys, hit: Hit, pack: Pack | None) -> None:
+    def record_hit(self, keys: EntryKeys, hit: CacheHit, serialize: Pack | None) -> None:
         """Count the hit, and copy it to any tier that would gain by it. `pack` gives the pixels of bytes."""
         self._counters.add("ram_hits" if (hit.tier or self.tiers[0]) is self.ram else "disk_hits")
-        if hit.tier and (hit.after_damage or any(self._would_gain(tier, slot, hit) for tier in self.tiers)):
+        if hit.tier and (hit.after_damage or any(self._would_gain(tier, keys, hit) for tier in self.tiers)):
             body = bytes(hit.body)
-            pixels, data = (EntryBody(body), None) if hit.is_pixels else (pack and pack(), body)
-            self._add(Offer(slot, pixels, data, hit.after_damage))
+            pixels, data = (EntryBody(body), None) if hit.is_pixels else (serialize and serialize(), body)
+            self._add(Offer(keys, pixels, data, hit.after_damage))
 
-    def keep(self, slot: EntryKeys, data: bytes, pack: Pack | None) -> None:
+    def add(self, keys: EntryKeys, data: bytes, serialize: Pack | None) -> None:
         """What has come from the store, and has been decoded."""
-        least = min(len(data), self._smallest_pixels) if pack else len(data)
-        if all(tier.is_too_full_for(least) and not tier.has(slot) for tier in self.tiers):
-            self.homeless += 1
+        least = min(len(data), self._smallest_pixels) if serialize else len(data)
+        if all(tier.is_too_full_for(least) and not tier.has(keys) for tier in self.tiers):
+            self.rejected += 1
         else:
-            self._add(Offer(slot, pack and pack(), data, True))
+            self._add(Offer(keys, serialize and serialize(), data, True))
 
-    def is_warm(self, slot: EntryKeys) -> bool:
+    keep = add
+
+    def slot(self, row: int) -> EntryKeys | None:
+        return self.keys([row])[0]
+
+    def is_warm(self, keys: EntryKeys) -> bool:
         """Reading the row would add nothing to the cache."""
-        for tier, key in self._places(slot):
+        for tier, key in self._places(keys):
             if entry.is_published(tier.folder.entry(key.name)):
-                hit = Hit(b"", key is slot.pixels, tier)
-                return not any(self._would_gain(each, slot, hit) for each in self.tiers)
+                hit = CacheHit(b"", key is keys.pixels, tier)
+                return not any(self._would_gain(each, keys, hit) for each in self.tiers)
         return False
 
-    def settle(self) -> None:
+    def wait_for_recent_writes(self) -> None:
         self._writer.settle()
 
     def flush(self) -> None:
@@ -139,16 +145,16 @@ class CacheSession:
     def _tier(self, folder: Folder, budget: int, backing: Folder | None) -> Tier | None:
         return Tier(folder, budget, self._plan, backing, partial(self._complain, folder)) if budget else None
 
-    def _places(self, slot: EntryKeys) -> list[tuple[Tier, entry.Key]]:
+    def _places(self, keys: EntryKeys) -> list[tuple[Tier, entry.Key]]:
         """Pixels from the disk come quicker than bytes from RAM can be decoded."""
-        return [(tier, key) for key in (slot.pixels, slot.data) if key for tier in self._trusted]
+        return [(tier, key) for key in (keys.pixels, keys.data) if key for tier in self._trusted]
 
-    def _would_gain(self, tier: Tier, slot: EntryKeys, hit: Hit) -> bool:
+    def _would_gain(self, tier: Tier, keys: EntryKeys, hit: CacheHit) -> bool:
         if time.monotonic() < tier.refused_at + _SECONDS_AFTER_A_REFUSAL:
             return False
-        if not hit.is_pixels and self._plan.room_for_pixels(slot.size, tier.outlook) > self._smallest_pixels:
+        if not hit.is_pixels and self._plan.room_for_pixels(keys.size, tier.outlook) > self._smallest_pixels:
             return True
-        return tier is not hit.tier and (tier is self.ram or not tier.has(slot))
+        return tier is not hit.tier and (tier is self.ram or not tier.has(keys))
 
     def _add(self, offer: Offer) -> None:
         if offer.pixels is not None:
@@ -164,7 +170,7 @@ class CacheSession:
         for tier in reversed(self.tiers):  # The disk first, as that makes the copy in RAM a spare one.
             with self._forgiving(tier):
                 homeless = min(homeless, tier.put(offers))
-        self.homeless += homeless
+        self.rejected += homeless
         self._check_ownership()
 
     def _look_after_leases(self) -> None:

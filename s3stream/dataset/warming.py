@@ -70,7 +70,7 @@ class Warming(Dataset[Warmed]):
 
     def __getitem__(self, chunk: int) -> Warmed:
         reader, cache = self.open()
-        homeless = cache.homeless
+        homeless = cache.rejected
         if self._homeless_before is None:
             self._homeless_before = homeless
         rows, cold = self._rows_of(chunk), self._cold(chunk, cache)
@@ -87,7 +87,7 @@ class Warming(Dataset[Warmed]):
                     self.on_bad(row)
                     bad += 1
         cache.flush()
-        left_out = min(cache.homeless - homeless + sum(not cache.slot(row) for row in cold), len(cold) - bad)
+        left_out = min(cache.rejected - homeless + cache.keys(cold).count(None), len(cold) - bad)
         return Warmed(len(cold) - bad - left_out, warm, bad, left_out)
 
     def _rows_of(self, chunk: int) -> range:
@@ -95,5 +95,7 @@ class Warming(Dataset[Warmed]):
 
     def _cold(self, chunk: int, cache: CacheSession) -> list[int]:
         return [
-            row for row in self._rows_of(chunk) if not ((slot := cache.slot(row)) and cache.is_warm(slot))
+            row
+            for row in self._rows_of(chunk)
+            if not ((slot := cache.keys([row])[0]) and cache.is_warm(slot))
         ]

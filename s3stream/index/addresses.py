@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -29,10 +30,28 @@ class Addresses:
     def sizes(self) -> NDArray[np.int64]:
         return self._rows.sizes
 
-    def one(self, row: int) -> tuple[bytes, bytes, int]:
+    def identify(self, rows: Sequence[int]) -> Iterator[tuple[bytes, bytes, int]]:
+        """Yield the address, ETag and size of each row. Rows must not be negative."""
+        if not len(rows):
+            return
+        sources, sizes, key_ends, keys, etag_ends, etags = self._buffers
+        for row in rows:
+            address = self._prefixes[sources[row]] + keys[key_ends[row] : key_ends[row + 1]]
+            yield address, etags[etag_ends[row] : etag_ends[row + 1]].tobytes(), sizes[row]
+
+    @functools.cached_property
+    def _buffers(self) -> tuple[memoryview, ...]:
+        """The columns as memoryviews, which are many times quicker to index than Arrow or numpy arrays."""
         rows = self._rows
-        address = self._prefixes[rows.source_numbers[row]] + rows.keys[row].as_py().encode()
-        return address, rows.etags[row].as_py().encode(), rows.size(row)
+        return (
+            rows.source_numbers.data,
+            rows.sizes.data,
+            *_text_buffers(rows.keys),
+            *_text_buffers(rows.etags),
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_buffers"}
 
     def chunks(self) -> Iterator[tuple[Iterable[bytes], Iterable[bytes]]]:
         binary = pa.large_binary()
@@ -47,3 +66,10 @@ class Addresses:
 
     def without_etag(self) -> int:
         return int(np.count_nonzero(text_parts(self._rows.etags)[0] == 0))
+
+
+def _text_buffers(column: pa.Array) -> tuple[memoryview, memoryview]:
+    """Return the offsets and the bytes of a large-string column."""
+    _, offsets, text = column.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
+    return ends.data, memoryview(text or b"")
