@@ -1,0 +1,4 @@
+import os
+
+# Tests run side by side, where spinning threads slow them all. This must be set before numpy is imported.
+os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -25,6 +26,15 @@ settings.load_profile("seeded")
 ACCESS_KEY, SECRET_KEY = "dummy-access-key", "dummy-secret-key"
 
 
+def pytest_collection(session):
+    gc.disable()  # Importing torch and the other libraries creates millions of objects and no garbage.
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Each full collection, here or in a forked worker, would otherwise scan them all.
+    gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _away_from_aws(tmp_path_factory):
     with moto_server.isolated_from_aws():
@@ -33,7 +43,6 @@ def _away_from_aws(tmp_path_factory):
             AWS_ACCESS_KEY_ID=ACCESS_KEY,
             AWS_SECRET_ACCESS_KEY=SECRET_KEY,
             AWS_ENDPOINT_URL="http://127.0.0.1:1",  # So that no slip in a test can reach AWS.
-            OMP_NUM_THREADS="1",  # Tests run side by side, and spinning threads would slow them all.
             XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")),
         )
         yield

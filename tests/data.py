@@ -15,6 +15,7 @@ from s3stream import S3ImageDataset, S3Options, S3StreamWarning, build_index
 from s3stream.cli import main
 from s3stream.stats import SharedCounters
 from s3stream.store import ObjectRef, S3Store
+from tests import fork_server
 
 ROOT = Path(__file__).parent.parent
 SOURCE = "s3://data/train/"
@@ -74,18 +75,44 @@ def ref(key, body):
     return ObjectRef(key, len(body), hashlib.md5(body).hexdigest())
 
 
+def start_python(program, *arguments, **options):
+    """Start a program, given as source code or as a path, and return its `Popen`.
+
+    The process is forked from a server that has imported torch, unless `fresh=True` (see fork_server.py).
+    """
+    return fork_server.start([*_program_arguments(program), *arguments], **{"cwd": ROOT, **options})
+
+
+def start_cli(*arguments, **options):
+    """Start the `s3stream` command as `start_python` does, and return its `Popen`."""
+    return fork_server.start(["-m", "s3stream", *arguments], **options)
+
+
+def run_python(arguments, *, input=None, timeout=110, **options):
+    """Run `python ARGUMENTS` to its end, and return a `CompletedProcess` with its output as text."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with fork_server.start(arguments, text=True, **{**pipes, **options}) as process:
+        try:
+            stdout, stderr = process.communicate(input, timeout)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
 def python(code, *arguments, **options):
-    """Run a program, and insist that it ends well and leaves stderr empty."""
-    command = [sys.executable, "-c", code] if isinstance(code, str) else [sys.executable, code]
-    options = {"cwd": ROOT, "timeout": 110, **options}
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, **options)
+    """Run a program as `start_python` does, check that it succeeds with empty stderr, and return stdout."""
+    done = run_python([*_program_arguments(code), *arguments], **{"cwd": ROOT, **options})
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
 
 
+def _program_arguments(program):
+    return ["-c", program] if isinstance(program, str) else [program]
+
+
 def cli(*arguments, **options):
-    command = [sys.executable, "-m", "s3stream", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=110, **options)
+    """Run the `s3stream` command in a process of its own, and return its `CompletedProcess`."""
+    return run_python(["-m", "s3stream", *arguments], **options)
 
 
 def cli_here(*arguments):

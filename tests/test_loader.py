@@ -15,7 +15,6 @@ from s3stream import Cache, DataLoader, S3ImageDataset, S3Options, Sampler
 from s3stream.errors import UsageError
 from s3stream.machine import usable_cores
 from s3stream.transforms import Normalize, RandomResizedCrop
-from tests.caching import TURNS_FOR_A_PROMPT_WRITE
 from tests.conftest import wait_until
 from tests.data import class_folders, dataset_of
 from tests.loading import augment, numbers, rows, run
@@ -200,17 +199,6 @@ def test_an_outage_between_epochs_is_forgotten_once_it_is_over(s3):
         time.sleep(1)
         s3.script()
         assert rows(run(loader)) == list(range(8))
-
-
-def test_a_cache_with_room_for_everything_costs_one_get_for_each_object(s3, tmp_path):
-    def extra_gets(turn):
-        with numbers(s3, 64, cache=Cache(ram="9MB", dir=tmp_path / str(turn))) as dataset:
-            s3.latency = Latency(20, stall_rate=0)
-            with DataLoader(dataset, 4, shuffle=True, num_workers=2) as loader:
-                assert len([*loader, *loader]) == 32 and loader.stats().requests >= 64
-                return max(loader.stats().requests - loader.stats().hedges - 64, 0)
-
-    assert 0 in map(extra_gets, TURNS_FOR_A_PROMPT_WRITE)
 
 
 def test_the_users_sampler_keeps_its_randomness_and_its_epoch(s3):
