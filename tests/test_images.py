@@ -1,24 +1,21 @@
-"""Every kind of file gives the same pixels on every path."""
+"""Tests that every kind of image file gives the same pixels, however a dataset decodes it."""
 
-import contextlib
 import io
-import random
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from s3stream import S3ImageDataset
 from s3stream.errors import DecodeError
-from s3stream.images import ImageDecoder
 from s3stream.transforms import CenterCrop, RandomResizedCrop
 from tests.data import dataset_of, encode, picture
 
 SIZE = (67, 45)
 
 
-def kinds():
+def files_of_every_kind():
     rgb = picture(size=SIZE)
     translucent = rgb.copy()
     translucent.putalpha(picture(1, SIZE, "L"))
@@ -38,61 +35,63 @@ def kinds():
     }
 
 
-def on_every_path(dataset):
-    """Row 0 as a PIL image, through the fused crop, and through the crop that may decode less."""
-    dataset.transform = None
-    plain = np.atleast_3d(dataset[0][0])
-    yield plain
+def exif_with(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif
+
+
+def open_with_pillow(data):
+    return Image.open(io.BytesIO(data))
+
+
+def assert_on_every_path(dataset, expected, row=0):
+    """Check a row's pixels as a PIL image, and through our crop with and without `reduced_decode`."""
+    expected, dataset.transform = np.atleast_3d(expected), None
+    np.testing.assert_array_equal(np.atleast_3d(dataset[row][0]), expected, f"row {row}")
     for reduced in (False, True):
-        dataset.transform = CenterCrop(plain.shape[:2], crop_fraction=1, reduced_decode=reduced)
-        yield dataset[0][0].permute(1, 2, 0).numpy()
+        dataset.transform = CenterCrop(expected.shape[:2], crop_fraction=1, reduced_decode=reduced)
+        np.testing.assert_array_equal(dataset[row][0].permute(1, 2, 0), expected, f"row {row}")
 
 
-def assert_on_every_path(dataset, expected):
-    for pixels in on_every_path(dataset):
-        np.testing.assert_array_equal(pixels, np.atleast_3d(expected))
-
-
-@pytest.mark.parametrize("kind", kinds())
-def test_the_format_is_chosen_by_content(s3, kind):
-    data = kinds()[kind]
-    index = dataset_of(s3, {"c/a.JPEG": data}).index
-    for mode in ("RGB", "L", "RGBA"):
-        assert_on_every_path(S3ImageDataset(index, mode=mode), Image.open(io.BytesIO(data)).convert(mode))
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA"])
+def test_the_format_is_detected_from_the_content(s3, mode):
+    files = {f"c/{kind}.JPEG": data for kind, data in files_of_every_kind().items()}
+    dataset = dataset_of(s3, files, mode=mode)
+    for row, key in enumerate(sorted(files)):
+        assert_on_every_path(dataset, open_with_pillow(files[key]).convert(mode), row)
 
 
 @pytest.mark.parametrize(
     ("format", "dtype"), [("PNG", "<u2"), ("TIFF", "<u2"), ("TIFF", ">u2"), ("PPM", "<u2")]
 )
-def test_16_bit_grey_is_scaled(s3, format, dtype):
+def test_16_bit_grey_is_scaled_to_8_bits(s3, format, dtype):
     grey = np.asarray(picture(mode="L"))
-    deep = (grey.astype(np.uint16) * 257).astype(dtype)
+    grey_16_bit = (grey.astype(np.uint16) * 257).astype(dtype)
     data = (
-        b"P5 64 48 65535 " + deep.byteswap().tobytes()
+        b"P5 64 48 65535 " + grey_16_bit.byteswap().tobytes()
         if format == "PPM"
-        else encode(Image.fromarray(deep), format)
+        else encode(Image.fromarray(grey_16_bit), format)
     )
     dataset = dataset_of(s3, {"c/a.png": data})
     assert_on_every_path(dataset, np.stack([grey] * 3, axis=2))
-    np.testing.assert_array_equal(S3ImageDataset(dataset.index, mode=None)[0][0], deep)
+    np.testing.assert_array_equal(S3ImageDataset(dataset.index, mode=None)[0][0], grey_16_bit)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
-@pytest.mark.parametrize("orientation", range(10))
-def test_exif_rotation_is_an_option(s3, format, orientation):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    data = encode(picture(size=SIZE), format, exif=exif)
-    dataset = dataset_of(s3, {"c/a.jpg": data})
-    assert_on_every_path(dataset, Image.open(io.BytesIO(data)).convert("RGB"))
-    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    assert_on_every_path(S3ImageDataset(dataset.index, exif_transpose=True), upright)
+def test_exif_rotation_is_applied_only_on_request(s3, format):
+    files = [encode(picture(size=SIZE), format, exif=exif_with(orientation)) for orientation in range(10)]
+    as_stored = dataset_of(s3, {f"c/{row}.jpg": data for row, data in enumerate(files)})
+    upright = S3ImageDataset(as_stored.index, exif_transpose=True)
+    for row, data in enumerate(files):
+        assert_on_every_path(as_stored, open_with_pillow(data).convert("RGB"), row)
+        assert_on_every_path(upright, ImageOps.exif_transpose(open_with_pillow(data)), row)
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
-def test_damaged_exif_does_not_spoil_the_image(s3):
+def test_damaged_exif_is_ignored(s3):
     data = encode(picture(), exif=b"Exif\0\0nonsense, and more of it")
-    assert_on_every_path(dataset_of(s3, {"c/a.jpg": data}, exif_transpose=True), Image.open(io.BytesIO(data)))
+    assert_on_every_path(dataset_of(s3, {"c/a.jpg": data}, exif_transpose=True), open_with_pillow(data))
 
 
 def test_a_transform_sees_the_files_metadata(s3):
@@ -117,70 +116,33 @@ def assert_refused(dataset, cause):
     ],
     ids=range(5),
 )
-def test_a_broken_file_is_an_error_for_its_key(s3, data, cause):
+def test_a_broken_file_raises_an_error_that_names_its_key(s3, data, cause):
     before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
     assert_refused(dataset_of(s3, {"c/a.jpg": data}), cause)
     assert before == (Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES)
 
 
-def test_too_many_pixels(s3):
+def test_an_image_with_too_many_pixels_is_refused(s3):
     data = encode(picture()).replace(b"\x00\x30\x00\x40", b"\xf0\x00\xf0\x00", 1)
     assert_refused(dataset_of(s3, {"c/a.jpg": data}), "exceeds limit")
 
 
-def test_the_users_choice_to_load_truncated_files_is_obeyed(s3, monkeypatch):
+def test_pillows_setting_to_load_truncated_files_is_obeyed(s3, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     data = encode(picture())[:-200]
-    assert_on_every_path(dataset_of(s3, {"c/a.jpg": data}), Image.open(io.BytesIO(data)))
+    assert_on_every_path(dataset_of(s3, {"c/a.jpg": data}), open_with_pillow(data))
 
 
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_reduced_decoding_shows_the_same_region(s3, orientation):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    dataset = dataset_of(s3, {"c/a.jpg": encode(picture(size=(1003, 701)), exif=exif)}, exif_transpose=True)
+    data = encode(picture(size=(1003, 701)), exif=exif_with(orientation))
+    dataset = dataset_of(s3, {"c/a.jpg": data}, exif_transpose=True)
     for seed in range(6):
         crops = []
         for reduced in (False, True):
             torch.manual_seed(seed)
-            make = CenterCrop if seed == 0 else RandomResizedCrop
-            dataset.transform = make(56, reduced_decode=reduced)
+            crop_class = CenterCrop if seed == 0 else RandomResizedCrop
+            dataset.transform = crop_class(56, reduced_decode=reduced)
             crops.append(dataset[0][0].float())
         # These gradients change by about 4 levels a pixel, and the region is rounded to whole pixels.
         assert 0 < (crops[0] - crops[1]).abs().mean() < 4
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        *({"subsampling": n} for n in range(3)),
-        {"restart_marker_blocks": 3},
-        {"exif": b"Exif\0\0" + encode(picture(size=(8, 8)))},
-    ],
-)
-def test_the_top_of_a_jpeg_is_decoded_alone_to_the_same_pixels(options):
-    data = encode(picture(size=SIZE), **options)
-    whole, jpeg = np.asarray(Image.open(io.BytesIO(data))), ImageDecoder().open_jpeg(data)
-    for rows in range(1, 46):
-        np.testing.assert_array_equal(jpeg.decode_top(rows)[:rows], whole[:rows])
-    assert len(jpeg.decode_top(10)) < 20
-
-
-@pytest.mark.parametrize("progressive", [False, True])
-def test_damage_never_gives_the_top_other_pixels_than_pillows(progressive):
-    good, chance, compared = encode(picture(size=SIZE), progressive=progressive), random.Random(0), 0
-    for _ in range(1000):
-        at = chance.randrange(2, len(good))
-        data = (
-            good[:at] + chance.choice([b"", b"\xff", chance.randbytes(2)]) + good[at + chance.randint(1, 2) :]
-        )
-        jpeg = ImageDecoder().open_jpeg(data)
-        if jpeg and (top := jpeg.decode_top(20)) is not None:
-            with contextlib.suppress(DecodeError):  # Pillow also refuses damage that lies below these rows.
-                np.testing.assert_array_equal(top[:20], np.asarray(ImageDecoder().image(data))[:20], str(at))
-                compared += 1
-    assert compared > 50
-
-
-def test_a_file_that_is_cut_short_below_the_crop_is_still_refused():
-    assert ImageDecoder().open_jpeg(encode(picture())[:-20]).decode_top(1) is None

@@ -1,4 +1,4 @@
-"""From bytes to pixels."""
+"""Decoding and resizing of images, on the CPU and on a GPU."""
 
 from s3stream.images.decoding import ImageDecoder, pixels_of
 from s3stream.images.jpeg import Pixels

@@ -1,9 +1,4 @@
-"""Batches of JPEGs through TorchCodec, which on a GPU is nvJPEG.
-
-It works on the current stream, returns once that is done, and uses the hardware decoder if there is one.
-"""
-
-from __future__ import annotations
+"""Decodes batches of JPEGs with TorchCodec, which uses nvJPEG on a GPU."""
 
 import io
 import logging
@@ -14,6 +9,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import avg_pool2d
 
+from s3stream import internals
 from s3stream.errors import UsageError, printable
 from s3stream.images.decoding import ImageDecoder
 
@@ -21,6 +17,7 @@ log = logging.getLogger("s3stream")
 
 
 def library() -> Callable[..., Any]:
+    """Return TorchCodec's `decode_jpeg`. Raise `UsageError` if TorchCodec is not installed."""
     try:
         from torchcodec.decoders import decode_jpeg
     except ImportError:
@@ -32,57 +29,61 @@ def library() -> Callable[..., Any]:
 
 
 class DeviceDecoder:
+    """Decodes JPEGs on a device, and falls back to the CPU for a file that the device refuses.
+
+    TorchCodec runs on the current stream, waits for it, and uses the GPU's hardware decoder if it has one.
+    """
+
     def __init__(self, device: torch.device) -> None:
-        self._device, self._decode = device, library()
-        self._given = self._refused = 0
+        self._device, self._decode_jpeg = device, library()
+        self._total = self._refused = 0
         self._has_warned = False
-        self._try_out()
+        self._check_decoder()
 
     def planes(self, jpegs: Sequence[torch.Tensor], shrinks: Mapping[int, int]) -> torch.Tensor:
-        """Each image's three planes, end to end. The JPEGs must have no EXIF data, which it would obey.
+        """Decode JPEGs, and return the CHW images joined into one flat tensor.
 
-        `shrinks` has, by their numbers, those to reduce as the CPU's decoder would.
+        The JPEGs must have no EXIF data, because TorchCodec always applies the orientation. `shrinks` maps
+        positions in `jpegs` to factors by which those images are reduced, as the CPU's decoder would do.
         """
-        self._given += len(jpegs)
-        images = self._decoded(list(jpegs))
-        for number, shrink in shrinks.items():
-            images[number] = avg_pool2d(images[number].float(), shrink, ceil_mode=True).round_().byte()
-        # Unlike `cat` of flattened views, it makes no Python call for each image.
-        planes: torch.Tensor = torch._utils._flatten_dense_tensors(images)  # type: ignore[no-untyped-call]
+        self._total += len(jpegs)
+        images = self._decode_batch(list(jpegs))
+        for position, shrink in shrinks.items():
+            images[position] = avg_pool2d(images[position].float(), shrink, ceil_mode=True).round_().byte()
+        planes: torch.Tensor = internals.flatten_tensors(images)
         return planes
 
-    def _decoded(self, jpegs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _decode_batch(self, jpegs: list[torch.Tensor]) -> list[torch.Tensor]:
         try:
-            return list(self._decode(jpegs, mode="RGB", device=self._device))
+            return list(self._decode_jpeg(jpegs, mode="RGB", device=self._device))
         except RuntimeError as error:
-            if "out of memory" in str(error):  # It comes as a plain RuntimeError.
+            if "out of memory" in str(error):  # TorchCodec has no exception class for this.
                 raise
             cause = str(error)
-        if len(jpegs) > 1:  # One file fails the whole call, so halve it until that one is alone.
-            return self._decoded(jpegs[: len(jpegs) // 2]) + self._decoded(jpegs[len(jpegs) // 2 :])
-        self._note_refusal(cause)
+        if len(jpegs) > 1:  # One bad file fails the whole call, so bisect the batch to find it.
+            middle = len(jpegs) // 2
+            return self._decode_batch(jpegs[:middle]) + self._decode_batch(jpegs[middle:])
+        self._count_refusal(cause)
         pixels = ImageDecoder().pixels(jpegs[0].numpy().tobytes())
         return [torch.from_numpy(pixels).to(self._device).permute(2, 0, 1)]
 
-    def _note_refusal(self, cause: str) -> None:
-        self._try_out()
+    def _count_refusal(self, cause: str) -> None:
+        self._check_decoder()
         self._refused += 1
-        if self._refused > 10 + self._given // 100 and not self._has_warned:
+        if self._refused > 10 + self._total // 100 and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "The device has refused %d of %d JPEGs (%s). One core decodes those, so decode='cpu' may be "
-                "faster.",
-                *(self._refused, self._given, printable(cause[:300])),
+                f"The device has refused {self._refused} of {self._total} JPEGs ({printable(cause[:300])}). "
+                "One CPU core decodes those files instead, so decode='cpu' may be faster."
             )
 
-    def _try_out(self) -> None:
-        """Where the decoder itself is at fault, every file would be refused, and all would go to one core."""
+    def _check_decoder(self) -> None:
+        """Raise if the device cannot decode at all. Otherwise every file would fall back to one CPU core."""
         Image.new("RGB", (64, 64)).save(trial := io.BytesIO(), "JPEG")
         try:
-            self._decode(trial.getvalue(), device=self._device)
+            self._decode_jpeg(trial.getvalue(), device=self._device)
         except RuntimeError as error:
             raise UsageError(
                 f"TorchCodec cannot decode on {self._device} ({printable(str(error)[:300])}). Install its "
-                "build for "
-                'torch\'s CUDA version, or pass decode="cpu".'
+                'build for the CUDA version of torch, or pass decode="cpu".'
             ) from None

@@ -1,137 +1,133 @@
-"""Everyday JPEGs through simplejpeg: whole, at a smaller scale, or only as far down as needed."""
+"""Decodes common JPEGs without Pillow: whole, at a smaller scale, or one region only."""
 
-from __future__ import annotations
-
-import re
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-Pixels = NDArray[np.uint8]
-"""Height, width, channels. May be a view with any strides."""
+from s3stream.images import turbojpeg
+from s3stream.images.jpeg_parser import END_OF_IMAGE, parse_baseline
 
-_BASELINE_FRAME, _START_OF_SCAN, _END_OF_IMAGE = 0xC0, 0xDA, b"\xff\xd9"
-_SKIPPED = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # Tables, restart interval, comment, metadata.
-_METADATA = {0xFE, *range(0xE1, 0xEE), 0xEF}  # JFIF's and Adobe's segments say what the colours are.
-_MARKER_IN_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")
-_WHOLE_SPECTRUM = b"\x00\x3f\x00"
-UPRIGHT: dict[int, Callable[[Pixels], Pixels]] = {
-    2: lambda a: a[:, ::-1],
-    3: lambda a: a[::-1, ::-1],
-    4: lambda a: a[::-1],
-    5: lambda a: a.swapaxes(0, 1),
-    6: lambda a: a.swapaxes(0, 1)[:, ::-1],
-    7: lambda a: a.swapaxes(0, 1)[::-1, ::-1],
-    8: lambda a: a.swapaxes(0, 1)[::-1],
+Pixels = NDArray[np.uint8]
+"""An image as an array of shape (height, width, channels). It may be a view with any strides."""
+
+# For each EXIF orientation, the steps that turn the stored image upright:
+# whether to transpose it, then whether to reverse its rows, and whether to reverse its columns.
+ORIENTATIONS = {
+    1: (False, False, False),
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
 }
-_SIDEWAYS = (5, 6, 7, 8)
 
 
 class Jpeg(NamedTuple):
-    """A JPEG of which only the header has been read."""
+    """A JPEG file whose header has been read, but whose pixels have not been decoded yet.
+
+    Its methods return None for a file that looks damaged. The caller then gives the file to Pillow, which
+    decodes it or reports the error.
+    """
 
     data: bytes
     stored_height: int
     stored_width: int
     orientation: int
+    """The EXIF orientation to apply. 1 leaves the image as it is stored."""
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Height and width once upright."""
+        """The image's height and width after the EXIF orientation is applied."""
+        is_transposed = ORIENTATIONS[self.orientation][0]
         shape = self.stored_height, self.stored_width
-        return shape[::-1] if self.orientation in _SIDEWAYS else shape
+        return shape[::-1] if is_transposed else shape
 
     def decode(self, shrink: int = 1) -> Pixels | None:
-        """At 1/`shrink` (1, 2, 4 or 8) of the size, rounded up. None if anything is amiss: Pillow decides."""
+        """Decode the whole image at 1/`shrink` (1, 2, 4 or 8) of its size, rounded up."""
         height, width = -(-self.stored_height // shrink), -(-self.stored_width // shrink)
         smaller = {"min_height": height, "min_width": width} if shrink > 1 else {}
-        try:
-            pixels: Pixels = simplejpeg.decode_jpeg(self.data, "RGB", **smaller)
-        except ValueError:
-            return None
-        return UPRIGHT[self.orientation](pixels) if self.orientation in UPRIGHT else pixels
+        return self._upright(_try_decode(self.data, **smaller))
 
     def decode_region(self, top: int, left: int, height: int, width: int) -> Pixels | None:
-        """Return `decode()[top : top + height, left : left + width]`, decoding as little as possible."""
-        pixels = self.decode_top(top + height)
-        return None if pixels is None else pixels[top : top + height, left : left + width]
+        """Return `decode()[top : top + height, left : left + width]`, decoding as little as possible.
+
+        The region must lie inside the image.
+        """
+        # A partial decode cannot notice that a file is truncated below the region, so the parser checks that.
+        baseline = parse_baseline(self.data)
+        if baseline is None:
+            pixels = self.decode()
+            return None if pixels is None else pixels[top : top + height, left : left + width]
+        top, left, height, width = self._stored_region(top, left, height, width)
+        pixels = turbojpeg.decode_region(self.data, self.stored_width, top, left, height, width)
+        if pixels is None:
+            # simplejpeg can only stop early, if the header states a smaller height. It needs two more rows,
+            # because colours are smoothed between rows. The unread data causes a warning, which is ignored,
+            # as Pillow ignores warnings.
+            rows = min(int(top + height) + 2, self.stored_height)
+            shorter = baseline.header_with_size(rows, self.stored_width) + baseline.scan
+            if (pixels := _try_decode(shorter, strict=False)) is not None:
+                pixels = pixels[top : top + height, left : left + width]
+        return self._upright(pixels)
 
     def decode_top(self, rows: int) -> Pixels | None:
-        """At least the first `rows` rows of `decode()`. The decoder gets a copy that claims no more."""
-        rows += 2  # Colour is smoothed with that of the rows below.
-        at = _height_offset(self.data) if rows < self.stored_height and self.orientation == 1 else None
-        if at is None:
-            return self.decode()
-        shorter = bytearray(self.data)
-        shorter[at : at + 2] = rows.to_bytes(2, "big")
-        try:
-            # The rest of the scan is now surplus, which is a warning. Pillow passes over warnings too.
-            pixels: Pixels = simplejpeg.decode_jpeg(shorter, "RGB", strict=False)
-        except ValueError:
-            return None
-        return pixels
+        """Decode the first `rows` rows."""
+        return self.decode_region(0, 0, rows, self.shape[1])
 
-    def strip_metadata(self) -> StrippedJpeg | None:
-        """For another decoder. None unless it is one whole baseline scan, with tables that libjpeg accepts.
+    def strip_metadata(self) -> "StrippedJpeg | None":
+        """Return the file without its metadata, for the decoder on the device.
 
-        libjpeg has only warnings for such a file, so Pillow would not refuse it either.
+        Returns None unless the file is one complete baseline scan, with tables that libjpeg accepts. libjpeg
+        has no errors left to report for such a file, only warnings, so Pillow would not refuse it either.
+        Images of up to three rows are left to the CPU too.
         """
-        data, segments = self.data, _segments(self.data)
-        end = _MARKER_IN_SCAN.search(data, segments[-1].end) if segments else None
-        if end is None or end[0] != _END_OF_IMAGE:
+        baseline = parse_baseline(self.data)
+        if baseline is None or self.stored_height <= 3:
             return None
-        head = data[:2] + b"".join(
-            data[each.start : each.end] for each in segments if each.marker not in _METADATA
-        )
-        scan = memoryview(data)[segments[-1].end : end.end()]
-        trial = (
-            self._replace(data=head + _END_OF_IMAGE, orientation=1).decode_top(1)
-            if self.stored_height > 3
-            else None
-        )
-        return None if trial is None else StrippedJpeg((head, scan), self)
+        # libjpeg checks the tables only when it starts to decode, so it is given an empty image of one pixel.
+        if _try_decode(baseline.header_with_size(1, 1) + END_OF_IMAGE, strict=False) is None:
+            return None
+        return StrippedJpeg((baseline.header, baseline.scan), self)
+
+    def _stored_region(self, top: int, left: int, height: int, width: int) -> tuple[int, int, int, int]:
+        """Return where a region of the upright image lies in the stored image."""
+        is_transposed, reverses_rows, reverses_columns = ORIENTATIONS[self.orientation]
+        if reverses_rows:
+            top = self.shape[0] - top - height
+        if reverses_columns:
+            left = self.shape[1] - left - width
+        return (left, top, width, height) if is_transposed else (top, left, height, width)
+
+    def _upright(self, pixels: Pixels | None) -> Pixels | None:
+        if pixels is None or self.orientation == 1:
+            return pixels
+        is_transposed, reverses_rows, reverses_columns = ORIENTATIONS[self.orientation]
+        if is_transposed:
+            pixels = pixels.swapaxes(0, 1)
+        return pixels[:: -1 if reverses_rows else 1, :: -1 if reverses_columns else 1]
 
 
 class StrippedJpeg(NamedTuple):
+    """A JPEG without its metadata, so that a decoder cannot apply its EXIF orientation."""
+
     parts: tuple[bytes, memoryview]
-    """The file without its metadata, and so with no orientation."""
+    """The header and the compressed pixels. Joined, they are a valid JPEG file."""
     whole: Jpeg
+    """The original file, with its size and orientation."""
 
 
-class _Segment(NamedTuple):
-    marker: int
-    start: int
-    end: int
+def largest_reduction(limit: float) -> int:
+    """Return the largest factor, up to `limit`, by which a JPEG can be shrunk while it is decoded."""
+    return next((factor for factor in (8, 4, 2) if factor <= limit), 1)
 
 
-def largest_reduction(spare: float) -> int:
-    """By which the decoder can reduce an image that is `spare` times as large as it needs to be."""
-    return max(each for each in (1, 2, 4, 8) if each == 1 or each <= spare)
-
-
-def _segments(data: bytes) -> list[_Segment]:
-    """Up to the scan's header. Empty unless the file is one plain baseline scan."""
-    at, frame, segments = 2, None, []
-    while at + 10 < len(data) and data[at] == 0xFF:
-        marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-        segments.append(_Segment(marker, at, end))
-        if marker == _BASELINE_FRAME:
-            frame = at
-        elif marker == _START_OF_SCAN and frame is not None:
-            is_only_scan = data[at + 4] == data[frame + 9] and data[end - 3 : end] == _WHOLE_SPECTRUM
-            return segments if is_only_scan else []
-        elif marker not in _SKIPPED:
-            break
-        at = end
-    return []
-
-
-def _height_offset(data: bytes) -> int | None:
-    """Where the height is written, if the file is one plain baseline scan that was not cut short."""
-    segments = _segments(data)
-    if segments and data.rfind(_END_OF_IMAGE, segments[-1].end) > 0:
-        return next(each.start + 5 for each in segments if each.marker == _BASELINE_FRAME)
-    return None
+def _try_decode(data: bytes, **options: Any) -> Pixels | None:
+    try:
+        pixels: Pixels = simplejpeg.decode_jpeg(data, "RGB", **options)
+    except ValueError:
+        return None
+    return pixels

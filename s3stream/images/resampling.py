@@ -1,9 +1,7 @@
-"""Antialiased resizing of many images of different shapes, from one flat buffer into another, on any device.
+"""Resizes images of different shapes with antialiasing, from one flat tensor into another, on any device.
 
-A job is one row of numbers, so a batch needs no Python call for each image where there is a kernel.
+Each resize is a job: one row in a table of integers. A GPU runs the whole table with one kernel launch.
 """
-
-from __future__ import annotations
 
 import functools
 import warnings
@@ -23,26 +21,31 @@ _RESIZED = ("rows", "columns", "top", "left", "flip")
 JOB = np.dtype(
     [(name, np.int64) for name in (*_WINDOW, *_RESIZED, "target", "target_height", "target_width")]
 )
-"""Resize a window of three planes to `rows` and `columns`, and write the part from `top` and `left` on."""
+"""The fields of a resize job.
+
+The input is a 3 x `height` x `width` view of the source tensor, at offset `start`, with the three steps as
+its strides. It is resized to `rows` x `columns`. The `target_height` x `target_width` crop at (`top`, `left`)
+is mirrored if `flip` is set, and written to the target tensor as a CHW image at offset `target`.
+"""
 
 Jobs = NDArray[Any]
 Resample = Callable[[torch.Tensor, torch.Tensor, Jobs, bool], None]
-"""Takes the source, the target, the jobs, and whether the filter is bicubic."""
+"""A function that takes the source, the target, the jobs, and whether the filter is bicubic."""
 
 
 @functools.cache
 def resampler_for(device: torch.device) -> Resample:
+    """Return the fastest function that can run resize jobs on `device`."""
     if device.type != "cuda":
         return one_by_one
     try:
-        from s3stream.images.kernel import all_at_once  # Here, as not every torch brings Triton.
+        from s3stream.images.kernel import all_at_once  # Not every build of torch comes with Triton.
 
         pixel = torch.zeros(3, dtype=torch.uint8, device=device)
+        copy_one_pixel = np.array([(0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1)], JOB)
         with torch.cuda.device(device):
-            all_at_once(
-                pixel, pixel.clone(), np.array([(0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1)], JOB), False
-            )
-    except Exception as error:  # Triton also needs a C compiler, and a GPU that it knows.
+            all_at_once(pixel, pixel.clone(), copy_one_pixel, False)
+    except Exception as error:  # Triton also needs a C compiler, and a GPU that it supports.
         cause = printable(f"{type(error).__name__}: {error}"[:300])
         message = f"Triton cannot run ({cause}), so images are cropped one by one, which is much slower."
         warnings.warn(message, S3StreamWarning, stacklevel=2)
@@ -51,31 +54,32 @@ def resampler_for(device: torch.device) -> Resample:
 
 
 def one_by_one(source: torch.Tensor, target: torch.Tensor, jobs: Jobs, is_cubic: bool) -> None:
-    for start, *steps, height, width, rows, columns, top, left, flip, at, high, wide in jobs.tolist():
-        down = _weights(height, rows, top, high, is_cubic, source.device)
-        across = _weights(width, columns, left, wide, is_cubic, source.device)
-        # A tensor cannot step backwards, so the weights do.
+    """Run resize jobs one at a time, as matrix products in plain torch."""
+    for job in jobs.tolist():
+        start, *steps, height, width, rows, columns, top, left, flip, offset, out_height, out_width = job
+        vertical = _weights(height, rows, top, out_height, is_cubic, source.device)
+        horizontal = _weights(width, columns, left, out_width, is_cubic, source.device)
+        # A tensor cannot have negative strides, so the weights are reversed instead.
         if steps[1] < 0:
-            start, down = start + (height - 1) * steps[1], down.flip(1)
+            start, vertical = start + (height - 1) * steps[1], vertical.flip(1)
         if steps[2] < 0:
-            start, across = start + (width - 1) * steps[2], across.flip(1)
+            start, horizontal = start + (width - 1) * steps[2], horizontal.flip(1)
         window = source[start:].as_strided((3, height, width), [abs(step) for step in steps])
         with torch.autocast(source.device.type, enabled=False):
-            resized = down @ window.float() @ (across.flip(0) if flip else across).T
-        target[at : at + 3 * high * wide] = resized.add_(0.5).clamp_(0, 255).flatten()
+            resized = vertical @ window.float() @ (horizontal.flip(0) if flip else horizontal).T
+        target[offset : offset + 3 * out_height * out_width] = resized.add_(0.5).clamp_(0, 255).flatten()
 
 
 def _weights(
     size: int, resized: int, first: int, count: int, is_cubic: bool, device: torch.device
 ) -> torch.Tensor:
-    """Pillow's filters: each output's share of each input."""
+    """Return the matrix of Pillow's filter weights for one axis, with `count` outputs from `first` on."""
     scale, options = size / resized, dict[str, Any](dtype=torch.float32, device=device)
     centres = (torch.arange(first, first + count, **options) + 0.5) * scale
     x = ((torch.arange(size, **options) + 0.5 - centres[:, None]) / max(scale, 1)).abs_()
     if is_cubic:
-        weights = torch.where(
-            x < 1, (1.5 * x - 2.5) * x * x + 1, (((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
-        )
+        far = (((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
+        weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)
     else:
         weights = (1 - x).clamp_(min=0)
     return weights / weights.sum(1, keepdim=True)

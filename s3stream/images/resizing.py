@@ -1,23 +1,30 @@
-"""Antialiased resizing of 8-bit pixels."""
-
-from __future__ import annotations
+"""Antialiased resizing of 8-bit images on the CPU."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch.nn.functional import interpolate
 
 from s3stream.errors import UsageError
 from s3stream.images.jpeg import Pixels
 
-_FILTERS = {each.name.lower(): each for each in Image.Resampling}
-# For these, torch's vectorised uint8 kernel follows Pillow's to within rounding, in a third of the time.
+_PILLOW_FILTERS = {constant.name.lower(): constant for constant in Image.Resampling}
+# For these filters, torch's uint8 kernel matches Pillow's to within rounding, in a third of the time.
 _TORCH_FILTERS = ("bilinear", "bicubic")
+_HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# Resizing as RGBX has an overhead that small outputs do not repay, and the image must fit in the CPU's cache.
+_RGBX_MIN_PIXELS, _RGBX_MAX_PIXELS = 160 * 160, 400 * 400
+
+_RgbxImage = NDArray[np.uint32]
+"""An image with one 32-bit integer per pixel: its red, green and blue bytes, and one byte that is ignored."""
 
 
 class Box(NamedTuple):
+    """A rectangle in an image, in pixels."""
+
     top: float
     left: float
     height: float
@@ -25,37 +32,86 @@ class Box(NamedTuple):
 
 
 def filter_name(interpolation: object) -> str:
-    """From a name, torchvision's `InterpolationMode` or Pillow's constant."""
+    """Return the name of a filter, given as a name, an `InterpolationMode` or Pillow's constant."""
     value = getattr(interpolation, "value", interpolation)
-    for name, constant in _FILTERS.items():
+    for name, constant in _PILLOW_FILTERS.items():
         if value == constant or str(value).lower().removesuffix("-exact") == name:
             return name
-    raise UsageError(f"interpolation must be one of {', '.join(_FILTERS)}, not {interpolation!r}.")
+    raise UsageError(f"interpolation must be one of {', '.join(_PILLOW_FILTERS)}, not {interpolation!r}.")
 
 
 def resize(pixels: Pixels, size: tuple[int, int], interpolation: str, box: Box | None = None) -> Pixels:
-    """To `size` (height, width). With `box`, only that part of what resizing the whole would give."""
+    """Resize an HWC image, or only the part of it inside `box`, to `size` (height, width)."""
     if box is None and pixels.shape[:2] == size:
         return pixels
     if box is None and interpolation in _TORCH_FILTERS:
-        # Packed first: on a strided view the kernel takes a slower route, and it refuses reversed ones.
-        batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-        resized: Pixels = interpolate(batch, size, mode=interpolation, antialias=True)[0].numpy()
-        return resized.transpose(1, 2, 0)
+        # torch is slower on a strided view, and refuses negative strides, so such views are copied first.
+        return _resize_with_torch(np.require(pixels, requirements=["C", "W"]), size, interpolation)
     corners = box and (box.left, box.top, box.left + box.width, box.top + box.height)
     planes = [
-        Image.fromarray(pixels[..., channel]).resize(size[::-1], _FILTERS[interpolation], corners)
+        Image.fromarray(pixels[..., channel]).resize(size[::-1], _PILLOW_FILTERS[interpolation], corners)
         for channel in range(pixels.shape[2])
     ]
     return np.stack([np.asarray(plane) for plane in planes], axis=2)
 
 
 def resize_into(pixels: Pixels, out: Pixels, interpolation: str, flip: bool = False) -> None:
-    """Resize HWC `pixels` to fill the contiguous CHW array `out`, mirrored left to right if `flip` is set."""
-    resized = resize(pixels, out.shape[1:], interpolation)
-    copy_to_planes(resized[:, ::-1] if flip else resized, out)
+    """Resize an HWC image to fill the CHW array `out`, mirrored left to right if `flip` is set.
+
+    The values are exactly those that `resize` gives.
+    """
+    height, width, channels = pixels.shape
+    _, new_height, new_width = out.shape
+    is_rgbx_faster = (
+        _HAS_AVX2
+        and channels == 3
+        and interpolation in _TORCH_FILTERS
+        and new_height * new_width >= _RGBX_MIN_PIXELS
+        and height * max(width, new_width) <= _RGBX_MAX_PIXELS
+        and width != new_width
+        and out.flags.c_contiguous
+    )
+    if not is_rgbx_faster:
+        resized = resize(pixels, (new_height, new_width), interpolation)
+        copy_to_planes(resized[:, ::-1] if flip else resized, out)
+        return
+    # torch resizes the width and then the height, and its AVX2 kernel for the height is much the faster one.
+    # So the width is resized as the height of the transposed image. The arithmetic is the same.
+    columns = _resize_height(_to_rgbx(pixels).T, new_width, interpolation)
+    rows = _resize_height((columns[::-1] if flip else columns).T, new_height, interpolation)
+    _rgbx_to_planes(rows, out)
 
 
 def copy_to_planes(pixels: Pixels, out: Pixels) -> None:
-    """Copy HWC `pixels` into the contiguous CHW array `out`."""
+    """Copy an HWC image into the CHW array `out`."""
     np.copyto(out, pixels.transpose(2, 0, 1))
+
+
+def _resize_with_torch(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
+    # The axes are moved in numpy, where that costs a tenth of what it does in torch.
+    batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
+    resized: Pixels = interpolate(batch, size, mode=interpolation, antialias=True).numpy()
+    return resized[0].transpose(1, 2, 0)
+
+
+def _to_rgbx(pixels: Pixels) -> _RgbxImage:
+    """Return an RGB image as overlapping integers, each of which ends in a byte of the next pixel."""
+    height, width, _ = pixels.shape
+    padded = np.empty((height + 1, width, 3), np.uint8)  # The last pixel needs a byte after it too.
+    padded[:height] = pixels
+    return np.ndarray((height, width), np.uint32, padded, 0, (3 * width, 3))
+
+
+def _resize_height(image: _RgbxImage, new_height: int, interpolation: str) -> _RgbxImage:
+    size = new_height, image.shape[1]
+    pixels: Pixels = np.ndarray((*image.shape, 4), np.uint8, image.copy())
+    return np.ndarray(size, np.uint32, np.ascontiguousarray(_resize_with_torch(pixels, size, interpolation)))
+
+
+def _rgbx_to_planes(image: _RgbxImage, out: Pixels) -> None:
+    """Copy an RGBX image into the contiguous CHW array `out`, four times as fast as `copy_to_planes`."""
+    # A cast to uint8 keeps an integer's first byte, and numpy vectorises it. Integers that start one and two
+    # bytes later give green and blue. For the last pixel those would run past the end of the array.
+    planes, last = out.reshape(3, -1), image.size - 1
+    planes[:, :last] = np.ndarray((3, last), np.uint32, image, 0, (1, 4))
+    planes[:, last] = np.ndarray(3, np.uint8, image, 4 * last)
