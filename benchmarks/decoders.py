@@ -1,14 +1,12 @@
-"""CPU time from a JPEG's bytes to a 224 px crop, for each candidate decoder and resizer, on one thread."""
-
-from __future__ import annotations
+"""Measures the CPU time from a JPEG's bytes to a 224 px crop, for several decoders, on one thread."""
 
 import argparse
-import ctypes
-import ctypes.util
 import io
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -21,14 +19,14 @@ from torch.nn.functional import interpolate
 from torchcodec.decoders import decode_jpeg
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as tv
-from turbojpeg import TJPF_RGB, CroppingRegion, TurboJPEG
+from turbojpeg import TJPF_RGB, TurboJPEG
 
 from benchmarks import photos
-from s3stream.images import ImageDecoder, resize
+from s3stream.images import ImageDecoder, resize_into
 
 SIZE = (224, 224)
 Region = tuple[int, int, int, int]
-"""Top, left, height and width."""
+"""A crop's top, left, height and width."""
 Candidate = Callable[[bytes, Region], torch.Tensor]
 
 
@@ -41,8 +39,10 @@ def as_tensor(pixels: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
 
-def by_torch(pixels: np.ndarray) -> torch.Tensor:
-    return as_tensor(resize(pixels, SIZE, "bilinear"))
+def torch_resize(pixels: np.ndarray) -> torch.Tensor:
+    out = np.empty((3, *SIZE), np.uint8)
+    resize_into(pixels, out, "bilinear")
+    return torch.from_numpy(out)
 
 
 def pillow(data: bytes) -> Image.Image:
@@ -61,72 +61,57 @@ def pillow_box(data: bytes, region: Region) -> torch.Tensor:
 
 def torchcodec(data: bytes, region: Region) -> torch.Tensor:
     crop = tv.crop(decode_jpeg(data), *region)
-    return as_tensor(
-        interpolate(crop[None], SIZE, mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
-    )
+    resized = interpolate(crop[None], SIZE, mode="bilinear", antialias=True)[0]
+    return as_tensor(resized.permute(1, 2, 0).numpy())
 
 
-def ours(data: bytes, region: Region) -> torch.Tensor:
+def ours(data: bytes, region: Region, library: str) -> torch.Tensor:
+    """Decode and resize as our crops do, with `library` as the value of S3STREAM_TURBOJPEG."""
+    os.environ["S3STREAM_TURBOJPEG"] = library
     jpeg = ImageDecoder().open_jpeg(data)
-    pixels = jpeg.decode_top(region[0] + region[2]) if jpeg else None
-    return by_torch(view(ImageDecoder().pixels(data) if pixels is None else pixels, region))
+    pixels = jpeg.decode_region(*region) if jpeg else None
+    return torch_resize(view(ImageDecoder().pixels(data), region) if pixels is None else pixels)
 
 
 CANDIDATES: dict[str, Candidate] = {
     "Pillow, torchvision's crop": lambda d, r: tv.pil_to_tensor(tv.resized_crop(pillow(d), *r, SIZE)),
     "Pillow, its `box=` resize": pillow_box,
-    "Pillow, torch's resize": lambda d, r: by_torch(view(np.asarray(ImageDecoder().image(d)), r)),
+    "Pillow, torch's resize": lambda d, r: torch_resize(view(np.asarray(ImageDecoder().image(d)), r)),
     "OpenCV, its area resize": lambda d, r: as_tensor(
         cv2.resize(view(opencv(d), r), SIZE, interpolation=cv2.INTER_AREA)
     ),
-    "OpenCV, torch's resize": lambda d, r: by_torch(view(opencv(d), r)),
+    "OpenCV, torch's resize": lambda d, r: torch_resize(view(opencv(d), r)),
     "TorchCodec, torch's resize": torchcodec,
-    "simplejpeg, torch's resize": lambda d, r: by_torch(view(simplejpeg.decode_jpeg(d), r)),
-    "simplejpeg down to the crop's last row (ours)": ours,
+    "simplejpeg, torch's resize": lambda d, r: torch_resize(view(simplejpeg.decode_jpeg(d), r)),
+    "Ours without libturbojpeg: down to the crop's last row": partial(ours, library="0"),
 }
 
 
-def turbo_candidates(library: str) -> dict[str, Candidate]:
-    """These need libturbojpeg 3, which PyTurboJPEG's wheel does not bring."""
-    wrapper, turbo = TurboJPEG(library), ctypes.CDLL(library)
-    turbo.tj3Init.restype = ctypes.c_void_p
-    handle = ctypes.c_void_p(turbo.tj3Init(1))
+def turbojpeg_candidates(library: str) -> dict[str, Candidate]:
+    """Return the candidates that need libturbojpeg 3. PyTurboJPEG's wheel does not include it."""
+    wrapper = TurboJPEG(library)
 
-    def transcoded(data: bytes, region: Region) -> torch.Tensor:
+    def lossless_crop(data: bytes, region: Region) -> torch.Tensor:
         top, left, height, width = region
-        down, across = top % 16, left % 16
-        part = wrapper.crop(data, left - across, top - down, width + across, height + down, copynone=True)
-        return by_torch(view(wrapper.decode(part, TJPF_RGB), (down, across, height, width)))
-
-    def partial(data: bytes, region: Region) -> torch.Tensor:
-        # PyTurboJPEG does not expose the library's partial decode, so it is called directly.
-        top, left, height, width = region
-        across, length = left % 16, ctypes.c_size_t(len(data))
-        pixels = np.empty((height, width + across, 3), np.uint8)
-        failed = (
-            turbo.tj3DecompressHeader(handle, data, length)
-            or turbo.tj3SetCroppingRegion(handle, CroppingRegion(left - across, top, width + across, height))
-            or turbo.tj3Decompress8(handle, data, length, ctypes.c_void_p(pixels.ctypes.data), 0, TJPF_RGB)
-        )
-        assert not failed
-        return by_torch(pixels[:, across:])
+        above, before = top % 16, left % 16  # A lossless crop starts at the corner of a block.
+        part = wrapper.crop(data, left - before, top - above, width + before, height + above, copynone=True)
+        return torch_resize(view(wrapper.decode(part, TJPF_RGB), (above, before, height, width)))
 
     return {
-        "PyTurboJPEG, torch's resize": lambda d, r: by_torch(view(wrapper.decode(d, TJPF_RGB), r)),
-        "PyTurboJPEG's lossless crop first": transcoded,
-        "libturbojpeg's partial decode": partial,
+        "PyTurboJPEG, torch's resize": lambda d, r: torch_resize(view(wrapper.decode(d, TJPF_RGB), r)),
+        "PyTurboJPEG's lossless crop first": lossless_crop,
+        "Ours with libturbojpeg: the crop's region only": partial(ours, library=library),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=Path, help="a folder of JPEGs, in place of generated ones")
+    parser.add_argument("--images", type=Path, help="a folder of JPEGs, instead of generated ones")
     parser.add_argument("--repeats", type=int, default=9)
-    parser.add_argument(
-        "--turbojpeg", default=ctypes.util.find_library("turbojpeg"), help="the library's path"
-    )
+    installed = next(Path(__file__).parent.parent.glob(".tools/turbojpeg/lib/libturbojpeg.*"), "")
+    parser.add_argument("--turbojpeg", default=str(installed), help="the path of libturbojpeg 3")
     arguments = parser.parse_args()
-    candidates = CANDIDATES | (turbo_candidates(arguments.turbojpeg) if arguments.turbojpeg else {})
+    candidates = CANDIDATES | (turbojpeg_candidates(arguments.turbojpeg) if arguments.turbojpeg else {})
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     torch.manual_seed(0)
@@ -145,11 +130,13 @@ def main() -> None:
             seconds[name].append((time.process_time() - started) / len(cases))
     print("| Decoder, resize | CPU/image | Speed | Mean difference, of 255 |\n|---|--:|--:|--:|")
     for name, candidate in candidates.items():
-        gap = np.mean(
+        difference = np.mean(
             [(candidate(*case) - want).abs().mean() for case, want in zip(cases, expected, strict=True)]
         )
         cost = median(seconds[name])
-        print(f"| {name} | {cost * 1000:.2f} ms | {median(seconds[baseline]) / cost:.2f}× | {gap:.2f} |")
+        print(
+            f"| {name} | {cost * 1000:.2f} ms | {median(seconds[baseline]) / cost:.2f}× | {difference:.2f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str, box: Box |
         return pixels
     if box is None and interpolation in _TORCH_FILTERS:
         # torch is slower on a strided view, and refuses negative strides, so such views are copied first.
-        return _resize_with_torch(np.require(pixels, requirements=["C", "W"]), size, interpolation)
+        batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+        resized: Pixels = interpolate(batch, size, mode=interpolation, antialias=True).numpy()[0]
+        return resized.transpose(1, 2, 0)
     corners = box and (box.left, box.top, box.left + box.width, box.top + box.height)
     planes = [
         Image.fromarray(pixels[..., channel]).resize(size[::-1], _PILLOW_FILTERS[interpolation], corners)
@@ -87,13 +89,6 @@ def copy_to_planes(pixels: Pixels, out: Pixels) -> None:
     np.copyto(out, pixels.transpose(2, 0, 1))
 
 
-def _resize_with_torch(pixels: Pixels, size: tuple[int, int], interpolation: str) -> Pixels:
-    # The axes are moved in numpy, where that costs a tenth of what it does in torch.
-    batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
-    resized: Pixels = interpolate(batch, size, mode=interpolation, antialias=True).numpy()
-    return resized[0].transpose(1, 2, 0)
-
-
 def _to_rgbx(pixels: Pixels) -> _RgbxImage:
     """Return an RGB image as overlapping integers, each of which ends in a byte of the next pixel."""
     height, width, _ = pixels.shape
@@ -103,9 +98,11 @@ def _to_rgbx(pixels: Pixels) -> _RgbxImage:
 
 
 def _resize_height(image: _RgbxImage, new_height: int, interpolation: str) -> _RgbxImage:
-    size = new_height, image.shape[1]
-    pixels: Pixels = np.ndarray((*image.shape, 4), np.uint8, image.copy())
-    return np.ndarray(size, np.uint32, np.ascontiguousarray(_resize_with_torch(pixels, size, interpolation)))
+    height, width = image.shape
+    channels_last = (4 * height * width, 1, 4 * width, 4)
+    batch = torch.from_numpy(np.ndarray((1, 4, height, width), np.uint8, image.copy(), 0, channels_last))
+    resized = interpolate(batch, (new_height, width), mode=interpolation, antialias=True).numpy()
+    return np.ndarray((new_height, width), np.uint32, np.ascontiguousarray(resized.transpose(0, 2, 3, 1)))
 
 
 def _rgbx_to_planes(image: _RgbxImage, out: Pixels) -> None:
