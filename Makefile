@@ -38,6 +38,7 @@ bench: bench-loading
 
 bench-ladder: .tools/simd
 bench-packed: .tools/mosaic
+bench-decoders: .tools/turbojpeg
 $(addprefix bench-,loading sweeps ladder patches packed verdicts feeding entries listing decoders): bench-%: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
