@@ -1,6 +1,4 @@
-"""Staged cases for `s3stream doctor` and `diagnose`: is the verdict right, and the predicted speed?"""
-
-from __future__ import annotations
+"""Checks whether `s3stream doctor` and `diagnose` name a known bottleneck, and predict the right speed."""
 
 import json
 import shutil
@@ -24,17 +22,18 @@ BUCKETS = {
     "A far bucket": (list, 1, 300, "network"),
     "Huge photos": (photos.huge, 1 / 10, 30, "decode"),
 }
-"""How the photos are made, their share of the keys, the latency and the limit."""
+"""For each bucket: how its photos are made, its share of --keys, its latency in ms and the true limit."""
 LOOPS = {
     "A near bucket": {"A slow transform": "transform", "A slow model": "model"},
     "A far bucket": {"A far bucket": "network"},
     "Huge photos": {"Huge photos": "decode"},
 }
+"""For each bucket: the training loops that `diagnose` examines, each with its true limit."""
 TOLERANCE = 0.25
 
 
 def follow(code: str, later_seconds: float = 10) -> list[float]:
-    """Images per second in the first epoch, the workers' start included, and in the epochs after it."""
+    """Run the doctor's code. Return its images/s in the first epoch (with the workers' start) and later."""
     exec(code, names := {})
     rates = []
     with names["train"], names["loader"] as loader:
@@ -46,47 +45,51 @@ def follow(code: str, later_seconds: float = 10) -> list[float]:
     return rates
 
 
-def staged(case: str, job: Job) -> tuple[str, float, str]:
-    """Under torch's DataLoader. But for the slow model, a step sleeps, as for a GPU at 2,000 images/s."""
+def diagnose_case(case: str, job: Job) -> tuple[str, float]:
+    """Diagnose a loop over torch's DataLoader, and return the limit and the speed-up.
+
+    Except for the slow model, the step sleeps for as long as a GPU at 2,000 images/s would work.
+    """
     transform, batch_size = TRANSFORM, 16 if case in ("Huge photos", "A slow model") else 64
     if case == "A slow transform":
         transform = transforms.Compose([lambda image: image.filter(ImageFilter.GaussianBlur(3)), TRANSFORM])
     model, normalize = training.step_of("resnet18", "cpu", is_mixed=False), Normalize("imagenet")
 
     def step(batch: list[torch.Tensor]) -> None:
-        model(normalize(batch[0]), batch[1]) if case == "A slow model" else time.sleep(batch_size / 2000)
+        if case == "A slow model":
+            model(normalize(batch[0]), batch[1])
+        else:
+            time.sleep(batch_size / 2000)
 
     loader = torch.utils.data.DataLoader(
         S3ImageDataset(job.index, transform), batch_size, shuffle=True, num_workers=job.workers
     )
-    print(found := diagnose(loader, step), file=sys.stderr)
-    return found.limit, found.speedup, found.advice
+    print(diagnosis := diagnose(loader, step), file=sys.stderr)
+    return diagnosis.limit, diagnosis.speedup
 
 
-def consult(launcher: Launcher, job: Job) -> dict:
-    started, command = (
-        time.perf_counter(),
-        [sys.executable, "-m", "s3stream", "doctor", job.index, "--json", "--dir", job.cache],
-    )
-    said = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    seconds, (reached, _) = (
-        time.perf_counter() - started,
-        launcher.run("benchmarks.verdicts:follow", said["code"]),
-    )
+def check_doctor(launcher: Launcher, job: Job) -> dict:
+    """Run the doctor, and then the code that it recommends."""
+    command = [sys.executable, "-m", "s3stream", "doctor", job.index, "--json", "--dir", job.cache]
+    started = time.perf_counter()
+    verdict = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    seconds = time.perf_counter() - started
+    reached, _ = launcher.run("benchmarks.verdicts:follow", verdict["code"])
     shutil.rmtree(job.cache, ignore_errors=True)
-    predicted = [said[part]["expected"] for part in ("first_epoch", "later_epochs")]
-    print(said["limit"], predicted, reached, file=sys.stderr)
+    predicted = [verdict[part]["expected"] for part in ("first_epoch", "later_epochs")]
+    print(verdict["limit"], predicted, reached, file=sys.stderr)
     return {
-        "limit": said["limit"],
+        "limit": verdict["limit"],
         "seconds": seconds,
         "predicted": predicted,
         "reached": reached,
-        "said": said,
+        "verdict": verdict,
     }
 
 
 def main() -> None:
-    parser, cases = bucket.flags(__doc__, keys=4096), [case for each in LOOPS.values() for case in each]
+    parser = bucket.flags(__doc__, keys=4096)
+    cases = [case for loops in LOOPS.values() for case in loops]
     parser.add_argument("--buckets", nargs="+", choices=BUCKETS, default=list(BUCKETS))
     parser.add_argument("--cases", nargs="*", choices=cases, default=cases, help="for diagnose")
     arguments = parser.parse_args()
@@ -100,18 +103,16 @@ def main() -> None:
                 bucket.served(scratch, latency),
             ):
                 job = Job(bucket.SOURCE, scratch, 2, 64)
-                runs = raw[title] = [consult(launcher, job) for _ in repeats]
-                doctors.append(
-                    [f"{title}, {latency} ms", _tally([run["limit"] for run in runs], limit), *_speeds(runs)]
-                )
+                runs = raw[title] = [check_doctor(launcher, job) for _ in repeats]
+                limits = [run["limit"] for run in runs]
+                doctors.append([f"{title}, {latency} ms", _limit_cell(limits, limit), *_speed_cells(runs)])
                 for case, cause in LOOPS[title].items():
-                    if case not in arguments.cases:
-                        continue
-                    limits, speedups, _ = zip(
-                        *(launcher.run("benchmarks.verdicts:staged", case, job)[0] for _ in repeats),
-                        strict=True,
-                    )
-                    diagnoses.append([case, _tally(limits, cause), f"{median(speedups):.1f}×"])
+                    if case in arguments.cases:
+                        results = [
+                            launcher.run("benchmarks.verdicts:diagnose_case", case, job)[0] for _ in repeats
+                        ]
+                        limits, speedups = zip(*results, strict=True)
+                        diagnoses.append([case, _limit_cell(limits, cause), f"{median(speedups):.1f}×"])
     columns = [
         "First epoch: predicted, reached",
         "Error (worst)",
@@ -121,24 +122,22 @@ def main() -> None:
     ]
     tables = [
         report.table(["`s3stream doctor`", "Limit", *columns], doctors),
-        report.table(["`diagnose`", "Limit", "With free data"], diagnoses),
+        report.table(["`diagnose`", "Limit", "Speed-up with no data loading"], diagnoses),
     ]
     report.publish(arguments.out / "verdicts", [f"Median of {arguments.repeats}.", *tables], raw)
 
 
-def _tally(limits: list[str], right: str) -> str:
-    others = set(limits) - {right}
-    return f"{right}, {limits.count(right)} of {len(limits)}" + f"; MISSED with {', '.join(others)}" * bool(
-        others
-    )
+def _limit_cell(limits: list[str], true_limit: str) -> str:
+    cell, others = f"{true_limit}, {limits.count(true_limit)} of {len(limits)}", set(limits) - {true_limit}
+    return f"{cell}; MISSED with {', '.join(others)}" if others else cell
 
 
-def _speeds(runs: list[dict]) -> list[str]:
+def _speed_cells(runs: list[dict]) -> list[str]:
     cells = []
     for part in (0, 1):
         predicted, reached = ([run[name][part] for run in runs] for name in ("predicted", "reached"))
         errors = [guess / truth - 1 for guess, truth in zip(predicted, reached, strict=True)]
-        missed = " MISSED" * (abs(median(errors)) > TOLERANCE)
+        missed = " MISSED" if abs(median(errors)) > TOLERANCE else ""
         cells += [
             f"{median(predicted):,.0f}, {median(reached):,.0f}",
             f"{median(errors):+.0%} ({max(errors, key=abs):+.0%}){missed}",

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from s3stream.dataset import S3ImageDataset
     from s3stream.index import Index, build_index
     from s3stream.loading import DataLoader, GPUPrefetcher, Sampler
-    from s3stream.profiling.diagnosis import diagnose
+    from s3stream.profiling.diagnose import diagnose
     from s3stream.store import S3Options
 else:
     # Imported on first use, so that the command line starts without torch.
@@ -37,7 +37,7 @@ else:
         "S3ImageDataset": "dataset",
         "S3Options": "store",
         "build_index": "index",
-        "diagnose": "profiling.diagnosis",
+        "diagnose": "profiling.diagnose",
     }
 
     def __getattr__(name: str) -> object:

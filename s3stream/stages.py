@@ -1,6 +1,4 @@
-"""The stages of loading, by name: as ranges in a `torch.profiler` trace, and on `diagnose`'s stopwatch."""
-
-from __future__ import annotations
+"""Marks the stages of loading, as ranges in a `torch.profiler` trace and on a `Stopwatch`."""
 
 import contextlib
 import sys
@@ -8,54 +6,68 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, Literal
+from typing import Literal, cast
+
+from s3stream.internals import is_profiler_running
 
 Stage = Literal["network", "cache", "decode", "transform", "collate", "copy", "wait", "batch_transform"]
 
-_running: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
-_UNWATCHED = contextlib.nullcontext()
+_running: ContextVar["Stopwatch | None"] = ContextVar("stopwatch", default=None)
 
 
 class Stopwatch:
-    """One thread's time. A moment counts for the innermost stage, and outside of all for `rest`."""
+    """Adds up the seconds that one thread spends in each stage, during a `with` block.
+
+    Time counts for the innermost stage. Time outside of all stages counts for the stage `rest`.
+    """
 
     def __init__(self, rest: Stage, samples: int = 0) -> None:
         self.samples = samples
         self.seconds: defaultdict[Stage, float] = defaultdict(float)
-        self.stopped_at = 0.0
-        """By the clock that all processes share."""
-        self._current, self._since = rest, 0.0
+        self.stopped_at = 0.0  # By `time.time`, which is the same in all processes.
+        self.current_stage, self._since = rest, 0.0
 
-    def __enter__(self) -> Stopwatch:
+    def __enter__(self) -> "Stopwatch":
         self._token, self._since = _running.set(self), time.perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.switch_to(self._current)
+        self.switch_to(self.current_stage)
         self.stopped_at = time.time()
-        _running.reset(vars(self).pop("_token"))  # Without it, the stopwatch can be pickled.
+        _running.reset(self._token)
+        del self._token  # It cannot be pickled, and a stopwatch is sent along with its batch.
 
     def switch_to(self, name: Stage) -> Stage:
-        """Returns the stage that ran until now."""
-        before, now = self._current, time.perf_counter()
+        """Start counting for the stage `name`, and return the stage that ran until now."""
+        before, now = self.current_stage, time.perf_counter()
         self.seconds[before] += now - self._since
-        self._current, self._since = name, now
+        self.current_stage, self._since = name, now
         return before
 
 
+class _NoOpContext:
+    """A context manager that does nothing. It is faster than `nullcontext`, as it runs no Python code."""
+
+    # This built-in method accepts any arguments and returns "", so it suppresses no exception.
+    __enter__ = __exit__ = "".format
+
+
+_NO_OP = cast(contextlib.AbstractContextManager[None], _NoOpContext())
+
+
 def stage(name: Stage) -> contextlib.AbstractContextManager[None]:
-    """It is entered several times for each sample, so it does nothing unless someone is looking."""
-    stopwatch, profiler = _running.get(), sys.modules.get("torch.autograd.profiler")
-    if not getattr(profiler, "_is_profiler_enabled", False):
-        profiler = None
-    return _watched(name, stopwatch, profiler) if stopwatch or profiler else _UNWATCHED
+    """Return a context manager that marks a stage. It does nothing unless a stopwatch or a profiler runs."""
+    if _running.get() is None and not is_profiler_running():
+        return _NO_OP
+    return _marked_stage(name, _running.get())
 
 
 @contextlib.contextmanager
-def _watched(name: Stage, stopwatch: Stopwatch | None, profiler: Any) -> Iterator[None]:
+def _marked_stage(name: Stage, stopwatch: Stopwatch | None) -> Iterator[None]:
     outer = stopwatch.switch_to(name) if stopwatch else name
+    profiler = sys.modules["torch"].profiler if is_profiler_running() else None  # This never imports torch.
     try:
-        with profiler.record_function(f"s3stream::{name}") if profiler else _UNWATCHED:
+        with profiler.record_function(f"s3stream::{name}") if profiler else _NO_OP:
             yield
     finally:
         if stopwatch:

@@ -3,43 +3,53 @@
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
 
+import pytest
 import torch
 
-from benchmarks.slow_s3 import Latency, error
+from benchmarks.slow_s3 import error
 from s3stream import Cache, DataLoader, GPUPrefetcher
+from s3stream.stages import Stopwatch, stage
 from s3stream.transforms import Normalize, RandomResizedCrop
-from tests.conftest import wait_until
 from tests.data import ROOT, class_folders, dataset_of, python
 from tests.loading import numbers, run
 
 
 def ranges_in(loader):
+    """Return the stages that a profiler's trace of one epoch shows."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert len(list(loader)) == 2
-    return {
-        name.removeprefix("s3stream::")
-        for event in profile.events()
-        if (name := event.name).startswith("s3stream::")
-    }
+    names = {event.name for event in profile.events()}
+    return {name.removeprefix("s3stream::") for name in names if name.startswith("s3stream::")}
 
 
-def test_the_profiler_shows_the_stages(s3, tmp_path):
-    with dataset_of(
-        s3, class_folders(8), RandomResizedCrop(8), cache=Cache(disk="9MB", dir=tmp_path)
-    ) as dataset:
-        s3.latency, options = Latency(30), {"device": "cpu", "batch_transform": Normalize("imagenet")}
-        assert ranges_in(DataLoader(dataset, 4, num_workers=0, **options)) == {
-            *("network", "cache", "decode", "transform", "collate", "copy", "batch_transform")
-        }
+def test_the_profiler_and_a_stopwatch_see_the_stages(s3, tmp_path):
+    cache, options = (
+        Cache(disk="9MB", dir=tmp_path),
+        {"device": "cpu", "batch_transform": Normalize("imagenet")},
+    )
+    with dataset_of(s3, class_folders(8), RandomResizedCrop(8), cache=cache) as dataset:
+        with Stopwatch("wait") as stopwatch:
+            # The server holds its replies until the loader waits for them, however busy the machine is.
+            s3.is_holding = lambda: (
+                stopwatch.current_stage != "network" and "network" not in stopwatch.seconds
+            )
+            ranges = ranges_in(DataLoader(dataset, 4, num_workers=0, **options))
+        assert ranges == {"network", "cache", "decode", "transform", "collate", "copy", "batch_transform"}
+        assert set(stopwatch.seconds) == ranges | {"wait"}
         with DataLoader(dataset, 4, num_workers=1, **options) as loader:
             assert {"wait", "batch_transform"} <= ranges_in(loader)
-        assert {"wait", "copy", "decode"} <= ranges_in(
-            GPUPrefetcher(torch.utils.data.DataLoader(dataset, 4), "cpu")
-        )
+        prefetcher = GPUPrefetcher(torch.utils.data.DataLoader(dataset, 4), "cpu")
+        assert {"wait", "copy", "decode"} <= ranges_in(prefetcher)
+
+
+def test_a_stage_that_nobody_watches_lets_errors_through():
+    with pytest.raises(ZeroDivisionError), stage("decode"):
+        raise ZeroDivisionError
 
 
 def test_stats_are_a_dict_of_plain_numbers(s3):
@@ -47,40 +57,36 @@ def test_stats_are_a_dict_of_plain_numbers(s3):
     run(loader)
     stats = loader.stats()
     assert stats.as_dict() == dict(stats) == {**stats} == json.loads(json.dumps(stats.as_dict()))
-    assert stats.as_dict("data/")["data/bytes"] == 160 and set(dict(stats)) - set(
-        dict(loader.dataset.stats())
-    ) == {"wait_fraction"}
+    assert stats.as_dict("data/")["data/bytes"] == 160
+    assert set(dict(stats)) - set(dict(loader.dataset.stats())) == {"wait_fraction"}
 
 
-def test_an_outage_says_what_it_waits_for_and_when_it_is_over(s3, caplog):
-    dataset = numbers(s3, 2)
-    dataset[0]
-    s3.intercept = lambda _: None if caplog.records else error(503, "ServiceUnavailable")
-    with caplog.at_level(logging.WARNING, "s3stream"):
-        assert dataset[1][0][0] == 1
-    waiting, over = caplog.messages
-    assert waiting.startswith("Still trying to read s3://data/train/c/00001.bin after 1") and "503" in waiting
-    assert "retry_for=300" in waiting and over.startswith("Managed to read s3://data/train/c/00001.bin")
+def test_during_an_outage_the_worker_logs_its_request_and_the_loop_names_that_worker(s3, tmp_path, request):
+    dataset, log, url = numbers(s3, 2), tmp_path / "log", "s3://data/train/c/00001.bin"
+    handler = logging.FileHandler(log)  # Forked workers inherit it.
+    handler.setFormatter(logging.Formatter("%(process)d %(message)s"))
+    logging.getLogger("s3stream").addHandler(handler)
+    request.addfinalizer(handler.close)
+    request.addfinalizer(lambda: logging.getLogger("s3stream").removeHandler(handler))
 
+    def fail_until_both_have_logged(get):
+        have_logged = "Still trying" in log.read_text() and "has waited" in log.read_text()
+        return error(503, "ServiceUnavailable") if url.endswith(get.key) and not have_logged else None
 
-def test_a_stuck_worker_is_named(caplog, tmp_path, monkeypatch):
-    def stuck(rows):
-        wait_until(lambda: rows != [1] or (tmp_path / "log").stat().st_size, seconds=120)
-        return os.getpid()
-
-    with (
-        open(tmp_path / "log", "w") as log,
-        DataLoader(range(2), num_workers=2, collate_fn=stuck) as loader,
-    ):
-        monkeypatch.setattr(logging.getLogger("s3stream"), "handlers", [logging.StreamHandler(log)])
-        _, pid = loader
-    assert (
-        len(caplog.messages) == 1
-        and f"waited 30 s for a batch from the worker with the pid {pid}." in caplog.text
+    dataset[0]  # An outage is waited out only once the store has answered.
+    s3.intercept = fail_until_both_have_logged
+    options = {"multiprocessing_context": "fork", "persistent_workers": False}
+    with DataLoader(dataset, num_workers=2, collate_fn=lambda _: os.getpid(), **options) as loader:
+        _, worker = loader
+    text = log.read_text()
+    assert re.search(rf"^{worker} Still trying to read {url} after \d\d+ s.*retry_for=300.*503", text, re.M)
+    assert re.search(
+        rf"^{os.getpid()} .* waited 30 s for a batch from the worker with the pid {worker}\.", text, re.M
     )
+    assert f"{worker} Managed to read {url}" in text
 
 
-def test_a_killed_jobs_temporary_files_go_with_the_next(tmp_path):
+def test_a_killed_jobs_temporary_files_are_removed_by_the_next_job(tmp_path):
     program = (
         "from s3stream.stats import SharedCounters; counters = SharedCounters(); print(flush=True); input()"
     )

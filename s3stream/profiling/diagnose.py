@@ -1,0 +1,215 @@
+"""`diagnose`, which times the user's own loader and training step."""
+
+import contextlib
+import inspect
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from s3stream.cache.dataset_cache import safe_disk, safe_ram
+from s3stream.cache.options import folder
+from s3stream.errors import UsageError
+from s3stream.loading import DataLoader, GPUPrefetcher
+from s3stream.profiling import probe
+from s3stream.profiling.advice import LoaderSetup, LoopTimings, make_diagnosis
+from s3stream.profiling.bottleneck import short_side_for
+from s3stream.profiling.diagnosis import Diagnosis
+from s3stream.profiling.probe_loader import timed_epochs
+from s3stream.profiling.timing import BatchTiming, record_timings, waits_by_stage
+from s3stream.stages import Stopwatch
+
+Step = Callable[[Any], object]
+
+_LOOP_SECONDS, _STEP_ALONE_SECONDS = 10.0, 3.0
+_MIN_BATCHES, _MAX_BATCHES, _DISTRIBUTED_BATCHES = 4, 500, 96
+
+
+def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = None) -> Diagnosis:
+    """Find out whether training waits for its data, where that time goes, and what to change.
+
+    It times `loader` with `step`, and then `step` alone on one batch. **It really calls `step`,** so a model
+    learns from that. The loader's position and the global random generators stay as they are.
+
+    Args:
+        loader: s3stream's or torch's DataLoader, or a `GPUPrefetcher` around one.
+        step: A function that takes a batch from the loader, and does what your loop does with it.
+        batches: How many batches to time. By default it times ten seconds, or 96 batches under
+            `torch.distributed`, where every rank must call it.
+
+    Returns:
+        The diagnosis. Print it, or end a notebook's cell with it.
+    """
+    _check_arguments(step, batches)
+    if batches is None and step is not None and probe.world_size() > 1:
+        batches = _DISTRIBUTED_BATCHES  # The ranks' steps wait for each other, so all must take as many.
+    prefetch_device = prefetch_transform = None
+    if isinstance(loader, GPUPrefetcher):
+        loader, prefetch_device, prefetch_transform = probe.prefetcher_arguments(loader)
+    epochs, timings = timed_epochs(loader), list[BatchTiming]()
+    hits_before, reads_before = _hits_and_reads(loader.dataset)
+    with contextlib.ExitStack() as restore_generators:
+        for device in (*_gpus_in_use(), getattr(loader, "device", None) or prefetch_device):
+            seed = restore_generators.enter_context(probe.borrowed_generators(device))
+            seed(secrets.randbits(63))  # A second call then reads other rows, which are not cached yet.
+        with contextlib.closing(epochs), contextlib.ExitStack() as stack:
+            stream: Any = record_timings(epochs, timings)
+            if prefetch_device is not None:
+                stream = iter(GPUPrefetcher(stream, prefetch_device, prefetch_transform))
+                stack.callback(stream.close)
+            first_batch, batch_size = next(stream), timings[0].samples
+            repeat_step = None if step is None else _warm_up(step, first_batch)
+            seconds, in_loader = _time_loop(loader, stream, step, timings, batches)
+        step_alone = None if repeat_step is None else _time_step_alone(repeat_step, batches)
+    hits, reads = _hits_and_reads(loader.dataset)
+    setup = _describe_setup(loader, first_batch, is_wrapped=prefetch_device is not None)
+    samples, waits = sum(timing.samples for timing in timings), waits_by_stage(timings)
+    waits["transform"] += in_loader.seconds["batch_transform"]
+    # The rest of the loop's time in the loader passed after the batches were made.
+    rest = max(sum(in_loader.seconds.values()) - sum(waits.values()), 0)
+    waits["decode" if setup.decodes_on_device else "copy"] += rest
+    loop = LoopTimings(
+        total=seconds / samples,
+        waits={name: waited / samples for name, waited in waits.items()},
+        step_alone=step_alone and step_alone / batch_size,
+        copy_in_step=0 if step is None else _time_copy_to_gpu(first_batch) / batch_size,
+        share_cached=(hits - hits_before) / max(reads - reads_before, 1),
+        batches=len(timings),
+    )
+    return make_diagnosis(loop, setup)
+
+
+def _check_arguments(step: Step | None, batches: int | None) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # Not every callable has a signature.
+            if step is not None:
+                inspect.signature(step).bind("batch")
+    except TypeError:
+        raise UsageError(
+            "step must be a function of one batch. If yours takes images and labels, pass "
+            "lambda batch: step(*batch)."
+        ) from None
+    if batches is not None and (not isinstance(batches, int) or batches < 1):
+        raise UsageError(f"batches must be an integer of 1 or more, not {batches!r}.")
+
+
+def _warm_up(step: Step, batch: Any) -> Callable[[], object]:
+    """Run `step` twice, since the first steps compile and tune. Return a function that runs it again."""
+    step(probe.map_tensors(torch.clone, batch))
+    copied = probe.map_tensors(torch.clone, batch)
+    pairs = list(zip(probe.tensors_in(copied), probe.tensors_in(batch), strict=True))
+    step(copied)
+    _synchronize()
+    writes = any(after.layout == torch.strided and not after.equal(before) for after, before in pairs)
+    # The step gets new containers, as it may remove items. It gets new tensors too if it writes to them.
+    return lambda: step(probe.map_tensors(torch.clone if writes else lambda tensor: tensor, batch))
+
+
+def _time_loop(
+    loader: Any, stream: Iterator[Any], step: Step | None, timings: list[BatchTiming], batches: int | None
+) -> tuple[float, Stopwatch]:
+    """Run the training loop. Return its seconds, and a stopwatch of the part that it spent in the loader."""
+    # Batches that piled up during the warm-up would hide a slow loader, so they are dropped.
+    for dropped in range(((loader.prefetch_factor or 0) + 1) * loader.num_workers + 4):
+        next(stream)
+        if timings[-1].waited and dropped >= loader.num_workers:
+            break
+    batch, in_loader = next(stream), Stopwatch("wait")
+    timings.clear()
+    started = time.perf_counter()
+    for _ in range(batches) if batches else _repeat_for(_LOOP_SECONDS, max(loader.num_workers, 1)):
+        if step is not None:
+            step(batch)
+        with in_loader:
+            batch = next(stream)
+    _synchronize()
+    return time.perf_counter() - started, in_loader
+
+
+def _time_step_alone(repeat_step: Callable[[], object], batches: int | None) -> float:
+    repeat_step()
+    _synchronize()
+    started, count = time.perf_counter(), 0
+    for _ in range(max(batches // 3, 1)) if batches else _repeat_for(_STEP_ALONE_SECONDS):
+        repeat_step()
+        count += 1
+    _synchronize()
+    return (time.perf_counter() - started) / count
+
+
+def _repeat_for(seconds: float, workers: int = 1) -> Iterator[int]:
+    """Count batches for about `seconds`. Workers deliver in bursts, so each gets as many, at least two."""
+    count, deadline = 0, time.perf_counter() + seconds
+    while count < max(2 * workers, _MIN_BATCHES) or (count < _MAX_BATCHES and time.perf_counter() < deadline):
+        yield from range(count, count + workers)
+        count += workers
+
+
+def _time_copy_to_gpu(batch: Any) -> float:
+    """Time the copy that the step has to make if a GPU is in use and the batch arrives on the CPU."""
+    tensors = [tensor for tensor in probe.tensors_in(batch) if tensor.is_cpu]
+    if not (gpus := _gpus_in_use()) or not tensors:
+        return 0
+    for _ in range(3):  # The first two copies are warm-up.
+        started = time.perf_counter()
+        for tensor in tensors:
+            tensor.to(gpus[0])
+        _synchronize()
+    return time.perf_counter() - started
+
+
+def _synchronize() -> None:
+    for gpu in _gpus_in_use():
+        torch.cuda.synchronize(gpu)
+    if torch.backends.mps.is_available():
+        torch.mps.synchronize()
+
+
+def _gpus_in_use() -> list[torch.device]:
+    """Return the CUDA devices on which this process has memory, without initializing any other."""
+    indexes = range(torch.cuda.device_count())
+    return [torch.device("cuda", index) for index in indexes if torch.cuda.memory_reserved(index)]
+
+
+def _hits_and_reads(dataset: object) -> tuple[int, int]:
+    """Return how many objects have come from a cache so far, and how many have been read in all."""
+    totals = [part.stats() for part in probe.s3_datasets(dataset)]
+    hits = sum(stats.ram_hits + stats.disk_hits + stats.gpu_hits for stats in totals)
+    return hits, hits + sum(stats.requests - stats.retries - stats.hedges for stats in totals)
+
+
+def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetup:
+    """Collect what the advice depends on. `is_wrapped` says whether a `GPUPrefetcher` wraps the loader."""
+    datasets = [probe.dataset_facts(part) for part in probe.s3_datasets(loader.dataset)]
+    is_ours = isinstance(loader, DataLoader)
+    has_batch_transform = is_ours and loader.batch_transform is not None
+    images = max(probe.tensors_in(batch), key=torch.numel, default=None)
+    crop = min(images.shape[-2:]) if images is not None and images.ndim == 4 else 0
+    short_side = short_side_for(crop) if crop > 4 else 0  # A last dimension up to 4 holds the channels.
+    is_float = images is not None and images.is_floating_point()
+    room = safe_ram(folder(None)) + safe_disk(folder(None))
+    return LoaderSetup(
+        workers=loader.num_workers,
+        cores=probe.workers_per_rank(),
+        is_our_loader=is_ours,
+        is_our_dataset=bool(datasets),
+        has_persistent_workers=loader.persistent_workers,
+        reads_serially=any(facts.was_read_serially for facts in datasets),
+        has_cache=any(facts.has_cache for facts in datasets),
+        caches_pixels=any(facts.caches_pixels for facts in datasets),
+        has_custom_decoder=any(facts.has_custom_decoder for facts in datasets),
+        has_plain_crop=bool(datasets) and all(facts.has_plain_crop for facts in datasets),
+        has_custom_collate=loader.batch_sampler is not None and loader.collate_fn is not default_collate,
+        sends_floats=is_float and not (has_batch_transform or is_wrapped),
+        has_gpu=torch.cuda.is_available(),
+        copies_ahead=is_wrapped or (is_ours and loader.device is not None),
+        batch_transform_on_cpu=has_batch_transform and images is not None and images.is_cpu,
+        decodes_on_device=is_ours and loader.decode != "cpu",
+        crops_on_device=probe.crops_on_device(loader),
+        room_for_bytes=min(room / max(sum(facts.stored_bytes for facts in datasets), 1), 1),
+        room_for_pixels=min(room / max(len(loader.dataset) * 4 * (short_side or 256) ** 2, 1), 1),
+        short_side=short_side,
+    )

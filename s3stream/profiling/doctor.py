@@ -1,0 +1,103 @@
+"""The doctor: it picks some rows, measures with them, and tries the settings that it recommends."""
+
+import dataclasses
+import math
+import time
+from pathlib import Path
+
+import numpy as np
+
+from s3stream import errors
+from s3stream.index import Index
+from s3stream.index.addresses import Addresses
+from s3stream.index.rows import Rows
+from s3stream.index.statistics import figures_of
+from s3stream.machine import usable_cores
+from s3stream.profiling.measurements import DatasetSize, Measurements, TrialResult
+from s3stream.profiling.network import FIRST_GET_TRIES, NetworkMeter, gets_by_concurrency
+from s3stream.profiling.settings import RecommendedSettings, choose_settings
+from s3stream.profiling.verdict import Verdict, make_verdict
+from s3stream.store import S3Options
+
+_TOTAL_SECONDS = 54.0  # The rest of the promised minute is for starting and for ending the workers.
+_RETRY_SECONDS = 5.0
+_TRIAL_ROWS_PER_CORE, _TRIAL_BYTES_PER_CORE, _MAX_TRIAL_CORES = 2500, 10**9, 16
+
+_STEPS_BY_ERROR: dict[type | tuple[type, ...], str] = {
+    (errors.UnknownHostError, errors.BucketError): "name",
+    errors.TlsError: "TLS",
+    errors.CredentialsError: "credentials",
+    errors.AccessError: "permission",
+    errors.UnreachableError: "connection",
+    (errors.BadSampleError, errors.ChangedObjectError): "objects",
+    errors.BadIndexError: "index",
+}
+
+
+def failed_step(error: errors.S3StreamError) -> str:
+    """Return the name of the step, on the way to the data, at which `error` arose."""
+    return next((step for kinds, step in _STEPS_BY_ERROR.items() if isinstance(error, kinds)), "settings")
+
+
+@dataclasses.dataclass(frozen=True)
+class DoctorReport:
+    """All that one run of the doctor found. The fields' names are keys of `s3stream doctor --json`."""
+
+    figures: Measurements
+    settings: RecommendedSettings
+    trial: TrialResult | None
+    verdict: Verdict
+
+
+class Doctor:
+    """One run of `s3stream doctor`. It makes no request before `run`, so its cost can be announced first."""
+
+    def __init__(self, index: Index, s3: S3Options) -> None:
+        if not len(index):
+            raise errors.BadIndexError("The index has no rows, so there is nothing to measure. Index again.")
+        self._deadline = time.perf_counter() + _TOTAL_SECONDS
+        self._index, self._rows, self._s3 = (
+            index,
+            Rows(index),
+            dataclasses.replace(s3, retry_for=_RETRY_SECONDS),
+        )
+        summary = figures_of(index)
+        self.data = DatasetSize(
+            rows=len(index),
+            bytes=summary["bytes"],
+            objects=summary["epoch"]["objects"],
+            partner_bytes=summary["epoch"]["bytes"] - summary["bytes"],
+            s3_requests=summary["epoch"]["s3_requests"],
+            without_etag=Addresses(self._rows, self._rows.sources).without_etag(),
+            pairs=tuple(summary["pairs"]),
+        )
+        self._gets = gets_by_concurrency(self.data.mean_bytes)
+        network_gets = FIRST_GET_TRIES + sum(self._gets.values())
+        rows_per_core = min(_TRIAL_ROWS_PER_CORE, _TRIAL_BYTES_PER_CORE / self.data.mean_bytes)
+        trial_gets = min(math.ceil(min(usable_cores(), _MAX_TRIAL_CORES) * rows_per_core), len(index))
+        # A server has caches too, so the trial reads rows of its own if there are enough.
+        count = min(network_gets + trial_gets, len(index))
+        rows = np.random.default_rng().choice(len(index), count, replace=False)
+        self._network_rows, self._trial_rows = rows[:network_gets].tolist(), rows[-trial_gets:]
+        # This bound includes hedged requests. Only a failing request or a bad object can add to it.
+        self.most_gets = network_gets + math.ceil(1.05 * trial_gets) + usable_cores()
+        self.most_bytes = round(self.most_gets * self.data.mean_bytes)
+
+    def run(self, batch_size: int, crop: int | None, cache_dir: Path) -> DoctorReport:
+        with NetworkMeter(self._rows, self._network_rows, self._s3) as meter:
+            network = meter.measure(self._gets, batch_size)
+        # These import torch, which takes seconds. An error in reaching the data should not wait for that.
+        from s3stream.profiling.decoding import measure_decoding
+        from s3stream.profiling.host import measure_host
+        from s3stream.profiling.trial import run_trial
+
+        measured = Measurements(
+            self.data, network, measure_decoding(meter.bodies, crop), measure_host(cache_dir)
+        )
+        settings = choose_settings(measured, batch_size)
+        guess, seconds = make_verdict(measured, settings, ""), self._deadline - time.perf_counter()
+        outcome = run_trial(
+            self._index.select(self._trial_rows), settings, self._s3, cache_dir, guess, seconds
+        )
+        trial = outcome if isinstance(outcome, TrialResult) else None
+        return DoctorReport(measured, settings, trial, make_verdict(measured, settings, outcome))

@@ -1,1 +1,0 @@
-"""`s3stream doctor`: probes measure, and the verdict is a pure function of their figures."""

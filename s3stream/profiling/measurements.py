@@ -1,0 +1,154 @@
+"""What the doctor measures, and the speed that each stage allows by those measurements. It does no I/O.
+
+Times are in seconds, sizes in bytes, speeds in bytes a second, and rates in samples a second.
+The fields' names are the keys of `s3stream doctor --json`, so they cannot change.
+"""
+
+import math
+from dataclasses import dataclass
+
+from s3stream.store import S3Options
+
+
+@dataclass(frozen=True)
+class DatasetSize:
+    """How much an epoch reads. A partner is an object that is paired with an image, such as its mask."""
+
+    rows: int
+    bytes: int  # Without partners.
+    objects: int  # With partners.
+    partner_bytes: int
+    s3_requests: int
+    without_etag: int = 0  # Rows with no ETag are never cached.
+    pairs: tuple[str, ...] = ()
+
+    @property
+    def mean_bytes(self) -> float:
+        return max(self.bytes / self.rows, 1)
+
+
+@dataclass(frozen=True)
+class ConcurrencyLevel:
+    """The throughput of one process that keeps a fixed number of GETs in flight."""
+
+    concurrency: int
+    objects_per_second: float
+    cpu_share: float
+
+
+@dataclass(frozen=True)
+class NetworkTimings:
+    """The latency and throughput of GETs. The latencies are those of GETs that did not queue."""
+
+    first_byte: dict[str, float]  # By percentile.
+    mean_get: float
+    slowest_get: float  # The usual time of a batch's slowest GET.
+    cpu_per_get: float
+    levels: list[ConcurrencyLevel]
+    stale: int  # The number of objects that were missing or changed.
+    bucket_region: str | None
+    own_region: str | None
+
+    @property
+    def is_link_full(self) -> bool:
+        """Whether more GETs in flight added little throughput, although the CPU was not the limit."""
+        top = self.levels[-1]
+        return top.objects_per_second < 0.4 * top.concurrency / self.mean_get and top.cpu_share < 0.6
+
+
+@dataclass(frozen=True)
+class DecodeTimings:
+    """The time that one core takes to turn a typical image into a random crop, in each of four ways."""
+
+    width: int
+    height: int
+    crop: int
+    short_side: int
+    pillow: float  # As torchvision does it.
+    fused: float  # With our crop, which decodes and crops in one step.
+    shrunk: float  # With `short_side`.
+    from_pixels: float  # From cached pixels.
+    pixel_bytes: float  # The size of those pixels.
+    undecodable: int
+
+
+@dataclass(frozen=True)
+class CacheDisk:
+    """The space and the speed of the disk on which the cache would be."""
+
+    held: int  # What the cache holds already.
+    room: int  # What it may hold, including `held`.
+    write_speed: float
+    read_speed: float
+
+
+@dataclass(frozen=True)
+class GpuCopySpeeds:
+    """The speed of a copy to the GPU, from ordinary and from pinned memory."""
+
+    name: str
+    pageable_speed: float
+    pinned_speed: float
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class HostInfo:
+    """The cores, JPEG libraries, memory, disk and GPU of this machine."""
+
+    cores: int
+    workers: int  # What `num_workers="auto"` gives.
+    pillow: str
+    is_simd: bool
+    has_turbo: bool  # Whether Pillow was built with libjpeg-turbo.
+    free_memory: int
+    ram_room: int  # The most RAM that a cache may safely take.
+    free_shm: int | None
+    cache_dir: str
+    disk: CacheDisk | None
+    why_no_disk: str
+    gpu: GpuCopySpeeds | None
+    has_libturbojpeg: bool = False  # Whether our crops can decode just a part of a JPEG.
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """All that the doctor measures before it chooses settings. Each rate is that of one stage alone."""
+
+    data: DatasetSize
+    network: NetworkTimings
+    decoding: DecodeTimings | None  # None if the objects are not images.
+    host: HostInfo
+
+    @property
+    def sample_bytes(self) -> float:
+        """The size of one sample in a uint8 batch."""
+        return 3 * self.decoding.crop**2 if self.decoding else self.data.mean_bytes
+
+    def network_rate(self, workers: int, concurrency: int) -> float:
+        """Return the network's rate under our DataLoader, which always keeps GETs in flight."""
+        workers, best = max(workers, 1), max(level.objects_per_second for level in self.network.levels)
+        # If one process did not fill the link, each worker is assumed to get as much as that process did.
+        link = best if self.network.is_link_full else best * workers
+        return min(workers * concurrency / self.network.mean_get, link)
+
+    def drop_in_network_rate(self, workers: int, batch_size: int) -> float:
+        """Return the network's rate under torch's DataLoader, where a worker has two batches in flight."""
+        rounds = math.ceil(batch_size / S3Options.concurrency)
+        seconds = (rounds - 1) * self.network.mean_get + self.network.slowest_get
+        in_flight = 2 * workers * batch_size if workers else batch_size
+        return min(in_flight / seconds, self.network_rate(workers, S3Options.concurrency))
+
+    def decode_rate(self, workers: int, seconds_per_image: float) -> float:
+        """Return the rate of decoding, given that each image's GET needs time on the same core."""
+        return max(workers, 1) / max(seconds_per_image + self.network.cpu_per_get, 1e-5)
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """The rates that a short run of the recommended settings reached, with an empty and a filled cache."""
+
+    cold: float
+    warm: float | None
+    network_share: float  # The share of the workers' time that they waited for the network, while cold.
+    start_seconds: float = 0  # The time lost until the workers ran and fetched far enough ahead.

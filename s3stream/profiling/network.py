@@ -1,0 +1,159 @@
+"""Measures GETs: their latency, their throughput at each concurrency, and the regions at both ends."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import itertools
+import queue
+import re
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from statistics import fmean, median
+
+import botocore.session
+import numpy as np
+from botocore.utils import BadIMDSRequestError, IMDSRegionProvider
+
+from s3stream.errors import BadSampleError, ChangedObjectError, UnreachableError, printable
+from s3stream.index.rows import Rows
+from s3stream.machine import most_connections
+from s3stream.profiling.measurements import ConcurrencyLevel, NetworkTimings
+from s3stream.stats import SharedCounters
+from s3stream.store import S3Options, S3Store, Store, StoreFactory, Timed
+
+FIRST_GET_TRIES = 5
+_FIRST_GET_SECONDS = 20
+_GETS_BY_CONCURRENCY = {1: 16, 4: 32, 16: 208, 64: 384, 256: 1280}
+_LEVEL_BYTES, _LEVEL_SECONDS = 500_000_000, 3.0  # The most that one concurrency level may take.
+_KEPT_BODIES, _KEPT_BYTES = 48, 100_000_000
+_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def gets_by_concurrency(mean_bytes: float) -> dict[int, int]:
+    """Return how many GETs to make at each concurrency. Large objects get fewer GETs and fewer levels."""
+    most = int(_LEVEL_BYTES // mean_bytes)
+    highest = max(min(most / 4, most_connections()), 1)  # A level needs a few rounds to become steady.
+    return {
+        level: max(min(gets, most), 1) for level, gets in _GETS_BY_CONCURRENCY.items() if level <= highest
+    }
+
+
+class NetworkMeter(contextlib.ExitStack):
+    """Times GETs of the rows in `order`, repeating them if they are few. Closing it closes its stores."""
+
+    def __init__(self, rows: Rows, order: Sequence[int], s3: S3Options) -> None:
+        super().__init__()
+        self._rows, self._order, self._profile = rows, itertools.cycle(order), s3.profile
+        self._factory = StoreFactory(dataclasses.replace(s3, concurrency=max(_GETS_BY_CONCURRENCY)))
+        self._counters = SharedCounters()
+        self._stores: dict[str, Store] = {}
+        self._stale_rows: set[int] = set()
+        self.bodies: list[bytes] = []  # Some of the objects that arrived, for timing the decoding.
+
+    def measure(self, gets: dict[int, int], batch_size: int) -> NetworkTimings:
+        """Make `gets[concurrency]` GETs at each concurrency, until a higher one gains little."""
+        first = self._first_get()
+        levels: list[ConcurrencyLevel] = []
+        unqueued: list[Timed] = []
+        for concurrency, count in gets.items():
+            level, timings = self._measure_level(concurrency, count)
+            if timings or levels:
+                levels.append(level)
+            if not timings:  # The GETs share a link that is too slow for any of them to finish.
+                break
+            if not unqueued or _median_seconds(timings) < 1.5 * _median_seconds(unqueued):
+                unqueued += timings
+            if concurrency >= 16 and level.objects_per_second < 1.2 * levels[-2].objects_per_second:
+                break
+        unqueued, levels = unqueued or [first], levels or [ConcurrencyLevel(1, 1 / first.whole, 0)]
+        seconds, together = [get.whole for get in unqueued], min(batch_size, S3Options.concurrency)
+        best = max(levels, key=lambda level: level.objects_per_second)
+        first_bytes = np.percentile([get.first_byte for get in unqueued], list(_PERCENTILES.values()))
+        regions = (store.bucket_region for store in self._stores.values() if isinstance(store, S3Store))
+        region = next(filter(None, regions), None)
+        return NetworkTimings(
+            first_byte=dict(zip(_PERCENTILES, first_bytes.tolist(), strict=True)),
+            mean_get=fmean(seconds),
+            slowest_get=float(np.quantile(seconds, together / (together + 1))),
+            cpu_per_get=best.cpu_share / best.objects_per_second,
+            levels=levels,
+            stale=len(self._stale_rows),
+            bucket_region=region,
+            own_region=region and _region_of_this_machine(self._profile),
+        )
+
+    def _first_get(self, tries: int = FIRST_GET_TRIES) -> Timed:
+        """Read one object, or raise the error that keeps us from the data."""
+        try:
+            first = self._start_get(row := next(self._order)).result(_FIRST_GET_SECONDS)
+        except concurrent.futures.TimeoutError:
+            raise UnreachableError(
+                f"{printable(self._rows.url(row))} ({self._rows.size(row):,} bytes) did not arrive in "
+                f"{_FIRST_GET_SECONDS} s. Check the network, or train nearer to the bucket."
+            ) from None
+        except (BadSampleError, ChangedObjectError):
+            if tries == 1:
+                raise
+            self._stale_rows.add(row)
+            return self._first_get(tries - 1)
+        self.bodies.append(first.body)
+        return first
+
+    def _measure_level(self, concurrency: int, gets: int) -> tuple[ConcurrencyLevel, list[Timed]]:
+        started, cpu_before = time.perf_counter(), time.process_time()
+        arrivals = list(self._run_gets(concurrency, gets, started + _LEVEL_SECONDS))
+        rate, counted = len(arrivals) / (time.perf_counter() - started), arrivals
+        # The first round opens the connections, and in the last round ever fewer GETs are in flight.
+        steady = arrivals[concurrency - 1 : gets - concurrency + 1]
+        if len(steady) > concurrency:
+            rate, counted = (len(steady) - 1) / (steady[-1][0] - steady[0][0]), arrivals[concurrency:]
+        cpu_share = (time.process_time() - cpu_before) / max(len(arrivals), 1) * rate
+        return ConcurrencyLevel(concurrency, rate, cpu_share), [get for _, get in counted]
+
+    def _run_gets(self, concurrency: int, gets: int, deadline: float) -> Iterator[tuple[float, Timed]]:
+        """Keep `concurrency` GETs in flight, and yield the arrival time and the timings of each."""
+        finished: queue.SimpleQueue[Future[Timed]] = queue.SimpleQueue()
+        in_flight: dict[Future[Timed], int] = {}
+        rows = itertools.islice(self._order, gets)
+        try:
+            while time.perf_counter() < deadline:
+                for row in itertools.islice(rows, concurrency - len(in_flight)):
+                    in_flight[future := self._start_get(row)] = row
+                    future.add_done_callback(finished.put)
+                if not in_flight:
+                    return
+                try:
+                    future = finished.get(timeout=max(deadline - time.perf_counter(), 0))
+                    row = in_flight.pop(future)
+                    get = future.result()
+                except queue.Empty:
+                    return
+                except (BadSampleError, ChangedObjectError):
+                    self._stale_rows.add(row)
+                    continue
+                if len(self.bodies) < _KEPT_BODIES and sum(map(len, self.bodies)) < _KEPT_BYTES:
+                    self.bodies.append(get.body)
+                yield time.perf_counter(), get._replace(body=b"")
+        finally:
+            for future in in_flight:
+                future.cancel()
+
+    def _start_get(self, row: int) -> Future[Timed]:
+        if (source := self._rows.source(row)) not in self._stores:
+            self._stores[source] = self._factory.store(source, self._counters)
+            self.callback(self._stores[source].close)
+        return self._stores[source].timed_get(self._rows.ref(row))
+
+
+def _region_of_this_machine(profile: str | None) -> str | None:
+    try:
+        zone = IMDSRegionProvider(botocore.session.Session(profile=profile)).provide()
+    except BadIMDSRequestError:  # Other clouds answer at the address of EC2's metadata service.
+        return None
+    # A Local Zone's name continues after the name of its region.
+    return match[0] if (match := re.match(r"[a-z]{2,4}(-[a-z]+)+-\d+", zone or "")) else None
+
+
+def _median_seconds(gets: list[Timed]) -> float:
+    return median(get.whole for get in gets)

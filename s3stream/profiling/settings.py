@@ -1,0 +1,164 @@
+"""Chooses the settings that suit the doctor's measurements, and writes them as code. It does no I/O."""
+
+import dataclasses
+import math
+from typing import Literal
+
+from s3stream.cache.policy import footprint
+from s3stream.profiling.measurements import Measurements
+from s3stream.store import S3Options
+
+_MAX_QUEUE_SECONDS = 5
+_HEADROOM = 1.2  # Room in a budget for a validation set, and for images larger than the sampled ones.
+_MIN_BUDGET = 10**7
+
+
+@dataclasses.dataclass(frozen=True)
+class RecommendedSettings:
+    """The arguments that the doctor recommends for the dataset, its cache and the loader."""
+
+    batch_size: int
+    workers: int
+    prefetch_factor: int
+    concurrency: int
+    crop: int | None  # None if the objects are not images.
+    short_side: int | None
+    store: Literal["bytes", "pixels"]
+    ram: int
+    disk: int
+    device: str | None
+    stored_bytes: float  # The size of one row in the cache.
+    share_in_ram: float
+    share_on_disk: float  # The share of all rows that is on disk and not in RAM.
+
+    @property
+    def share_cached(self) -> float:
+        return round(self.share_in_ram + self.share_on_disk, 9)
+
+
+def choose_settings(measured: Measurements, batch_size: int) -> RecommendedSettings:
+    data, images, host = measured.data, measured.decoding, measured.host
+    workers, prefetch_factor = _fit_in_shared_memory(measured, batch_size)
+    disk_room, disk_speed = (host.disk.room, host.disk.read_speed) if host.disk else (0, 0)
+    decode_rate, row_bytes, short_side = measured.decode_rate(workers, 0), data.mean_bytes, None
+    store: Literal["bytes", "pixels"] = "bytes"
+    if images:
+        # Shrinking changes what the model sees, so it has to gain much: in decoding, or by caching pixels.
+        short_side = images.short_side if images.shrunk * 1.5 < images.fused else None
+        decode_rate = measured.decode_rate(workers, images.shrunk if short_side else images.fused)
+        room = host.ram_room + (disk_room if disk_speed / images.pixel_bytes > 1.5 * decode_rate else 0)
+        if images.pixel_bytes < data.mean_bytes or _cache_size(measured, images.pixel_bytes) <= room:
+            store, row_bytes, short_side = "pixels", images.pixel_bytes, images.short_side
+    concurrency = _choose_concurrency(measured, workers, decode_rate)
+    if disk_speed / row_bytes < min(decode_rate, measured.network_rate(workers, concurrency)) / 2:
+        disk_room = 0  # S3 is much faster than this disk.
+    size, cacheable = _cache_size(measured, row_bytes), 1 - data.without_etag / data.rows
+    ram, disk = (_budget(size, room) if cacheable else 0 for room in (host.ram_room, disk_room))
+    in_ram = min(ram / size, cacheable)
+    on_disk = min(disk / size, cacheable - in_ram)
+    if disk and host.disk:  # A budget is for the whole machine, so a smaller one would evict what is there.
+        disk = max(_budget(size + host.disk.held, disk_room), _round_size(host.disk.held, up=True))
+    return RecommendedSettings(
+        batch_size=batch_size,
+        workers=workers,
+        prefetch_factor=prefetch_factor,
+        concurrency=concurrency,
+        crop=images.crop if images else None,
+        short_side=short_side,
+        store=store,
+        ram=ram,
+        disk=disk,
+        device="cuda" if host.gpu else None,
+        stored_bytes=row_bytes,
+        share_in_ram=in_ram,
+        share_on_disk=on_disk,
+    )
+
+
+def _choose_concurrency(measured: Measurements, workers: int, decode_rate: float) -> int:
+    """Return twice the GETs in flight that keep a worker busy, but no more than was measured."""
+    network, concurrency, workers = measured.network, S3Options.concurrency, max(workers, 1)
+    if network.is_link_full:  # More GETs would only queue, and too many would time out.
+        most = _MAX_QUEUE_SECONDS * measured.network_rate(workers, concurrency) / workers
+        return min(concurrency, max(math.ceil(most), 2))
+    while concurrency < min(2 * decode_rate / workers * network.mean_get, network.levels[-1].concurrency):
+        concurrency *= 2
+    return concurrency
+
+
+def _fit_in_shared_memory(measured: Measurements, batch_size: int) -> tuple[int, int]:
+    """Return the workers and `prefetch_factor` whose batches fit in /dev/shm. More cause a bus error."""
+    host = measured.host
+    if host.free_shm is None:
+        return host.workers, 2
+    ranks = host.gpu.count if host.gpu else 1
+    # The loader holds two batches itself, and the training loop holds one.
+    batches = int(0.8 * host.free_shm / ranks / (batch_size * measured.sample_bytes)) - 3
+    wanted = min(max(host.cores // ranks, 1), host.workers)
+    return (host.workers, 2) if batches >= 2 * wanted else (min(max(batches, 0), wanted), 1)
+
+
+def _cache_size(measured: Measurements, row_bytes: float) -> float:
+    return measured.data.rows * footprint(int(row_bytes)) + measured.data.partner_bytes
+
+
+def _budget(size: float, room: int) -> int:
+    wanted = _round_size(max(_HEADROOM * size, _MIN_BUDGET), up=True)
+    budget = min(wanted, _round_size(max(room, 0), up=False))
+    return budget if budget >= _MIN_BUDGET else 0
+
+
+def _round_size(size: float, up: bool) -> int:
+    """Round to two significant digits, and to whole megabytes."""
+    unit: int = 10 ** max(len(str(int(size))) - 2, 6)
+    return (math.ceil if up else math.floor)(size / unit) * unit
+
+
+def settings_as_code(
+    settings: RecommendedSettings, measured: Measurements, index: str, s3: S3Options, cache_dir: str | None
+) -> str:
+    """Return a program that makes the dataset and the loader. `cache_dir` is the user's `--dir`, if any."""
+    names, lines, dataset = ["DataLoader", "S3ImageDataset"], [""], [repr(index)]
+    if not settings.crop:
+        dataset.append("decoder=bytes")
+    elif measured.data.pairs:  # Our crops cannot transform an image together with its partner.
+        steps = f"v2.ToImage(), v2.RandomResizedCrop({settings.crop}), v2.RandomHorizontalFlip()"
+        lines = ["from s3stream.transforms import Normalize", "from torchvision.transforms import v2", ""]
+        lines.append(f"both = v2.Compose([{steps}])")
+        dataset.append("transforms=both")
+    else:
+        lines = ["from s3stream.transforms import Normalize, RandomResizedCrop", ""]
+        dataset.append(f"RandomResizedCrop({settings.crop}, flip=True)")
+    pairs = list(measured.data.pairs)
+    dataset += _keywords(target=pairs[0] if len(pairs) == 1 else pairs, short_side=settings.short_side)
+    if budgets := _keywords(ram=_size_text(settings.ram), disk=_size_text(settings.disk)):
+        names.append("Cache")
+        lines.append(f"cache = Cache({', '.join(budgets + _keywords(dir=cache_dir, store=settings.store))})")
+        dataset.append("cache=cache")
+    s3 = dataclasses.replace(s3, concurrency=settings.concurrency)
+    changed = {name: value for name, value in vars(s3).items() if value != getattr(S3Options, name, None)}
+    if options := _keywords(**changed):
+        names.append("S3Options")
+        lines.append(f"s3 = S3Options({', '.join(options)})")
+        dataset.append("s3=s3")
+    loader = ["train", f"batch_size={settings.batch_size}", "shuffle=True"]
+    if settings.workers != measured.host.workers:
+        loader.append(f"num_workers={settings.workers}")
+    if settings.workers and settings.prefetch_factor == 1:
+        loader.append("prefetch_factor=1")
+    loader += _keywords(device=settings.device)
+    if settings.crop and settings.device:
+        loader.append("batch_transform=Normalize('imagenet')")
+    elif settings.crop:
+        lines.append("normalize = Normalize('imagenet')  # Apply this in your step: the loader gives uint8.")
+    lines += [f"train = S3ImageDataset({', '.join(dataset)})", f"loader = DataLoader({', '.join(loader)})"]
+    return "\n".join([f"from s3stream import {', '.join(sorted(names))}", *lines])
+
+
+def _size_text(size: int) -> str | None:
+    return f"{size / 10**9:g}GB" if size >= 10**9 else f"{size // 10**6}MB" if size else None
+
+
+def _keywords(**values: object) -> list[str]:
+    """Return the code of these keyword arguments, without the empty ones."""
+    return [f"{name}={value!r}" for name, value in values.items() if value]

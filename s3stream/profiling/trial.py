@@ -1,0 +1,128 @@
+"""The doctor's trial: a short run of the recommended settings, with real workers and a temporary cache."""
+
+import dataclasses
+import itertools
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from s3stream.cache import Cache
+from s3stream.dataset import S3ImageDataset
+from s3stream.errors import S3StreamError, S3StreamWarning
+from s3stream.index import Index
+from s3stream.loading import DataLoader
+from s3stream.profiling import probe
+from s3stream.profiling.batch_timer import BatchTimer
+from s3stream.profiling.host import temporary_folder_near
+from s3stream.profiling.measurements import TrialResult
+from s3stream.profiling.settings import RecommendedSettings
+from s3stream.profiling.timing import BatchTiming, record_timings, steady_rate
+from s3stream.profiling.verdict import Verdict
+from s3stream.store import S3Options
+from s3stream.transforms import Normalize, RandomResizedCrop
+
+_COLD_SECONDS, _WARM_SECONDS, _ROUND_SECONDS = 8.0, 4.0, 0.4
+_MIN_ROUNDS, _MAX_ROUNDS = 8, 200  # In a round, each worker makes one batch.
+
+
+class _AdjustableBatchSampler:
+    """A batch sampler whose rows and batch size can change, so that the same workers run cold and warm."""
+
+    def __init__(self, settings: RecommendedSettings) -> None:
+        self._workers, self._max_size = max(settings.workers, 1), settings.batch_size
+
+    def serve(self, rows: Iterator[int], samples_per_round: float) -> None:
+        """Set the next loop's rows. Its batches are smaller than the user's if those would take too long."""
+        self._rows, self._size = rows, max(int(min(self._max_size, samples_per_round / self._workers)), 1)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(lambda: list(itertools.islice(self._rows, self._size)), [])
+
+
+def run_trial(
+    index: Index,
+    settings: RecommendedSettings,
+    s3: S3Options,
+    cache_dir: Path,
+    guess: Verdict,
+    seconds: float,
+) -> TrialResult | str:
+    """Return the trial's result, or a sentence that says why it failed. No row is fetched twice."""
+    if seconds < _COLD_SECONDS:
+        return "The measurements used up the minute."
+    timeout = seconds / 2  # For the workers to start, or for a last batch that never comes.
+    deadline, workers = time.perf_counter() + timeout, max(settings.workers, 1)
+    sampler, per_round = _AdjustableBatchSampler(settings), guess.first_epoch.expected * _ROUND_SECONDS
+    sampler.serve(iter(range(len(index))), min(per_round, len(index) / _MIN_ROUNDS))
+    near = cache_dir if settings.disk else Path(tempfile.gettempdir())
+    try:
+        with warnings.catch_warnings(), temporary_folder_near(near) as folder, ExitStack() as stack:
+            warnings.simplefilter("ignore", S3StreamWarning)
+            dataset = stack.enter_context(_make_dataset(index, settings, s3, folder))
+            loader = stack.enter_context(_make_loader(dataset, settings, sampler, timeout))
+            probe.set_timer(loader, BatchTimer(dataset))
+            timings, cold, start_seconds = _run(loader, _COLD_SECONDS, deadline)
+            steady = [timing.stages for timing in timings[max(2 * settings.workers - 1, 0) :]]
+            work = sum(sum(stages.values()) for stages in steady)
+            network_share = sum(stages.get("network", 0) for stages in steady) / (work or 1)
+            room = int(max(settings.ram, settings.disk) / settings.stored_bytes / 2)
+            rows, warm = min(sum(timing.samples for timing in timings), room), None
+            # Repeating rows that are not cached would make GETs without a bound.
+            if rows and _wait_until_cached(dataset, rows) and time.perf_counter() + 1 < deadline:
+                per_round = min(guess.later_epochs.expected * _ROUND_SECONDS, rows * workers)
+                sampler.serve(itertools.cycle(range(rows)), per_round)
+                warm = _run(loader, _WARM_SECONDS, deadline)[1]
+            return TrialResult(cold, warm, network_share, start_seconds)
+    except (S3StreamError, RuntimeError, OSError) as error:  # torch's timeout is a RuntimeError.
+        last_line = str(error).strip().rpartition("\n")[2]
+        return f"The trial failed: {last_line[:400].rstrip('.')}."
+
+
+def _make_dataset(index: Index, settings: RecommendedSettings, s3: S3Options, folder: str) -> S3ImageDataset:
+    cache = Cache(ram=settings.ram, disk=settings.disk, dir=folder, store=settings.store)
+    return S3ImageDataset(
+        index,
+        RandomResizedCrop(settings.crop, flip=True) if settings.crop else None,
+        decoder=None if settings.crop else bytes,
+        short_side=settings.short_side,
+        cache=cache if settings.ram or settings.disk else None,
+        on_error="replace",
+        max_bad=0.1,
+        s3=dataclasses.replace(s3, concurrency=settings.concurrency),
+    )
+
+
+def _make_loader(dataset: Any, settings: RecommendedSettings, sampler: Any, timeout: float) -> DataLoader:
+    return DataLoader(
+        dataset,
+        batch_sampler=sampler,
+        num_workers=settings.workers,
+        prefetch_factor=settings.prefetch_factor if settings.workers else None,
+        timeout=timeout if settings.workers else 0,
+        device=settings.device,
+        batch_transform=Normalize("imagenet") if settings.crop and settings.device else None,
+        distributed=False,
+    )
+
+
+def _run(loader: DataLoader, seconds: float, deadline: float) -> tuple[list[BatchTiming], float, float]:
+    """Run one loop for up to `seconds`. Return its timings, its steady rate and the seconds of its start."""
+    timings: list[BatchTiming] = []
+    started, workers = time.perf_counter(), max(loader.num_workers, 1)
+    for _ in record_timings([probe.timed_batches(loader)], timings):
+        is_late = timings[-1].received_at > min(timings[0].received_at + seconds, deadline)
+        if is_late or len(timings) == _MAX_ROUNDS * workers:
+            break
+    return timings, *steady_rate(timings, started, workers)
+
+
+def _wait_until_cached(dataset: S3ImageDataset, rows: int) -> bool:
+    """Give the workers a second to finish writing the first `rows` rows, and return whether they did."""
+    deadline = time.perf_counter() + 1
+    while not (are_cached := probe.are_cached(dataset, range(rows))) and time.perf_counter() < deadline:
+        time.sleep(0.1)
+    return are_cached

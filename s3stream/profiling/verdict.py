@@ -1,0 +1,154 @@
+"""The doctor's verdict: what limits loading, what speed to expect, and further notes. It does no I/O."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from s3stream.cache.options import format_size
+from s3stream.profiling.bottleneck import SHORT_SIDE_CAVEAT, find_limit
+from s3stream.profiling.measurements import Measurements, TrialResult
+from s3stream.profiling.settings import RecommendedSettings
+
+_S3_GETS_PER_PREFIX = 5500  # In a second.
+_MIN_BATCHES_PER_WORKER = 8
+
+
+@dataclass(frozen=True)
+class EpochEstimate:
+    """The speed and the cost to expect of one epoch. Rates are in samples a second."""
+
+    stages: dict[str, float]  # The rate that each stage would allow alone. Unused stages are left out.
+    limit: str
+    expected: float
+    requests: int  # Without the few hedged requests.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The doctor's estimates, without and with the recommended settings, and its notes for the user."""
+
+    drop_in: EpochEstimate  # Under torch's DataLoader, with torchvision's crop and no cache.
+    first_epoch: EpochEstimate
+    later_epochs: EpochEstimate
+    notes: list[str]
+
+
+def make_verdict(
+    measured: Measurements, settings: RecommendedSettings, outcome: TrialResult | str
+) -> Verdict:
+    """Return the verdict. `outcome` is the trial's result, or a sentence that says why there is none.
+
+    A trial overrides the stages' rates, because those leave out how the stages slow each other down.
+    """
+    trial = None if isinstance(outcome, str) else outcome
+    data, images, gpu = measured.data, measured.decoding, measured.host.gpu
+    workers, uncached = settings.workers, 1 - settings.share_cached
+    drop_in = {
+        "network": measured.drop_in_network_rate(workers, settings.batch_size),
+        "decode": measured.decode_rate(workers, images.pillow if images else 0),
+        # torchvision's ToTensor makes floats, which are four times the bytes.
+        "copy": gpu.pageable_speed / measured.sample_bytes / (4 if images else 1) if gpu else math.inf,
+    }
+    seconds = 0 if images is None else images.shrunk if settings.short_side else images.fused
+    write_rate, read_rate = _disk_rates(measured, settings)
+    first = {
+        "network": measured.network_rate(workers, settings.concurrency),
+        "decode": measured.decode_rate(workers, seconds),
+        "disk": write_rate,
+        "copy": gpu.pinned_speed / measured.sample_bytes if gpu else math.inf,
+    }
+    if trial and trial.network_share > 0.4:  # All the workers together met a limit that one process did not.
+        first["network"] = min(first["network"], trial.cold)
+        drop_in["network"] = min(drop_in["network"], trial.cold)
+    cold = min(trial.cold, write_rate) if trial else min(first.values())
+    first_rate = data.rows / (data.rows / cold + (trial.start_seconds if trial else 0))
+    first_epoch = _estimate(first, first_rate, data.s3_requests)
+    if images and settings.store == "pixels":
+        seconds = images.from_pixels
+    later = {
+        "network": first["network"] / uncached if uncached else math.inf,
+        "decode": _mixed_rate(max(workers, 1) / max(seconds, 1e-5), first["decode"], uncached),
+        "disk": read_rate,
+        "copy": first["copy"],
+    }
+    warm = min(later.values())
+    if trial and trial.warm:
+        miss_rate = first["decode"] if first_epoch.limit == "network" else trial.cold
+        warm = min(_mixed_rate(trial.warm, miss_rate, uncached), later["network"], read_rate)
+    later_epochs = _estimate(later, cold if uncached == 1 else warm, round(data.s3_requests * uncached))
+    notes = list(_notes(measured, settings, cold))
+    if not trial:
+        notes.append(f"The settings are untried, so the expected speeds may be too high. {outcome}")
+    return Verdict(
+        _estimate(drop_in, min(drop_in.values()), data.s3_requests), first_epoch, later_epochs, notes
+    )
+
+
+def _estimate(rates: dict[str, float], expected: float, requests: int) -> EpochEstimate:
+    rates = {name: rate for name, rate in rates.items() if rate < math.inf}
+    return EpochEstimate(
+        rates, find_limit({name: 1 / rate for name, rate in rates.items()}), expected, requests
+    )
+
+
+def _mixed_rate(hit_rate: float, miss_rate: float, share_missing: float) -> float:
+    return 1 / ((1 - share_missing) / hit_rate + share_missing / miss_rate)
+
+
+def _disk_rates(measured: Measurements, settings: RecommendedSettings) -> tuple[float, float]:
+    """Return the disk's rates while it is filled, and later. The page cache absorbs a small dataset."""
+    disk, rows = measured.host.disk, measured.data.rows
+    if disk is None or not settings.disk:
+        return math.inf, math.inf
+    total, page_cache = rows * settings.stored_bytes, max(measured.host.free_memory - settings.ram, 0)
+    written, read = min(settings.disk, total), settings.share_on_disk * total
+    return (
+        disk.write_speed * rows / written if written > page_cache / 5 else math.inf,
+        disk.read_speed * rows / read if read > page_cache / 2 else math.inf,
+    )
+
+
+def _notes(measured: Measurements, settings: RecommendedSettings, cold_rate: float) -> Iterator[str]:
+    data, network, images, host = measured.data, measured.network, measured.decoding, measured.host
+    if network.own_region and network.own_region != network.bucket_region:
+        yield (
+            f"The bucket is in {network.bucket_region} and this machine in {network.own_region}. That adds "
+            f"latency, and AWS bills for the {format_size(data.bytes + data.partner_bytes)} of each uncached "
+            "epoch. Train in the bucket's region, or copy the data and pass Index.open(..., source=...)."
+        )
+    if settings.short_side and images and min(images.width, images.height) > settings.short_side:
+        yield f"The code below sets short_side={settings.short_side}. {SHORT_SIDE_CAVEAT}"
+    if data.without_etag:
+        yield f"{data.without_etag:,} rows have no ETag and cannot be cached. Index with `s3stream index`."
+    elif settings.share_cached < 1:
+        yield f"The cache has room for {settings.share_cached:.0%} of the data. Try a larger disk with --dir."
+    if host.disk is None or (host.disk.room and not settings.disk and not data.without_etag):
+        why = host.why_no_disk or "S3 is faster than that disk"
+        yield f"There is no disk tier in {host.cache_dir}, because {why}. Choose another folder with --dir."
+    if settings.prefetch_factor == 1:
+        yield (
+            f"/dev/shm has only {format_size(host.free_shm or 0)} free for the workers' batches, so there "
+            f"are {settings.workers} workers, with one batch each. In Docker, raise --shm-size."
+        )
+    if images is None:
+        yield "The objects are not images, so decoding was not measured. Replace `bytes` with your decoder."
+    if images and not host.has_turbo:
+        yield "This Pillow has no libjpeg-turbo, so JPEGs decode slowly. Install Pillow's own wheel."
+    if images and not host.has_libturbojpeg:
+        from s3stream.images.turbojpeg import INSTALL_HINT  # Its package imports torch, which is slow.
+
+        yield f"With libturbojpeg, cold crops are faster, as only the crop is decoded. {INSTALL_HINT}"
+    if data.pairs:
+        yield (
+            "Expect lower speeds than these, which are for the images alone with our crop. Their partners, "
+            "such as masks, count only in the number of requests and the cache's size."
+        )
+    if data.rows < _MIN_BATCHES_PER_WORKER * settings.batch_size * max(settings.workers, 1):
+        yield "The dataset is too small to keep the workers busy, so the expected speeds are unreliable."
+    if network.stale or (images and images.undecodable):
+        yield "Some objects are missing, changed or undecodable. `s3stream check --decode` finds them all."
+    if data.s3_requests and cold_rate > _S3_GETS_PER_PREFIX:
+        yield (
+            f"AWS serves about {_S3_GETS_PER_PREFIX:,} GETs a second for a prefix until it has partitioned "
+            "that prefix, so the start may be slower."
+        )
