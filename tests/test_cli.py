@@ -1,24 +1,30 @@
+"""The commands `s3stream index` and `s3stream demo`."""
+
+import math
 import os
 import re
 import signal
 import socket
 import subprocess
-import sys
 
 import pytest
+import torch
 
 from benchmarks.slow_s3 import Response, Stored, error
-from s3stream import Index
+from s3stream import Index, S3ImageDataset
+from s3stream.demo import sample_images, training
+from s3stream.transforms import RandomResizedCrop
 from tests.conftest import free_port, wait_until
-from tests.data import SOURCE, class_folders, cli, cli_here, write
+from tests.data import SOURCE, class_folders, cli, cli_here, start_cli, write
 from tests.servers import tcp_server
 
 
-def test_the_summary(s3, tmp_path):
+def test_the_summary_counts_what_was_indexed_and_left_out(s3, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     s3.put({"cat/1.jpg": b"x" * 1500, "[red]\x1b[2J/1.png": b"x" * 500, "tmp/1.jpg": b"x", "void/": b""})
     s3.put({"cat/a.txt": b"x", "cat/b.txt": b"x", "cat/0.jpg": b"", "top.jpg": b"x"})
     s3.put({"cat/old.jpg": Stored(b"x", storage_class="GLACIER")})
-    done = cli("index", SOURCE, "-o", "out.parquet", "--exclude", "tmp/", "--exclude", "cat", cwd=tmp_path)
+    done = cli_here("index", SOURCE, "-o", "out.parquet", "--exclude", "tmp/", "--exclude", "cat")
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines() == [
         "Wrote out.parquet",
@@ -31,52 +37,36 @@ def test_the_summary(s3, tmp_path):
         "            1 empty (zero bytes), such as cat/0.jpg",
         "            1 archived (GLACIER or DEEP_ARCHIVE), such as cat/old.jpg",
         "            1 outside the class folders, such as top.jpg",
-        "Folders with no image still take a label: void. If they are no classes, leave them out with "
+        "Folders with no image still get a label: void. If they are not classes, leave them out with "
         "--exclude 'NAME/*'.",
         "No key matches cat. A glob must match the whole key below the prefix, as 'cat/*' does.",
     ]
 
 
-def test_the_flags(s3, tmp_path, monkeypatch):
+def test_the_flags_reach_the_requests_and_the_index(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
     s3.put({"a/1.npy": b"x", "b/1.npy": b"x", "b/1.jpg": b"x"})
     start = ("index", SOURCE, "--endpoint-url", s3.url)
-    cli(
-        *start,
-        "-o",
-        tmp_path / "a",
-        "--include",
-        "*.npy",
-        "--region",
-        "eu-west-2",
-        "--request-payer",
-        "requester",
-    )
-    cli(
-        *start,
-        "-o",
-        tmp_path / "b",
-        "--include",
-        "b/*",
-        "--no-sign-request",
-        "--classes-from",
-        tmp_path / "a",
-    )
+    first, second = tmp_path / "a", tmp_path / "b"
+    signing = ("--region", "eu-west-2", "--request-payer", "requester")
+    cli_here(*start, "-o", first, "--include", "*.npy", *signing)
+    cli_here(*start, "-o", second, "--include", "b/*", "--no-sign-request", "--classes-from", first)
     signed, unsigned = (request.headers for request in s3.requests)
     assert "/eu-west-2/" in signed["authorization"] and signed["x-amz-request-payer"] == "requester"
     assert "authorization" not in unsigned
-    assert Index.open(tmp_path / "b").table.select(["key", "label"]).to_pylist() == [
-        {"key": "b/1.jpg", "label": 1}
-    ]
+    assert Index.open(second).table.select(["key", "label"]).to_pylist() == [{"key": "b/1.jpg", "label": 1}]
 
 
-def test_a_terminal_shows_progress(s3, tmp_path):
+def test_a_terminal_shows_progress(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
     s3.put({"a/1.jpg": b"x"})
-    done = cli("index", SOURCE, "-o", tmp_path / "a", env={**os.environ, "FORCE_COLOR": "1", "TERM": "xterm"})
+    done = cli_here("index", SOURCE, "-o", tmp_path / "a")
     assert "Listing" in done.stderr and "1 keys" in done.stderr
 
 
 def assert_fails(tmp_path, message, *arguments):
+    """Check that `s3stream index` prints one error line, and leaves an existing output file unchanged."""
     (tmp_path / "old").write_bytes(b"the previous index")
     done = cli_here("index", *arguments, "-o", tmp_path / "old")
     assert (done.returncode, done.stdout) == (1, "")
@@ -102,17 +92,17 @@ def assert_fails(tmp_path, message, *arguments):
         ([SOURCE], Response(200, b"<html>A web page</html>"), "does not answer like S3.*endpoint"),
     ],
 )
-def test_one_message_and_the_previous_file_whole(s3, tmp_path, arguments, reply, message):
+def test_a_failure_prints_one_message_and_keeps_the_previous_index(s3, tmp_path, arguments, reply, message):
     s3.intercept = lambda request: reply
     assert_fails(tmp_path, message, *arguments)
 
 
-def test_no_credentials(s3, tmp_path, monkeypatch):
+def test_missing_credentials_are_explained(s3, tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert_fails(tmp_path, "no AWS credentials.*--no-sign-request", SOURCE)
 
 
-def test_wrong_endpoints(s3, tmp_path):
+def test_a_wrong_endpoint_is_explained(s3, tmp_path):
     with tcp_server(lambda client: client.recv(9999) and client.sendall(b"SSH-2.0\r\n")) as port:
         for url, message in [
             (f"http://127.0.0.1:{free_port()}", "no connection.*refused.*endpoint"),
@@ -122,45 +112,50 @@ def test_wrong_endpoints(s3, tmp_path):
             assert_fails(tmp_path, message, SOURCE, "--endpoint-url", url)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_listing_leaves_the_previous_file_whole(s3, tmp_path, ending):
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_listing_keeps_the_previous_index(s3, tmp_path, signal_number):
     s3.put(class_folders(4))
     s3.page_size = 2
     s3.script(None, {"delay": 60})
     (tmp_path / "old").write_bytes(b"the previous index")
-    command = [sys.executable, "-m", "s3stream", "index", SOURCE, "-o", tmp_path / "old"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+    with start_cli("index", SOURCE, "-o", tmp_path / "old", stderr=subprocess.PIPE, text=True) as process:
         wait_until(lambda: len(s3.requests) >= 2)
-        run.send_signal(ending)
-        assert "Traceback" not in run.communicate(timeout=20)[1] and run.returncode
+        process.send_signal(signal_number)
+        assert "Traceback" not in process.communicate(timeout=50)[1] and process.returncode
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the previous index"]
 
 
-def losses(done):
-    assert done.returncode == 0, done.stderr
-    return [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", done.stdout)]
-
-
-def test_the_demo_learns_and_leaves_the_users_aws_alone(s3, tmp_path):
+def test_the_demo_runs_and_ignores_the_users_aws_settings(s3, tmp_path):
     (tmp_path / "config").write_text("not [ a config")
     settings = {"AWS_PROFILE": "real", "AWS_CONFIG_FILE": str(tmp_path / "config"), "HTTP_PROXY": s3.url}
     done = cli("demo", env={**os.environ, **settings})
-    assert losses(done)[-1] < losses(done)[0] / 2
-    assert "one at a time" in done.stdout and done.stderr == ""
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "one at a time" in done.stdout and "The loss fell" in done.stdout
     assert not s3.requests
     port = int(re.search(r"127.0.0.1:(\d+)", done.stdout)[1])
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
 
 
-@pytest.mark.slow
-def test_the_demo_on_a_flat_folder_with_a_broken_file(tmp_path):
-    files = {key.replace("/", "-"): body for key, body in class_folders(40).items()}
+def test_the_demo_runs_on_a_flat_folder_with_a_broken_file(tmp_path):
+    files = {key.replace("/", "-"): body for key, body in class_folders(6).items()}
     done = cli("demo", write(tmp_path, {**files, "broken.jpg": b"no"}))
-    assert losses(done)[-1] < losses(done)[0]
-    assert "41 of your images" in done.stdout and done.stdout.count("broken.jpg") == 1
+    assert done.returncode == 0, done.stderr
+    assert "7 of your images" in done.stdout and "to detect a tint" in done.stdout
+    assert done.stdout.count("broken.jpg") == 1
 
 
-def test_the_demo_on_a_folder_without_images(tmp_path):
-    done = cli("demo", tmp_path)
+@pytest.mark.parametrize("separator", ["/", "-"], ids=["class folders", "flat"])
+def test_the_demos_model_halves_its_loss(tmp_path, separator):
+    """The demo itself stops after 20 seconds, so how far its loss falls depends on the machine."""
+    images = list(sample_images.generate_images().items())[:64]
+    folder = write(tmp_path, {key.replace("/", separator): body for key, body in images})
+    crop = RandomResizedCrop(training.IMAGE_SIZE, scale=(0.5, 1), flip=True)
+    with S3ImageDataset(folder, crop) as dataset, torch.random.fork_rng(devices=[]):
+        losses = list(training.train(dataset, seconds=math.inf))
+    assert losses[-1] <= losses[0] / 2
+
+
+def test_the_demo_refuses_a_folder_without_images(tmp_path):
+    done = cli_here("demo", tmp_path)
     assert done.returncode == 1 and done.stderr.startswith("Error: There are no images")

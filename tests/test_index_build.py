@@ -1,3 +1,5 @@
+"""Building an index from class folders, which must give the same classes and order as ImageFolder."""
+
 import tempfile
 from pathlib import Path
 
@@ -22,30 +24,24 @@ def index_of(s3, keys, **options):
     return build_index(SOURCE, **options)
 
 
-def assert_like_image_folder(s3, keys):
+def assert_like_image_folder(keys, s3=None):
+    """Compare ImageFolder with an index of the same keys, built from `s3` or else from the local folder."""
     with tempfile.TemporaryDirectory() as folder:
         local = ImageFolder(write(Path(folder), dict.fromkeys(keys, b"x")))
-    index = index_of(s3, keys)
+        index = index_of(s3, keys) if s3 else build_index(folder)
     assert index.classes == local.classes
     assert rows(index) == [
         (Path(path).relative_to(folder).as_posix(), label) for path, label in local.samples
     ]
 
 
-def test_the_pairs_that_s3_lists_the_other_way_round(s3):
+def test_the_order_is_image_folders_even_where_s3_lists_keys_differently(s3):
+    s3.page_size = 3
     keys = ["c/z.jpg", "c/a/b.jpg", "c/a-b/b.jpg", "c/a/b/c.jpg", "cat/1.jpg", "cat-big/1.jpg", "Zoo/1.jpg"]
-    others = [
-        "root.jpg",
-        "c/notes.txt",
-        "c/a.gif",
-        "c/.hidden.png",
-        "10/a.jpg",
-        "9/a.jpg",
-        "🐈/a.jpg",
-        "ﬀ/a.jpg",
-    ]
-    kinds = [f"c/x.{e}" for e in ("JPG", "Jpeg", "png", "ppm", "bmp", "pgm", "tif", "TIFF", "webp")]
-    assert_like_image_folder(s3, keys + others + kinds)
+    others = ["root.jpg", "c/notes.txt", "c/a.gif", "c/.hidden.png"]
+    others += ["10/a.jpg", "9/a.jpg", "🐈/a.jpg", "ﬀ/a.jpg"]
+    formats = [f"c/x.{e}" for e in ("JPG", "Jpeg", "png", "ppm", "bmp", "pgm", "tif", "TIFF", "webp")]
+    assert_like_image_folder(keys + others + formats, s3)
 
 
 NAME = st.text("ab-0 _!猫", min_size=1, max_size=2)
@@ -55,12 +51,11 @@ NAME = st.text("ab-0 _!猫", min_size=1, max_size=2)
 @given(
     st.sets(st.lists(NAME, min_size=2, max_size=4).map(lambda parts: "/".join(parts) + ".jpg"), min_size=1)
 )
-def test_any_tree_gets_image_folders_classes_and_order(s3, keys):
-    s3.page_size = 3
-    assert_like_image_folder(s3, keys)
+def test_any_tree_gets_image_folders_classes_and_order(keys):
+    assert_like_image_folder(keys)
 
 
-def test_awkward_keys_through_moto(moto):
+def test_keys_with_special_characters_are_listed_from_moto(moto):
     moto.create_bucket(Bucket="awkward")
     for key in AWKWARD_KEYS:
         moto.put_object(Bucket="awkward", Key=f"a b+/c/{key}", Body=b"x")
@@ -80,16 +75,9 @@ def test_a_flat_prefix_is_unlabelled(s3):
     assert index.table["class_name"].to_pylist() == [None, None]
 
 
-def test_what_cannot_be_read_is_left_out_and_its_class_keeps_its_label(s3):
-    s3.put(
-        {
-            "": b"",
-            "a/": b"",
-            "a/0.jpg": b"",
-            "a/1.jpg": b"x",
-            "c/1.jpg": Stored(b"x", storage_class="GLACIER_IR"),
-        }
-    )
+def test_empty_and_archived_objects_are_left_out_but_their_class_keeps_its_label(s3):
+    s3.put({"": b"", "a/": b"", "a/0.jpg": b"", "a/1.jpg": b"x"})
+    s3.put({"c/1.jpg": Stored(b"x", storage_class="GLACIER_IR")})
     s3.put({f"b/{kind}.jpg": Stored(b"x", storage_class=kind) for kind in ("GLACIER", "DEEP_ARCHIVE")})
     with pytest.warns(S3StreamWarning, match=r"1 empty.*a/0.jpg.*2 archived.*no image: b"):
         index = build_index(SOURCE)
@@ -107,7 +95,7 @@ def test_what_cannot_be_read_is_left_out_and_its_class_keeps_its_label(s3):
         ({"include": "*", "exclude": "*.*"}, [("b/scan", 0)]),
     ],
 )
-def test_include_and_exclude(s3, options, expected):
+def test_include_and_exclude_choose_the_keys(s3, options, expected):
     keys = ["a/1.jpg", "a/1.npy", "b/1.JPG", "b/deep/2.png", "b/scan"]
     assert rows(index_of(s3, keys, **options)) == expected
 
@@ -127,7 +115,7 @@ def test_classes_from_keeps_the_labels_of_a_split_that_lacks_classes(s3, tmp_pat
         index_of(s3, ["a/1.jpg"], classes_from=index_of(s3, ["1.jpg"]))
 
 
-def test_no_images_says_what_was_there(s3):
+def test_a_source_without_images_reports_what_it_holds(s3):
     with pytest.raises(BadIndexError, match=r"1 without an image extension, such as a/1.npy.*--include"):
         index_of(s3, ["a/1.npy"])
 

@@ -1,4 +1,4 @@
-"""Parts of an index, copies of its data, and indexes that live in S3."""
+"""Selecting and splitting an index, pointing it at a copy of its data, and storing it in S3."""
 
 import pickle
 import re
@@ -27,7 +27,7 @@ from s3stream import (
     S3StreamWarning,
     build_index,
 )
-from s3stream.index.choosing import stratified
+from s3stream.index.subsets import stratified_split
 from tests.data import SOURCE, write
 
 FILES = {f"{name}/{n}.jpg": f"{name} {n}".encode() for name in "abc" for n in range(4)}
@@ -43,11 +43,11 @@ def keys(index):
     return index.table["key"].to_pylist()
 
 
-def test_select(index):
+def test_select_takes_masks_row_numbers_slices_and_expressions(index):
     mask = np.arange(12) // 4 == 1
-    ways = [mask, mask.tolist(), pd.Series(mask), torch.tensor(mask), [4, 5, 6, -5], slice(4, 8), range(4, 8)]
-    for way in [*ways, pa.array([each or None for each in mask.tolist()]), pc.field("class_name") == "b"]:
-        part = index.select(way)
+    masks = [mask, mask.tolist(), pd.Series(mask), torch.tensor(mask), pa.array(mask, mask=~mask)]
+    for selector in [*masks, [4, 5, 6, -5], slice(4, 8), range(4, 8), pc.field("class_name") == "b"]:
+        part = index.select(selector)
         assert keys(part) == [*FILES][4:8] and part.classes == index.classes
         assert part.table["label"].to_pylist() == [1] * 4
     assert len(index.select([])) == 0
@@ -62,14 +62,13 @@ def test_select(index):
     st.integers(0, 9),
 )
 def test_a_split_gives_each_part_its_share_of_each_class(labels, weights, seed):
-    shares, labels = [each / sum(weights) for each in weights], np.array(labels, np.int64)
-    parts = stratified(labels, shares, seed)
+    shares, labels = [weight / sum(weights) for weight in weights], np.array(labels, np.int64)
+    parts = stratified_split(labels, shares, seed)
     assert sorted(np.concatenate(parts).tolist()) == list(range(len(labels)))
     for share, rows in zip(shares, parts, strict=True):
         assert abs(len(rows) - share * len(labels)) <= 1
-        assert all(
-            abs((labels[rows] == each).sum() - share * count) < 2 for each, count in Counter(labels).items()
-        )
+        for label, count in Counter(labels).items():
+            assert abs((labels[rows] == label).sum() - share * count) < 2
 
 
 def test_a_split_depends_on_the_seed_alone(index):
@@ -80,34 +79,31 @@ def test_a_split_depends_on_the_seed_alone(index):
             index.split(wrong)
 
 
-def test_rare_labels_among_several_reach_both_parts(index):
+def test_a_multi_label_split_gives_a_rare_label_to_both_parts(index):
     tags = ["x|rare" if n in (0, 1) else "x" for n in range(12)]
     tagged = build_index(SOURCE, labels=pd.DataFrame({"key": list(FILES), "tags": tags}), label_separator="|")
     for seed in range(5):
-        assert [
-            part.table["labels"].to_pylist().count([0, 1]) for part in tagged.split([0.5, 0.5], seed)
-        ] == [1, 1]
+        parts = tagged.split([0.5, 0.5], seed)
+        assert [part.table["labels"].to_pylist().count([0, 1]) for part in parts] == [1, 1]
 
 
-def with_pandas(source, target):
+def edit_with_pandas(source, target):
     frame = pd.read_parquet(source)
     frame[frame.key >= "b"].merge(pd.DataFrame({"key": list(FILES), "note": "n"})).to_parquet(target)
 
 
-def with_polars(source, target):
+def edit_with_polars(source, target):
     notes = pl.DataFrame({"key": list(FILES), "note": "n"})
-    pl.read_parquet(source).filter(pl.col("key") >= "b").join(notes, on="key").sort("key").write_parquet(
-        target
-    )
+    frame = pl.read_parquet(source).filter(pl.col("key") >= "b")
+    frame.join(notes, on="key").sort("key").write_parquet(target)
 
 
-def with_duckdb(source, target):
-    duckdb.sql(
-        f"copy (select *, 'n' as note from '{source}' where key >= 'b') to '{target}' (format parquet)"
-    )
+def edit_with_duckdb(source, target):
+    query = f"select *, 'n' as note from '{source}' where key >= 'b'"
+    duckdb.sql(f"copy ({query}) to '{target}' (format parquet)")
 
 
-@pytest.mark.parametrize("edit", [with_pandas, with_polars, with_duckdb])
+@pytest.mark.parametrize("edit", [edit_with_pandas, edit_with_polars, edit_with_duckdb])
 def test_labels_survive_other_tools(index, tmp_path, edit):
     tags = pd.DataFrame({"key": list(FILES), "tags": [f"{key[0]}|z" for key in FILES]})
     for before, column in (
@@ -123,7 +119,7 @@ def test_labels_survive_other_tools(index, tmp_path, edit):
         assert S3ImageDataset(after.select([0]), target="note", decoder=bytes)[0] == (b"b 0", "n")
 
 
-def test_from_table_takes_a_frame(index):
+def test_from_table_takes_a_dataframe(index):
     with pytest.warns(S3StreamWarning, match="no class list"):
         assert Index.from_table(pl.from_arrow(index.table)).select(slice(None)).table.equals(index.table)
 
@@ -137,10 +133,9 @@ def test_source_points_at_a_copy_with_its_partners(s3, tmp_path):
     s3.objects.clear()
     index = Index.open(tmp_path / "index.parquet", source=tmp_path / "copy/images")
     index.save(tmp_path / "moved.parquet")
-    for each in (index, pickle.loads(pickle.dumps(index)), Index.open(tmp_path / "moved.parquet")):
-        with S3ImageDataset(
-            each, target="mask", decoder=bytes, cache=Cache(disk="1MB", dir=tmp_path / "cache")
-        ) as dataset:
+    cache = Cache(disk="1MB", dir=tmp_path / "cache")
+    for moved in (index, pickle.loads(pickle.dumps(index)), Index.open(tmp_path / "moved.parquet")):
+        with S3ImageDataset(moved, target="mask", decoder=bytes, cache=cache) as dataset:
             assert dataset[0] == (b"image", b"mask")
     assert dataset.stats().disk_hits == 2
     DataLoader(S3ImageDataset(index), num_workers=0).load_state_dict(state)
@@ -156,24 +151,25 @@ def test_a_remote_index_is_downloaded_once_and_again_when_it_changes(s3, index, 
         part.save(tmp_path / "index")
         s3.put({"my index.parquet": (tmp_path / "index").read_bytes()}, prefix="")
 
-    def opened():
+    def open_remote():
+        """Return the number of rows, and the number of requests that opening the index took."""
         s3.requests.clear()
         return len(S3ImageDataset("s3://data/my index.parquet")), len(s3.requests)
 
     publish(index)
-    assert opened()[0] == 12 and opened() == (12, 1)
+    assert open_remote()[0] == 12 and open_remote() == (12, 1)
     publish(index.select([0]))
-    assert opened()[0] == 1 and opened() == (1, 1)
+    assert open_remote()[0] == 1 and open_remote() == (1, 1)
     assert len(list(tmp_path.rglob("*.parquet"))) == 1
     s3.intercept = lambda request: error(403, "AccessDenied")
     with pytest.warns(S3StreamWarning, match="earlier download"):
-        assert opened()[0] == 1
+        assert open_remote()[0] == 1
     shutil.rmtree(tmp_path / "s3stream")
     with pytest.raises(S3StreamError, match="access was denied"):
-        opened()
+        open_remote()
 
 
-def test_an_index_goes_to_minio_and_back(minio, index):
+def test_an_index_is_saved_to_minio_and_opened_again(minio, index):
     minio.create_bucket(Bucket="indexes")
     options = S3Options(endpoint_url=minio.meta.endpoint_url, region="eu-west-3")
     index.save("s3://indexes/a+b/ü.parquet", s3=options)
@@ -182,7 +178,7 @@ def test_an_index_goes_to_minio_and_back(minio, index):
         Index.open("s3://indexes/nope.parquet", s3=options)
 
 
-def test_an_index_that_cannot_be_uploaded_is_kept(s3, index):
+def test_an_index_that_cannot_be_uploaded_is_kept_on_disk(s3, index):
     with pytest.raises(S3StreamError, match="AccessDenied") as caught:
         build_index(SOURCE, "s3://data/index.parquet")
     kept = re.search(r"kept in (.*)\.$", str(caught.value))[1]

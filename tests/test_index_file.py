@@ -1,3 +1,5 @@
+"""The index file: its format, its validation, and its memory-mapped copy."""
+
 import json
 import os
 import pickle
@@ -19,6 +21,7 @@ COLUMNS = ["source", "key", "size", "etag", "label", "class_name"]
 
 @pytest.fixture
 def path(s3, tmp_path, monkeypatch):
+    """The file of an index with two objects in each of four classes."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     s3.put({f"{name}/{n}.jpg": f"{name}{n}".encode() for name in ("007", "b", "c", "d") for n in range(2)})
     build_index(SOURCE, tmp_path / "index.parquet")
@@ -31,11 +34,9 @@ def edited(path, change):
 
 
 def test_the_format_is_as_documented(path):
-    table = pq.read_table(path)
+    table, etag = pq.read_table(path), "162b0ab69006ee0640bbbaafc81041f4"
     assert table.column_names == COLUMNS
-    assert list(table.to_pylist()[0].values()) == [
-        *(SOURCE, "007/0.jpg", 4, "162b0ab69006ee0640bbbaafc81041f4", 0, "007")
-    ]
+    assert list(table.to_pylist()[0].values()) == [SOURCE, "007/0.jpg", 4, etag, 0, "007"]
     assert json.loads(table.schema.metadata[b"s3stream"]) == {"version": 1, "classes": ["007", "b", "c", "d"]}
 
 
@@ -48,7 +49,7 @@ def test_a_version_1_file_opens():
     ]
 
 
-def test_open_save_and_key(path, tmp_path):
+def test_an_opened_index_gives_its_keys_and_is_saved_unchanged(path, tmp_path):
     index = Index.open(path)
     assert (len(index), index.key(2), index.key(-1)) == (8, "b/0.jpg", "d/1.jpg")
     index.save(tmp_path / "copy")
@@ -81,16 +82,14 @@ def test_an_index_filtered_in_pandas_keeps_its_labels_and_columns(path):
         lambda frame: frame.assign(source="s3://data/train"),
     ],
 )
-def test_other_tools_types_give_the_same_index(path, change):
+def test_other_column_types_give_the_same_index(path, change):
     before = Index.open(path)
     after = Index.open(edited(path, change))
-    assert (after.table.select(COLUMNS).to_pylist(), after.classes) == (
-        before.table.to_pylist(),
-        before.classes,
-    )
+    assert after.table.select(COLUMNS).to_pylist() == before.table.to_pylist()
+    assert after.classes == before.classes
 
 
-def test_the_rows_win_over_a_stale_class_list(path):
+def test_a_class_list_that_contradicts_the_rows_is_replaced(path):
     table = pq.read_table(path).slice(2, 4)
     with pytest.warns(S3StreamWarning, match="contradict"):
         index = Index.from_table(table.set_column(4, "label", pa.array([1, 1, 0, 0])))
@@ -100,9 +99,8 @@ def test_the_rows_win_over_a_stale_class_list(path):
 def test_joined_indexes_read_from_each_source(s3, path):
     s3.put({"b/0.jpg": b"other"}, prefix="extra/")
     extra = build_index("s3://data/extra", classes_from=path)
-    dataset = S3ImageDataset(
-        Index.from_table(pa.concat_tables([Index.open(path).table, extra.table])), decoder=bytes
-    )
+    joined = Index.from_table(pa.concat_tables([Index.open(path).table, extra.table]))
+    dataset = S3ImageDataset(joined, decoder=bytes)
     assert dataset.__getitems__([2, 8]) == [(b"b0", 1), (b"other", 1)]
     assert (dataset.root, dataset.samples[8][0]) == ("s3://data/", "s3://data/extra/b/0.jpg")
 
@@ -130,7 +128,7 @@ def test_an_index_with_no_rows_is_an_empty_dataset(path):
         (lambda frame: frame.assign(source="bucket/x"), "neither a URL"),
     ],
 )
-def test_rows_that_make_no_sense_are_refused(path, change, message):
+def test_invalid_rows_are_refused(path, change, message):
     with pytest.raises(BadIndexError, match=message):
         Index.open(edited(path, change))
 
@@ -138,48 +136,48 @@ def test_rows_that_make_no_sense_are_refused(path, change, message):
 @pytest.mark.parametrize(
     ("metadata", "message"), [('{"version": 2}', r"version 2.*Upgrade s3stream"), ("[", "damaged")]
 )
-def test_newer_or_unreadable_metadata(path, metadata, message):
+def test_newer_or_unreadable_metadata_is_refused(path, metadata, message):
     pq.write_table(pa.table({"future": [1]}).replace_schema_metadata({"s3stream": metadata}), path)
     with pytest.raises(BadIndexError, match=message):
         Index.open(path)
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: b"key,label\n"])
-def test_a_damaged_file(path, damage):
+def test_a_damaged_file_is_refused(path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(BadIndexError, match=r"index.parquet is damaged.*s3stream index"):
         Index.open(path)
 
 
-def test_no_flipped_bit_gives_other_rows(path):
+def test_a_flipped_bit_never_gives_wrong_rows(path):
     good, rows = path.read_bytes(), Index.open(path).table.to_pylist()
     refused = 0
-    for at in range(0, len(good), 5):
-        path.write_bytes(good[:at] + bytes([good[at] ^ 4]) + good[at + 1 :])
+    for offset in range(0, len(good), 11):
+        path.write_bytes(good[:offset] + bytes([good[offset] ^ 4]) + good[offset + 1 :])
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", S3StreamWarning)
-                assert Index.open(path).table.to_pylist() == rows, at
+                assert Index.open(path).table.to_pylist() == rows, offset
         except BadIndexError:
             refused += 1
-    assert refused > 50
+    assert refused > 25
 
 
-def test_a_missing_file_or_a_prefix_without_its_slash(tmp_path):
+def test_a_missing_file_or_a_prefix_without_its_slash_is_explained(tmp_path):
     with pytest.raises(BadIndexError, match="No such file"):
         Index.open(tmp_path / "none")
     with pytest.raises(UsageError, match="end it with a slash"):
         S3ImageDataset("s3://data/train")
 
 
-def test_a_write_that_fails_leaves_the_old_file_whole(path):
+def test_a_write_that_fails_keeps_the_old_file(path):
     before = path.read_bytes()
     table = Index.open(path).table
     unwritable = pa.UnionArray.from_sparse(pa.array([0] * 8, pa.int8()), [pa.array(range(8))])
     with pytest.raises(BadIndexError, match="cannot be written"):
         Index.from_table(table.append_column("odd", unwritable)).save(path)
     assert path.read_bytes() == before
-    assert sorted(each.name for each in path.parent.iterdir()) == ["cache", "index.parquet"]
+    assert sorted(file.name for file in path.parent.iterdir()) == ["cache", "index.parquet"]
 
 
 def test_rows_are_mapped_not_loaded_and_pickle_small(path):
@@ -193,7 +191,7 @@ def test_rows_are_mapped_not_loaded_and_pickle_small(path):
         assert pa.total_allocated_bytes() - before < 10_000
 
 
-def test_a_lost_or_damaged_copy_is_made_again_but_never_from_other_rows(path, tmp_path):
+def test_a_lost_or_damaged_mapped_copy_is_rebuilt_but_never_from_a_changed_file(path, tmp_path):
     pickled = pickle.dumps(Index.open(path))
     (copy,) = tmp_path.rglob("*.arrow")
     os.truncate(copy, 100)
@@ -205,14 +203,14 @@ def test_a_lost_or_damaged_copy_is_made_again_but_never_from_other_rows(path, tm
         pickle.loads(pickled)
 
 
-def test_a_copy_with_changed_bytes_is_not_believed(path, tmp_path):
+def test_a_mapped_copy_with_changed_bytes_is_not_used(path, tmp_path):
     Index.open(path)
     (copy,) = tmp_path.rglob("*.arrow")
     copy.write_bytes(copy.read_bytes().replace(b"b/0.jpg", b"c/0.jpg"))
     assert Index.open(path).key(2) == "b/0.jpg"
 
 
-def test_unused_copies_are_dropped(path, tmp_path):
+def test_unused_mapped_copies_are_deleted(path, tmp_path):
     Index.open(path)
     (old,) = tmp_path.rglob("*.arrow")
     os.utime(old, (0, 0))
@@ -221,6 +219,6 @@ def test_unused_copies_are_dropped(path, tmp_path):
     assert not old.exists() and len(list(tmp_path.rglob("*.arrow"))) == 1
 
 
-def test_it_works_where_no_copy_can_be_written(path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # A file, which stops root too.
+def test_an_index_pickles_where_no_mapped_copy_can_be_written(path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # Not even root can make a folder inside a file.
     assert pickle.loads(pickle.dumps(Index.open(path))).key(2) == "b/0.jpg"

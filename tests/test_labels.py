@@ -1,4 +1,4 @@
-"""Label files as people save them. The objects lie in memory://, where a listing costs nothing."""
+"""Label files in the forms that people save them in. The objects are in memory://, which lists quickly."""
 
 import gzip
 import io
@@ -19,6 +19,7 @@ ROWS = list(zip(["007", "7", "a b", "x1"], NAMES, strict=True))
 
 @pytest.fixture
 def index(tmp_path):
+    """A function that creates objects with the given keys, and indexes them with the given labels."""
     memory = fsspec.filesystem("memory")
 
     def build(labels, keys=KEYS, **options):
@@ -36,8 +37,9 @@ def rows(index, column="class_name"):
     return list(zip(index.table["key"].to_pylist(), index.table[column].to_pylist(), strict=True))
 
 
-def text(shape="{},{}", header="id,breed", end="\n"):
-    return end.join([*filter(None, [header]), *(shape.format(*row) for row in ROWS), ""])
+def text(line_format="{},{}", header="id,breed", end="\n"):
+    """Return ROWS as the text of a label file, with each line formatted by `line_format`."""
+    return end.join([*filter(None, [header]), *(line_format.format(*row) for row in ROWS), ""])
 
 
 def workbook(*sheets):
@@ -99,7 +101,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_way_of_saving_gives_the_same(index, name):
+def test_every_file_format_gives_the_same_index(index, name):
     built = index(FILES[name])
     assert rows(built) == list(zip(KEYS, NAMES, strict=True))
     assert built.classes == ["collie", "pug", "shih tzu"] and built.table["label"].to_pylist() == [1, 0, 1, 2]
@@ -113,7 +115,7 @@ def test_whole_numbers_keep_their_values(index, labels):
     assert built.table["label"].to_pylist() == [3, 0, 10, 3] and built.classes == list(map(str, range(11)))
 
 
-def test_numbers_of_a_frame_and_of_a_caffe_list(index):
+def test_numeric_labels_are_read_from_a_dataframe_and_from_a_caffe_list(index):
     expected = list(zip(KEYS, [3, 0, 10, 3], strict=True))
     assert rows(index(pd.DataFrame(expected).astype({1: float})), "label") == expected
     assert rows(index("".join(f"{key}  {label}\n" for key, label in expected)), "label") == expected
@@ -126,7 +128,7 @@ def test_a_list_of_keys_has_its_folders_as_classes(index):
     assert rows(built, "label") == [(keys[1], 1), (keys[0], 0)]
 
 
-def test_imagenets_validation_labels(index):
+def test_imagenets_validation_labels_give_their_first_word(index):
     built = index(
         "ImageId,PredictionString\nv_1,n02 1 2 3 4 n02 5 6 7 8\nv_2,n01 1 2 3 4 \n", ["v_1.JPEG", "v_2.JPEG"]
     )
@@ -158,7 +160,7 @@ def test_other_columns_are_kept_with_their_types(index):
         (pd.DataFrame({"id": ["007", "7", "x1"], "labels": [["b", "a"], [], ["c", "a"]]}), None),
     ],
 )
-def test_several_labels(index, labels, separator):
+def test_a_row_can_have_several_labels(index, labels, separator):
     built = index(labels, ["007.jpg", "7.jpg", "x1.jpg"], label_separator=separator)
     assert built.classes == ["a", "b", "c"] and built.table["labels"].to_pylist() == [[0, 1], [], [0, 2]]
 
@@ -177,7 +179,7 @@ def test_ids_find_their_folder_unless_that_is_ambiguous(index):
         index("id,y\n1,a\n2,b\n", ["test/1.png"])
 
 
-def test_a_namesake_in_another_folder_is_no_match(index):
+def test_a_file_of_the_same_name_in_another_folder_does_not_match(index):
     with pytest.warns(
         S3StreamWarning, match=r"2 rows with no object, such as '2.jpg' \(line 3\), 'val/3.jpg'"
     ):
@@ -203,7 +205,7 @@ def test_the_suggested_template_works(index, ids, keys, template):
 
 
 @pytest.mark.parametrize(
-    ("labels", "said", "count"),
+    ("labels", "message", "count"),
     [
         (text() + "7,collie\n", r"1 rows that repeat an earlier key, such as '7' \(line 6\)", 4),
         (text().replace("collie", ""), r"1 rows with an empty label, such as '7' \(line 3\)", 3),
@@ -214,7 +216,7 @@ def test_the_suggested_template_works(index, ids, keys, template):
             r"'Pug' \(line 3\) and 'pug' \(line 2\) are spelt nearly alike",
             4,
         ),
-        ("id,y\n007,1\n7,l\na b,2\nx1,0\n", r"numbers, but for 'l' \(line 3\)", 4),
+        ("id,y\n007,1\n7,l\na b,2\nx1,0\n", r"numbers, except for 'l' \(line 3\)", 4),
         (text().replace("7,collie", "7,ｐｕｇ."), "are spelt nearly alike", 4),
         (
             "id,label,age\n007,a,1\n7,a,#DIV/0!\na b,b,2.5\nx1,b,4\n",
@@ -223,24 +225,24 @@ def test_the_suggested_template_works(index, ids, keys, template):
         ),
         ("id\tlabel\tage\n007\ta\t1\n7\ta\t1,5\na b\tb\t2,5\nx1\tb\t4,5\n", r"'age' stays text.*'1,5'", 4),
         ("Id,Target\n007,16 0\n7,5\na b,7 1\nx1,5\n", "--label-separator ' '", 4),
-        (text().replace("collie", "NA"), r"'NA' \(line 3\) is taken for a class", 4),
+        (text().replace("collie", "NA"), r"'NA' \(line 3\) is treated as a class", 4),
         (text() + "x9,beagle\n", "labels beagle, which get no number.*--classes-from", 4),
         ("id,y\n007,1\n7,13558\na b,2\nx1,0\n", "13,559 classes, most of them empty", 4),
         (text().replace("collie", "collie|pug"), "--label-separator", 4),
     ],
 )
-def test_what_is_left_out_or_doubtful_is_reported(index, labels, said, count):
-    with pytest.warns(S3StreamWarning, match=said):
+def test_skipped_rows_and_likely_mistakes_are_reported(index, labels, message, count):
+    with pytest.warns(S3StreamWarning, match=message):
         assert len(index(labels)) == count
 
 
 @pytest.mark.parametrize(
-    ("labels", "options", "said"),
+    ("labels", "options", "message"),
     [
         (text() + "7,pug\n", {}, r"'7' \(line 3\) another label in line 6"),
         (text(), {"label_column": "race"}, "no column 'race'. It has id, breed.*--label-column"),
         (text("{},{},1", "id,colour,age"), {}, "id, colour, age.*--label-column"),
-        (text("{0},{0},{1}", "left,right,label"), {}, "--key-column: left, right might"),
+        (text("{0},{0},{1}", "left,right,label"), {}, "--key-column. The candidates are left, right"),
         (text("{},1,2", "image,x,y"), {}, "--label-column"),
         ("id,image,label\n7,IMG_1.jpg,a\n", {}, "column 'image' has"),
         ("image_id,label\nimg_1,7\n", {}, "column 'image_id' has"),
@@ -256,9 +258,9 @@ def test_what_is_left_out_or_doubtful_is_reported(index, labels, said, count):
         (text().replace("pug", "möps").encode("cp1252"), {}, "not UTF-8"),
         ("\n\n", {}, "is empty"),
         ("id,breed\n", {}, "has no rows"),
-        ('{"id": "7", "y": 1}\n{"id": ', {}, "line 2 is no whole JSON"),
+        ('{"id": "7", "y": 1}\n{"id": ', {}, "line 2 is not a complete JSON"),
         (workbook([["id", "y"], [7, 1]], [["id", "y"], [7, 2]]), {}, "several sheets: sheet 0, sheet 1"),
-        (b"PK\x03\x04 cut short", {}, "no workbook"),
+        (b"PK\x03\x04 cut short", {}, "not a readable workbook"),
         (b"PAR1 cut short", {}, "is damaged"),
         (text(), {"key_template": "{nope}.jpg"}, "unknown field {nope}"),
         (None, {"key_column": "id"}, "--labels"),
@@ -266,8 +268,8 @@ def test_what_is_left_out_or_doubtful_is_reported(index, labels, said, count):
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
-def test_what_cannot_be_read_is_refused_with_the_cause(index, labels, options, said):
-    with pytest.raises(S3StreamError, match=said):
+def test_unusable_labels_are_refused_with_the_cause(index, labels, options, message):
+    with pytest.raises(S3StreamError, match=message):
         index(labels, **options)
 
 
@@ -290,12 +292,12 @@ def test_a_bad_label_file_fails_before_the_listing_and_a_remote_one_is_read(s3):
     assert len(build_index("s3://data/train", labels="s3://data/train/labels.csv")) == 4
 
 
-def test_a_value_that_is_a_columns_name_is_no_header(index):
+def test_a_row_with_a_value_that_looks_like_a_column_name_is_not_the_header(index):
     built = index("patient,smoker,tumour\nP1,N,N\nP2,Y,Y\n", ["P1.jpg", "P2.jpg"], label_column="tumour")
     assert rows(built) == [("P1.jpg", "N"), ("P2.jpg", "Y")]
 
 
-def test_numbers_follow_classes_that_are_numerals(index):
+def test_numeric_labels_follow_class_folders_with_numeric_names(index):
     folders = index(None, ["0/a.jpg", "10/b.jpg", "2/c.jpg"])
     with pytest.warns(S3StreamWarning, match="empty label"):
         built = index("id,y\na,2.0\nb,NA\nc,10\n", [], classes_from=folders)
@@ -307,7 +309,7 @@ def test_repeated_rows_that_differ_are_reported_without_labels_too(index):
         index("id,score\n7,0.2\n7,0.9\n", ["7.jpg"], label_column="none")
 
 
-def test_another_splits_rows_label_nothing_here(s3):
+def test_the_rows_of_another_split_match_no_object(s3):
     s3.put({"images/1.jpg": b"1"}, prefix="val/")
     both = pd.DataFrame({"path": ["train/images/1.jpg", "val/images/1.jpg"], "label": [1, 2]})
     with pytest.warns(S3StreamWarning, match="1 rows with no object"):
@@ -317,12 +319,12 @@ def test_another_splits_rows_label_nothing_here(s3):
 
 
 @pytest.mark.parametrize("header", ["Bald Smiling Young", "image_id Bald Smiling Young"])
-def test_celebas_attributes(index, header):
+def test_celebas_attribute_file_is_read(index, header):
     built = index(f"2\n{header}\n007.jpg -1  1 1\n7.jpg  1 -1 1\n", KEYS[:2], label_column="none")
     assert rows(built, "Smiling") == [("007.jpg", 1), ("7.jpg", -1)]
 
 
-def test_true_and_false_select_rows_and_ones_and_zeros_do_not(index):
+def test_a_boolean_column_selects_rows_but_ones_and_zeros_are_refused(index):
     built = index("id,label,is_valid,fold\n007,a,False,0\n7,a,TRUE,1\na b,b,false,0\nx1,b,True,1\n")
     assert rows(built.select(built.table["is_valid"])) == [("7.jpg", "a"), ("x1.jpg", "b")]
     with pytest.raises(S3StreamError, match="row numbers"):

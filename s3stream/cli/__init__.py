@@ -1,4 +1,4 @@
-"""The command line. One file a command: parse, call, print. None of it imports torch to start."""
+"""The `s3stream` command line. Each command has its own module, and none imports torch at start-up."""
 
 import sys
 
@@ -26,7 +26,7 @@ def _commands() -> None:
 def main() -> None:
     try:
         with plain_warnings():
-            _commands(prog_name="s3stream", windows_expand_args=False)  # Globs are for keys, not files.
+            _commands(prog_name="s3stream", windows_expand_args=False)  # Globs match keys, not files.
     except S3StreamError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)

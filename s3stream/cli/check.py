@@ -1,6 +1,4 @@
-"""s3stream check"""
-
-from __future__ import annotations
+"""The `s3stream check` command."""
 
 import json
 import sys
@@ -11,22 +9,21 @@ from s3stream.cli.decode_check import decode_all
 from s3stream.cli.display import aligned, progress_bar
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadIndexError, printable
-from s3stream.index import Index, checks
+from s3stream.index import Index
 from s3stream.index.building.build import check_writable
+from s3stream.index.checks import compare_with_listing
 from s3stream.store import S3Options, StoreFactory
 
-_EXAMPLES = 5
+_MAX_EXAMPLES = 5
 
 
 @click.command()
 @click.argument("index")
-@click.option("--decode", is_flag=True, help="Also fetch and decode every image: one GET each.")
-@click.option(
-    "-o", "--output", metavar="CLEAN_INDEX", help="Write the index without the rows that are at fault."
-)
-@click.option("--source", metavar="COPY", help="Check a copy of the data, by size.")
-@click.option("--strict", is_flag=True, help="Count new objects as a fault too.")
-@click.option("--json", "as_json", is_flag=True, help="Print the same for programs, with every URL.")
+@click.option("--decode", is_flag=True, help="Also fetch and decode every image, at one GET each.")
+@click.option("-o", "--output", metavar="CLEAN_INDEX", help="Write a copy of the index without the bad rows.")
+@click.option("--source", metavar="COPY", help="Check a copy of the data, comparing only sizes.")
+@click.option("--strict", is_flag=True, help="Also fail if there are new objects.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, which lists every URL.")
 @s3_flags
 def check(
     index: str,
@@ -37,45 +34,43 @@ def check(
     as_json: bool,
     s3: S3Options,
 ) -> None:
-    """Find INDEX's missing and changed objects, and new ones, by listing.
+    """List INDEX's sources again, to find missing, changed and new objects.
 
-    It exits with 1 if any is missing, changed or undecodable. New ones are only reported, as an index is
-    often a part of its prefix on purpose.
+    The exit code is 1 if any object is missing, changed or undecodable. New objects are only reported,
+    because an index often covers only part of its prefix on purpose.
     """
-    opened, access = Index.open(index, source, s3=s3), StoreFactory(s3)
+    opened, stores = Index.open(index, source, s3=s3), StoreFactory(s3)
     if output is not None:
-        check_writable(output, access)
+        check_writable(output, stores)
     with progress_bar("Listing", "keys") as on_page:
-        findings = checks.compare(opened, access, on_page)
+        report = compare_with_listing(opened, stores, on_page)
     if decode:
-        with progress_bar("Decoding", "images") as show:
-            decode_all(opened, access, findings, show)
-    sound = int(findings.is_sound.sum())
-    urls = {kind: findings.of(kind) for kind in findings.urls if decode or kind != "undecodable"}
-    if output is not None and sound:
-        opened.select(findings.is_sound).save(output, s3=s3)
+        with progress_bar("Decoding", "images") as on_decoded:
+            decode_all(opened, stores, report, on_decoded)
+    good = int(report.is_sound.sum())
+    urls = {kind: report.sorted_urls(kind) for kind in report.urls if decode or kind != "undecodable"}
+    if output is not None and good:
+        opened.select(report.is_sound).save(output, s3=s3)
     if as_json:
-        lists = {kind: each.to_pylist() for kind, each in urls.items()}
+        lists = {kind: urls[kind].to_pylist() for kind in urls}
         click.echo(
-            json.dumps({"rows": len(opened), "sound": sound, **lists, "causes": findings.causes}, indent=2)
+            json.dumps({"rows": len(opened), "sound": good, **lists, "causes": report.causes}, indent=2)
         )
     else:
-        lines = [f"{index}: {sound:,} of {len(opened):,} rows are sound"]
-        for kind, each in urls.items():
-            shown = [
-                f"{url}: {findings.causes[url]}" if kind == "undecodable" else url
-                for url in each[:_EXAMPLES].to_pylist()
-            ]
-            lines += aligned(kind, [f"{len(each):,}", *shown, *["..."] * (len(each) > _EXAMPLES)], width=11)
-        if findings.not_images:
-            lines.append(f"{findings.not_images:,} objects have no image extension, and were not decoded.")
-        if output is not None and sound:
-            lines.append(f"Wrote the sound rows to {output}.")
-        elif 0 < sound < len(opened):
-            lines.append("Index again, or write the sound rows with -o. --json lists every object.")
+        lines = [f"{index}: {good:,} of {len(opened):,} rows are good"]
+        for kind, found in urls.items():
+            examples = found[:_MAX_EXAMPLES].to_pylist()
+            if kind == "undecodable":
+                examples = [f"{url}: {report.causes[url]}" for url in examples]
+            more = ["..."] if len(found) > _MAX_EXAMPLES else []
+            lines += aligned(kind, [f"{len(found):,}", *examples, *more], width=11)
+        if report.not_images:
+            lines.append(f"{report.not_images:,} objects have no image extension, and were not decoded.")
+        if output is not None and good:
+            lines.append(f"Wrote the good rows to {output}.")
+        elif 0 < good < len(opened):
+            lines.append("Build the index again, or write the good rows with -o. --json lists every object.")
         click.echo("\n".join(map(printable, lines)))
-    if output is not None and not sound:
-        raise BadIndexError(
-            "No row is sound, so nothing was written. Check where the data lies, or index again."
-        )
-    sys.exit(int(sound < len(opened) or (strict and len(urls["new"]) > 0)))
+    if output is not None and not good:
+        raise BadIndexError("No row is good, so nothing was written. Check the source, or index it again.")
+    sys.exit(int(good < len(opened) or (strict and len(urls["new"]) > 0)))

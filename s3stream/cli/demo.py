@@ -1,4 +1,4 @@
-"""s3stream demo"""
+"""The `s3stream demo` command."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,12 +11,12 @@ from s3stream.errors import UsageError
 @click.command()
 @click.argument("folder", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
 def demo(folder: Path | None) -> None:
-    """Index and train from an S3 server on this machine.
+    """Index images and train a model, using an S3 server on this machine.
 
-    It uses generated images, or those in FOLDER. No AWS account is needed, and none is touched.
+    The demo uses generated images, or those in FOLDER. It needs no AWS account, and never contacts AWS.
     """
     if not all(map(find_spec, ("moto", "flask", "flask_cors"))):
         raise UsageError("The demo needs the `demo` extra. In s3stream's folder, run: pip install '.[demo]'")
-    from s3stream.demo.tour import run  # Here, since it imports torch.
+    from s3stream.demo.steps import run_demo  # This is imported late because it imports torch.
 
-    run(folder, click.echo)
+    run_demo(folder)

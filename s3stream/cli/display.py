@@ -1,6 +1,4 @@
-"""What the commands show while they work."""
-
-from __future__ import annotations
+"""Terminal output that the commands share: progress bars, warnings and aligned reports."""
 
 import contextlib
 import warnings
@@ -13,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 @contextlib.contextmanager
 def progress_bar(title: str, unit: str) -> Iterator[Callable[[int], None]]:
-    """On a terminal only. Yields the function that takes the count so far."""
+    """Show a progress bar if stderr is a terminal. Yield a function to call with the count so far."""
     console = Console(stderr=True)
     columns = TextColumn(title), BarColumn(), TextColumn(f"{{task.completed:,}} {unit}"), TimeElapsedColumn()
     progress = Progress(*columns, console=console, transient=True)
@@ -24,7 +22,7 @@ def progress_bar(title: str, unit: str) -> Iterator[Callable[[int], None]]:
 
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
-    """With no file name or line of code."""
+    """Print warnings without Python's file name and line of code."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
         yield
@@ -35,4 +33,5 @@ def in_dollars(amount: float) -> str:
 
 
 def aligned(topic: str, lines: list[str], width: int = 9) -> list[str]:
+    """Indent `lines` to one column, with `topic` to the left of the first."""
     return [f"  {'' if number else topic:{width}} {line}" for number, line in enumerate(lines)]

@@ -1,6 +1,4 @@
-"""s3stream index"""
-
-from __future__ import annotations
+"""The `s3stream index` command."""
 
 from typing import Any
 
@@ -11,71 +9,66 @@ from s3stream.cli.display import aligned, progress_bar
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
-from s3stream.index.building.build import Recipe, index_source
-from s3stream.index.building.summary import Summary, abbreviate_list
-from s3stream.index.labels import LabelOptions
+from s3stream.index.building.build import BuildOptions, build_with_summary
+from s3stream.index.building.summary import BuildSummary, abbreviate_list
+from s3stream.index.labels.label_file import LabelOptions
 from s3stream.store import S3Options, StoreFactory
 
 
 @click.command()
 @click.argument("source")
-@click.option(
-    "-o", "--output", required=True, metavar="INDEX", help="The Parquet file to write: a path or a URL."
-)
+@click.option("-o", "--output", required=True, metavar="INDEX", help="The Parquet file or URL to write.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Take only keys that match. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out keys that match. Repeatable.")
-@click.option("--classes-from", metavar="INDEX", help="Number the classes as that index does.")
+@click.option("--classes-from", metavar="INDEX", help="Use the same class numbers as that index.")
 @click.option(
-    "--inventory", metavar="MANIFEST", help="Read an S3 Inventory's manifest.json, and list nothing."
+    "--inventory", metavar="MANIFEST", help="An S3 Inventory's manifest.json, to use as the listing."
 )
 @click.option(
     "--pair",
     multiple=True,
     metavar="NAME=TEMPLATE",
-    help="A partner of each image: mask='masks/{stem}.png'. Repeatable.",
+    help="Pair each image with another object, as in mask='masks/{stem}.png'. Repeatable.",
 )
-@click.option(
-    "--labels", metavar="FILE", help="CSV, TSV, a text list, JSON Lines, Parquet or xlsx: a path or a URL."
-)
+@click.option("--labels", metavar="FILE", help="A label file or URL: CSV, TSV, text, JSONL, Parquet or xlsx.")
 @click.option(
     "--key-column", metavar="COLUMN", help="The name or number of the column that names the images."
 )
-@click.option("--label-column", metavar="COLUMN", help="That of the labels, or 'none'.")
+@click.option("--label-column", metavar="COLUMN", help="The name or number of the label column, or 'none'.")
 @click.option(
-    "--key-template", metavar="TEMPLATE", help="Makes a key of that column's value: 'train/{}.jpg'."
+    "--key-template", metavar="TEMPLATE", help="Turn the key column into keys, as in 'train/{}.jpg'."
 )
-@click.option("--label-separator", metavar="TEXT", help="What stands between a row's several labels: '|'.")
+@click.option("--label-separator", metavar="TEXT", help="The text between a row's labels, such as '|'.")
 @s3_flags
-def index(source: str, output: str, s3: S3Options, **options: Any) -> None:
-    """List the images under SOURCE into an index.
+def index(source: str, output: str, s3: S3Options, **flags: Any) -> None:
+    """List the images under SOURCE, and write an index of them.
 
-    SOURCE is s3://bucket/prefix, a local folder or any fsspec URL. Without --labels, the first-level folders
-    are the classes, as for ImageFolder. Globs match the key below SOURCE, and * crosses slashes.
+    SOURCE is s3://bucket/prefix, a local folder or any fsspec URL. Without --labels, the top-level folders
+    are the classes, as in ImageFolder. Globs match the key below SOURCE, and * crosses slashes.
     """
-    label_options = LabelOptions(*map(options.pop, LabelOptions._fields))
+    label_options = LabelOptions(*map(flags.pop, LabelOptions._fields))
+    options = BuildOptions(label_options=label_options, **flags)
     with progress_bar("Listing", "keys") as on_page:
-        built, summary = index_source(
-            source, output, Recipe(label_options=label_options, **options), StoreFactory(s3), on_page
-        )
-    click.echo("\n".join(_report(built, summary, output)))
+        built, summary = build_with_summary(source, output, options, StoreFactory(s3), on_page)
+    click.echo("\n".join(map(printable, _format_summary(built, summary, output))))
 
 
-def _report(built: Index, summary: Summary, output: str) -> list[str]:
+def _format_summary(built: Index, summary: BuildSummary, output: str) -> list[str]:
     classes = built.classes
     lines = [
         f"Wrote {output}",
         *aligned("images", [f"{len(built):,}"]),
         *aligned("classes", [f"{len(classes):,} ({abbreviate_list(classes) or 'unlabelled'})"]),
         *aligned("bytes", [filesize.decimal(int(built.table["size"].to_numpy().sum()))]),
-        *(line for topic, choice in summary.choices for line in aligned(topic, [choice])),
-        *aligned("left out", summary.explain() or ["nothing"]),
-        *summary.doubts,
+        *(line for topic, note in summary.notes for line in aligned(topic, [note])),
+        *aligned("left out", summary.describe_skipped() or ["nothing"]),
+        *summary.warnings,
     ]
     if summary.empty_classes:
         lines.append(
-            f"Folders with no image still take a label: {abbreviate_list(summary.empty_classes)}. "
-            "If they are no classes, leave them out with --exclude 'NAME/*'."
+            f"Folders with no image still get a label: {abbreviate_list(summary.empty_classes)}. "
+            "If they are not classes, leave them out with --exclude 'NAME/*'."
         )
     if summary.unmatched_globs:
         lines.append(summary.glob_advice())
-    return list(map(printable, lines))
+    return lines

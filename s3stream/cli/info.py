@@ -1,6 +1,4 @@
-"""s3stream info"""
-
-from __future__ import annotations
+"""The `s3stream info` command."""
 
 import json
 import math
@@ -17,60 +15,59 @@ from s3stream.index.building.summary import abbreviate_list
 from s3stream.index.statistics import figures_of
 from s3stream.store import S3Options
 
-_ENDS, _BAR, _NAME = 10, 30, 32
+_CLASSES_AT_EACH_END, _BAR_WIDTH, _NAME_WIDTH = 10, 30, 32
 
 
 @click.command()
 @click.argument("index")
-@click.option("--json", "as_json", is_flag=True, help="Print the same for programs, with every class.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, which lists every class.")
 @s3_flags
 def info(index: str, as_json: bool, s3: S3Options) -> None:
     """Show what INDEX holds, and what an epoch costs."""
-    figures = figures_of(Index.open(index, s3=s3))
-    click.echo(
-        json.dumps(figures, indent=2) if as_json else "\n".join(map(printable, [index, *_report(figures)]))
-    )
+    stats = figures_of(Index.open(index, s3=s3))
+    if as_json:
+        click.echo(json.dumps(stats, indent=2))
+    else:
+        click.echo("\n".join(map(printable, [index, *_format_statistics(stats)])))
 
 
-def _report(figures: dict[str, Any]) -> list[str]:
-    classes, epoch = figures["classes"], figures["epoch"]
-    labels = f"{len(classes):,}" + ", several to a row" * figures["multi_label"]
-    labels += f"; {figures['unlabelled']:,} rows have no label" * bool(figures["unlabelled"])
-    cost = f"reads {epoch['objects']:,} objects, {filesize.decimal(epoch['bytes'])}, where nothing is cached"
-    dollars = in_dollars(epoch["dollars"])
-    bill = (
-        f"{epoch['s3_requests']:,} GETs cost {dollars} at S3 Standard's $0.0004 a thousand; transfer is extra"
-    )
+def _format_statistics(stats: dict[str, Any]) -> list[str]:
+    classes, epoch = stats["classes"], stats["epoch"]
+    labels = f"{len(classes):,}" + (", multi-label" if stats["multi_label"] else "")
+    if stats["unlabelled"]:
+        labels += f"; {stats['unlabelled']:,} rows have no label"
+    cost = [f"reads {epoch['objects']:,} objects, {filesize.decimal(epoch['bytes'])}, if nothing is cached"]
+    if gets := epoch["s3_requests"]:
+        dollars = in_dollars(epoch["dollars"])
+        cost.append(f"{gets:,} GETs cost {dollars} at S3 Standard's $0.0004 per thousand; transfer is extra")
     return [
-        *aligned("rows", [f"{figures['rows']:,}"]),
-        *aligned("objects", _objects(figures)),
-        *(line for name, pair in figures["pairs"].items() for line in aligned(name, _objects(pair))),
-        *aligned("columns", [abbreviate_list(figures["columns"], 20)] if figures["columns"] else []),
-        *aligned("an epoch", [cost, bill] if epoch["s3_requests"] else [cost]),
+        *aligned("rows", [f"{stats['rows']:,}"]),
+        *aligned("objects", _format_objects(stats)),
+        *(line for name, pair in stats["pairs"].items() for line in aligned(name, _format_objects(pair))),
+        *aligned("columns", [abbreviate_list(stats["columns"], 20)] if stats["columns"] else []),
+        *aligned("an epoch", cost),
         *aligned("classes", [labels, *_histogram(classes)]),
     ]
 
 
-def _objects(figures: dict[str, Any]) -> list[str]:
-    sizes = ", ".join(f"{name} {filesize.decimal(size)}" for name, size in figures["sizes"].items())
-    return [
-        f"{filesize.decimal(figures['bytes'])} in {abbreviate_list(figures['sources']) or 'no source'}",
-        *filter(None, [sizes]),
-    ]
+def _format_objects(stats: dict[str, Any]) -> list[str]:
+    total = f"{filesize.decimal(stats['bytes'])} in {abbreviate_list(stats['sources']) or 'no source'}"
+    sizes = ", ".join(f"{name} {filesize.decimal(size)}" for name, size in stats["sizes"].items())
+    return [total, sizes] if sizes else [total]
 
 
 def _histogram(classes: list[dict[str, Any]]) -> list[str]:
-    """The largest first. Of many, only both ends."""
-    ranked = sorted(classes, key=lambda each: -each["rows"])
-    shown = ranked if len(ranked) <= 3 * _ENDS else ranked[:_ENDS] + ranked[-_ENDS:]
-    names = [printable(each["name"]) for each in shown]
-    names = [name if len(name) <= _NAME else f"{name[: _NAME - 3]}..." for name in names]
-    most = max(ranked[0]["rows"], 1) if ranked else 1
-    widest, digits = max(map(len, names), default=0), len(f"{most:,}")
+    """Draw a bar for each class, largest first. If there are many, show only the largest and smallest."""
+    ranked, end = sorted(classes, key=lambda entry: -entry["rows"]), _CLASSES_AT_EACH_END
+    shown = ranked if len(ranked) <= 3 * end else ranked[:end] + ranked[-end:]
+    names, counts = [printable(entry["name"]) for entry in shown], [entry["rows"] for entry in shown]
+    names = [name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}..." for name in names]
+    largest = max([1, *counts])
+    name_width, count_width = max(map(len, names), default=0), len(f"{largest:,}")
     lines = [
-        f"{name:{widest}} {each['rows']:{digits},} {'#' * math.ceil(each['rows'] * _BAR / most)}".rstrip()
-        for name, each in zip(names, shown, strict=True)
+        f"{name:{name_width}} {count:{count_width},} {'#' * math.ceil(count * _BAR_WIDTH / largest)}".rstrip()
+        for name, count in zip(names, counts, strict=True)
     ]
     if len(shown) < len(ranked):
-        lines.insert(_ENDS, f"... {len(ranked) - len(shown):,} more ...")
+        lines.insert(end, f"... {len(ranked) - len(shown):,} more ...")
     return lines

@@ -1,4 +1,4 @@
-"""The flags of every command that reaches S3, spelt as in the AWS CLI."""
+"""The flags that all commands use to connect to S3. They have the same names as in the AWS CLI."""
 
 import functools
 from collections.abc import Callable
@@ -21,18 +21,18 @@ _FLAGS = [
         help="Accept the charges of a Requester Pays bucket.",
     ),
 ]
-_NAMES = ("endpoint_url", "region", "profile", "anonymous", "request_payer")
+_OPTION_NAMES = ("endpoint_url", "region", "profile", "anonymous", "request_payer")
 
 
 def s3_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets them as one argument, `s3`."""
+    """Add the S3 flags to a command, which receives them as one `S3Options` argument named `s3`."""
 
     @functools.wraps(command)
-    def gather(**arguments: Any) -> None:
-        s3 = S3Options(**{name: arguments.pop(name) for name in _NAMES})
+    def wrapper(**arguments: Any) -> None:
+        s3 = S3Options(**{name: arguments.pop(name) for name in _OPTION_NAMES})
         command(s3=s3, **arguments)
 
-    flagged: Callable[..., None] = gather
+    decorated: Callable[..., None] = wrapper
     for flag in reversed(_FLAGS):
-        flagged = flag(flagged)
-    return flagged
+        decorated = flag(decorated)
+    return decorated

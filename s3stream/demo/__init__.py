@@ -1,1 +1,1 @@
-"""`s3stream demo`: the whole job against an S3 server on this machine."""
+"""`s3stream demo`, which indexes, loads, caches and trains against an S3 server on this machine."""

@@ -1,6 +1,4 @@
-"""moto in a process of its own, as slow to answer as S3 is."""
-
-from __future__ import annotations
+"""The demo's S3 server: moto in its own process, with a delay like that of real S3."""
 
 import contextlib
 import logging
@@ -22,8 +20,8 @@ LATENCY_MS = 30
 @contextlib.contextmanager
 def isolated_from_aws() -> Iterator[None]:
     """Hide the user's credentials, endpoints and proxies from this process and its children."""
-    before = dict(os.environ)
-    for name in before:
+    saved = dict(os.environ)
+    for name in saved:
         if name.upper().startswith(("AWS_", "BOTO_", "MOTO_")) or name.upper().endswith("_PROXY"):
             del os.environ[name]
     os.environ.update(
@@ -40,14 +38,14 @@ def isolated_from_aws() -> Iterator[None]:
         yield
     finally:
         os.environ.clear()
-        os.environ.update(before)
+        os.environ.update(saved)
 
 
 @contextlib.contextmanager
 def running() -> Iterator[str]:
-    """The server's URL."""
+    """Start the server, and yield its URL."""
     command = [sys.executable, "-m", "s3stream.demo.server"]
-    # In its own session, so that Ctrl-C reaches only us. It also ends when our end of its input closes.
+    # A new session keeps Ctrl-C away from the server. If we die, its stdin closes, and it exits.
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as server:
         try:
@@ -60,7 +58,7 @@ def running() -> Iterator[str]:
 
 
 def _serve() -> None:
-    # Here, since only the server's process needs them, and they take a second to import.
+    # Only the server's process needs these, and they take a second to import.
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug.serving import make_server
 

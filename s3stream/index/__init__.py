@@ -1,4 +1,4 @@
-"""The list of a dataset's objects: its file format, and building it."""
+"""The index, which lists a dataset's objects: its file format, its checks, and how it is built."""
 
 from s3stream.index.building.build import build_index
 from s3stream.index.index import Index

@@ -1,4 +1,4 @@
-"""The index in memory."""
+"""The `Index` class."""
 
 from __future__ import annotations
 
@@ -14,22 +14,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError, printable
-from s3stream.index import choosing, files, mapped, remote, schema
-from s3stream.index.relocation import relocated
+from s3stream.index import mapped, parquet, remote, schema, subsets
+from s3stream.index.relocation import relocate
 from s3stream.index.remote import Location
+from s3stream.index.validation import ValidatedTable, validate
 from s3stream.store import S3Options, StoreFactory
 
 
 class Index:
-    """One row per object, held in Arrow columns. Get one from `build_index`, `open` or `from_table`."""
+    """The list of a dataset's objects, with one row for each: its key, size, ETag and label.
 
-    def __init__(self, _table: pa.Table, _digest: str | None = None, _origin: Path | None = None) -> None:
+    Get one from `build_index`, `Index.open` or `Index.from_table`.
+    """
+
+    def __init__(
+        self,
+        _table: pa.Table,
+        _digest: str | None = None,
+        _path: Path | None = None,
+        _new_source: str | None = None,
+    ) -> None:
         if not isinstance(_table, pa.Table):
             raise UsageError("Use Index.open(path), Index.from_table(table) or build_index(source).")
-        self._table = _table
-        self._digest = _digest
-        self._origin = _origin
-        self._copy_at: str | None = None
+        self._table = _table if _new_source is None else relocate(_table, _new_source)
+        # A pickle holds only these: the mapped copy's name, the file that it was made from, and `source=`.
+        self._digest, self._path, self._new_source = _digest, _path, _new_source
 
     @classmethod
     def open(
@@ -40,76 +49,86 @@ class Index:
         s3: S3Options | None = None,
         filesystem: Any = None,
     ) -> Index:
-        """Open an index file, also one that pandas, Polars or DuckDB has filtered or joined.
+        """Open an index file, including one that pandas, Polars or DuckDB has filtered or joined.
 
-        `source` points it at a copy of the data. A remote file is downloaded once, and again when it changes.
-        `s3` and `filesystem` say how to reach it.
+        Args:
+            path_or_url: The file. A remote file is downloaded once, and again when it changes.
+            source: A copy of the data, to read in place of the folder that was indexed.
+            s3, filesystem: How to reach a URL.
         """
-        access, name = StoreFactory(s3, filesystem), f"The index {remote.shown(path_or_url)}"
+        stores, subject = StoreFactory(s3, filesystem), f"The index {remote.describe(path_or_url)}"
         if remote.is_url(path_or_url):
-            with remote.kept(os.fspath(path_or_url), access) as path:
-                index, caveat = cls._open(path, name)
+            with remote.cached_download(os.fspath(path_or_url), stores) as path:
+                (table, warning), digest = _load(path, subject)
         else:
-            index, caveat = cls._open(files.local_path(path_or_url), name)
-        if caveat:
-            warnings.warn(f"{name} {caveat}", S3StreamWarning, stacklevel=2)
-        return index if source is None else index._pointed_at(access.source(source))
+            path = Path(path_or_url).expanduser()
+            (table, warning), digest = _load(path, subject)
+        if warning:
+            warnings.warn(f"{subject} {warning}", S3StreamWarning, stacklevel=2)
+        new_source = None if source is None else stores.source(source)
+        return cls(table, digest, path.absolute() if digest else None, new_source)
 
     @classmethod
     def from_table(cls, table: Any) -> Index:
-        """Make an index of a pyarrow table or a DataFrame that has the index's columns."""
-        table, caveat = schema.conform(schema.as_table(table), "The table")
-        if caveat:
-            warnings.warn(f"The table {caveat}", S3StreamWarning, stacklevel=2)
+        """Make an index from a pyarrow table or a DataFrame that has the index's columns."""
+        table, warning = validate(schema.to_arrow(table), "The table")
+        if warning:
+            warnings.warn(f"The table {warning}", S3StreamWarning, stacklevel=2)
         return cls(table)
 
     def save(self, path_or_url: Location, *, s3: S3Options | None = None, filesystem: Any = None) -> None:
-        """Write it as Parquet. A file that is there stays whole until the new one is.
+        """Write the index as a Parquet file. An existing file is replaced only when the new one is complete.
 
         `s3` and `filesystem` say how to reach a URL.
         """
         if remote.is_url(path_or_url):
-            with remote.uploading(os.fspath(path_or_url), StoreFactory(s3, filesystem)) as path:
-                files.write_parquet(self._table, path)
+            with remote.staged_upload(os.fspath(path_or_url), StoreFactory(s3, filesystem)) as path:
+                parquet.write(self._table, path)
         else:
-            files.write_parquet(self._table, files.local_path(path_or_url))
+            parquet.write(self._table, Path(path_or_url).expanduser())
 
     def select(self, mask_or_rows: Any) -> Index:
-        """The rows of a mask, a list of row numbers, a slice or a pyarrow expression. The classes stay."""
+        """Return an index of some of the rows, with the same classes and labels.
+
+        Args:
+            mask_or_rows: A boolean mask, a list of row numbers, a slice or a pyarrow expression.
+        """
         if not isinstance(mask_or_rows, pc.Expression):
-            return Index.from_table(self._table.take(choosing.chosen(mask_or_rows, len(self))))
+            return Index.from_table(self._table.take(subsets.selected_rows(mask_or_rows, len(self))))
         try:
             return Index.from_table(self._table.filter(mask_or_rows))
         except (pa.ArrowException, TypeError) as error:
             cause = printable(str(error).partition("\n")[0][:200])
-            raise UsageError(f"The expression does not suit the index's columns: {cause}.") from None
+            raise UsageError(f"The expression cannot be applied to the index's columns: {cause}.") from None
 
     def split(self, fractions: Sequence[float], seed: int = 0) -> list[Index]:
-        """Parts of those shares, of each class too. The same rows and seed always give the same parts."""
+        """Split the rows at random into one index for each fraction, such as `[0.9, 0.1]`.
+
+        The split is stratified: each part gets its fraction of every class. The same rows and seed always
+        give the same parts.
+        """
         if schema.has_several_labels(self._table.schema):
-            strata = choosing.rarest_labels(schema.whole(self._table["labels"]))
+            strata = subsets.rarest_labels(schema.whole(self._table["labels"]))
         else:
             strata = self._table["label"].to_numpy()
-        return [self.select(rows) for rows in choosing.stratified(strata, fractions, seed)]
+        return [self.select(rows) for rows in subsets.stratified_split(strata, fractions, seed)]
 
     @property
     def table(self) -> pa.Table:
-        """The rows, as a pyarrow table."""
+        """The index's rows, as a pyarrow table."""
         return self._table
 
     @property
     def classes(self) -> list[str]:
-        """Names by label. Empty for an unlabelled index."""
-        return schema.stated_classes(self._table.schema, "The index") or []
+        """The class names, in the order of their labels. The list is empty for an unlabelled index."""
+        return schema.stored_classes(self._table.schema, "The index") or []
 
     def key(self, i: SupportsIndex) -> str:
-        """Row `i`'s key, relative to its source."""
-        key: str = self._keys[as_row(i, len(self))].as_py()
-        return key
+        """Return the key of row `i`, relative to the row's source."""
+        return str(self._keys[as_row(i, len(self))].as_py())
 
     def __len__(self) -> int:
-        rows: int = self._table.num_rows
-        return rows
+        return len(self._table)
 
     def __repr__(self) -> str:
         return f"<Index of {len(self):,} objects in {len(self.classes):,} classes>"
@@ -118,33 +137,18 @@ class Index:
     def _keys(self) -> pa.Array:
         return schema.whole(self._table["key"])
 
-    @classmethod
-    def _open(cls, path: Path, name: str) -> tuple[Index, str]:
-        with files.reading(path) as file:
-            digest = mapped.file_digest(file)
-            if copy := mapped.find_or_make(digest, lambda: files.read_parquet(file, name)):
-                return cls(copy.table, digest, path.absolute()), copy.caveat
-            table, caveat = files.read_parquet(file, name)
-            return cls(table), caveat
-
-    def _pointed_at(self, source: str) -> Index:
-        """It shares this index's mapped copy."""
-        index = Index(relocated(self._table, source), self._digest, self._origin)
-        index._copy_at = source if self._digest else None
-        return index
-
     def __reduce__(self) -> tuple[Any, ...]:
-        """Workers get the name of the mapped copy, not the rows, unless no copy can be written."""
+        """Pickle the name of the mapped copy. The rows are pickled only if no copy can be written."""
         if self._digest is None or not mapped.exists(self._digest):
             digest = mapped.table_digest(self._table)
-            if not mapped.find_or_make(digest, lambda: schema.Conformed(self._table, "")):
+            if not mapped.find_or_create(digest, lambda: ValidatedTable(self._table, "")):
                 return Index, (self._table,)
-            self._digest, self._copy_at = digest, None
-        return _reopen, (self._digest, self._origin, self._copy_at)
+            self._digest, self._new_source = digest, None
+        return _reopen, (self._digest, self._path, self._new_source)
 
 
 def as_row(index: SupportsIndex, length: int) -> int:
-    """A row number from a Python, numpy or torch integer, which may count from the end."""
+    """Convert a Python, numpy or torch integer to a row number. A negative one counts from the end."""
     try:
         row = operator.index(index)
     except TypeError:
@@ -154,15 +158,24 @@ def as_row(index: SupportsIndex, length: int) -> int:
     return row % length
 
 
-def _reopen(digest: str, origin: Path | None, source: str | None) -> Index:
-    index = None
+def _load(path: Path, subject: str) -> tuple[ValidatedTable, str | None]:
+    """Return an index file's table, and the digest of its mapped copy if one could be written."""
+    with parquet.open_file(path) as file:
+        digest = mapped.file_digest(file)
+        if copy := mapped.find_or_create(digest, lambda: parquet.read(file, subject)):
+            return copy, digest
+        return parquet.read(file, subject), None
+
+
+def _reopen(digest: str, path: Path | None, new_source: str | None) -> Index:
+    """Unpickle an index. Pickles refer to this function by name, so it must not be moved or renamed."""
     if copy := mapped.find(digest, verify=False):
-        index = Index(copy.table, digest, origin)
-    elif origin is not None:
-        index = Index._open(origin, files.describe(origin))[0]
-    if index is not None and index._digest == digest:
-        return index if source is None else index._pointed_at(source)
+        return Index(copy.table, digest, path, new_source)
+    if path is not None:
+        copy, current_digest = _load(path, parquet.describe(path))
+        if current_digest == digest:
+            return Index(copy.table, digest, path, new_source)
     raise BadIndexError(
-        "A pickled index names rows that are not on this machine: its file has changed, or it never had one. "
-        "Save the index to a file, and open that file here."
+        "A pickled index refers to rows that are not on this machine: its file has changed, or it was never "
+        "saved. Save the index to a file, and open that file here."
     )

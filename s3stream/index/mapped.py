@@ -1,15 +1,14 @@
 """Arrow copies of indexes, which all processes on a machine share by memory map.
 
-A copy is named after its content and can always be made again, so this folder is safe to delete.
+A copy is named after a digest of its content and can always be made again, so its folder is safe to delete.
 """
-
-from __future__ import annotations
 
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import BinaryIO
 
 import platformdirs
@@ -17,36 +16,43 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock
 
-from s3stream.index.files import replacing
-from s3stream.index.schema import Conformed
+from s3stream.index.parquet import atomic_write
+from s3stream.index.validation import ValidatedTable
 
-# Raise this when the copy's layout or `conform` changes, so that older copies are passed over.
-_LAYOUT = 2
-_KEPT_SECONDS = 30 * 24 * 3600
-_KEPT_BYTES = 8 << 30
-_CHECKSUM_BYTES = 32  # In hexadecimal, after the Arrow file's end.
-_CAVEAT = b"s3stream.caveat"
+# Increase this when the copy's layout or `validate` changes, so that older copies are ignored.
+_LAYOUT_VERSION = 2
+_MAX_AGE_SECONDS = 30 * 24 * 3600
+_MAX_TOTAL_BYTES = 8 << 30
+_CHECKSUM_BYTES = 32  # The checksum is written in hexadecimal, after the end of the Arrow file.
+_WARNING_KEY = b"s3stream.caveat"
 
 
 def file_digest(file: BinaryIO) -> str:
-    return _digest(iter(lambda: file.read(1 << 20), b""))
+    digest = xxhash.xxh3_128()
+    while block := file.read(1 << 20):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def table_digest(table: pa.Table) -> str:
-    sink = _Digesting()
+    digest = xxhash.xxh3_128()
+    sink = SimpleNamespace(write=digest.update, closed=False)  # A buffer would hold a large table twice.
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    return sink.digest.hexdigest()
+    return digest.hexdigest()
 
 
-def find(digest: str, *, verify: bool) -> Conformed | None:
-    """The copy, if there is a sound one. `verify` reads all of it, which workers leave to their parent."""
+def find(digest: str, *, verify: bool) -> ValidatedTable | None:
+    """Map the copy with this digest. Return None if it is missing or damaged.
+
+    `verify` reads the whole copy to test its checksum. Workers leave that to their parent process.
+    """
     path = _path(digest)
     try:
-        with pa.memory_map(str(path)) as source:
-            whole = source.read_buffer()
-        content = whole.slice(0, max(whole.size - _CHECKSUM_BYTES, 0))
-        if verify and _digest([content]).encode() != whole.slice(content.size).to_pybytes():
+        with pa.memory_map(str(path)) as file:
+            buffer = file.read_buffer()
+        content = buffer.slice(0, max(buffer.size - _CHECKSUM_BYTES, 0))
+        if verify and xxhash.xxh3_128_hexdigest(content).encode() != buffer.slice(content.size).to_pybytes():
             return None
         table = pa.ipc.open_file(content).read_all()
         table.validate()
@@ -55,24 +61,24 @@ def find(digest: str, *, verify: bool) -> Conformed | None:
     with contextlib.suppress(OSError):
         os.utime(path)
     metadata = dict(table.schema.metadata)
-    caveat = metadata.pop(_CAVEAT).decode()
-    return Conformed(table.replace_schema_metadata(metadata), caveat)
+    warning = metadata.pop(_WARNING_KEY).decode()
+    return ValidatedTable(table.replace_schema_metadata(metadata), warning)
 
 
-def find_or_make(digest: str, make: Callable[[], Conformed]) -> Conformed | None:
-    """None where no copy can be written. Of several ranks that start together, one does the work."""
-    if found := find(digest, verify=True):
-        return found
+def find_or_create(digest: str, load: Callable[[], ValidatedTable]) -> ValidatedTable | None:
+    """Map the copy with this digest, first writing it from `load()` if needed. Return None if that fails."""
+    if copy := find(digest, verify=True):
+        return copy
     path = _path(digest)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(path.with_name("lock"), timeout=300):
-            if found := find(digest, verify=True):
-                return found
-            table, caveat = make()
-            table = table.replace_schema_metadata({**table.schema.metadata, _CAVEAT: caveat})
-            _drop_unused(path.parent)
-            with replacing(path) as file:
+        with FileLock(path.with_name("lock"), timeout=300):  # If ranks start together, only one writes.
+            if copy := find(digest, verify=True):
+                return copy
+            table, warning = load()
+            table = table.replace_schema_metadata({**table.schema.metadata, _WARNING_KEY: warning})
+            _delete_old_files(path.parent)
+            with atomic_write(path) as file:
                 with pa.ipc.new_file(file, table.schema) as writer:
                     writer.write_table(table)
                 file.seek(0)
@@ -86,39 +92,22 @@ def exists(digest: str) -> bool:
     return os.path.exists(_path(digest))
 
 
-def home() -> Path:
+def cache_folder() -> Path:
     return platformdirs.user_cache_path("s3stream", appauthor=False) / "indexes"
 
 
 def _path(digest: str) -> Path:
-    return home() / f"{digest}.{_LAYOUT}.arrow"
+    return cache_folder() / f"{digest}.{_LAYOUT_VERSION}.arrow"
 
 
-def _drop_unused(folder: Path) -> None:
-    """A process that has one mapped keeps it, and makes it again for its workers."""
-    found, total = [], 0
+def _delete_old_files(folder: Path) -> None:
+    # A process that has mapped a deleted copy keeps its rows, and writes the copy again for its workers.
+    files, total_bytes = [], 0
     for path in [*folder.glob("*.arrow"), *folder.glob("*.parquet"), *folder.glob(".*.draft*")]:
         with contextlib.suppress(OSError):
-            found.append((path.stat(), path))
-    for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
-        total, age = total + status.st_size, time.time() - status.st_mtime
-        if age > _KEPT_SECONDS or (total > _KEPT_BYTES and age > 600):
+            files.append((path.stat(), path))
+    for stat, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        total_bytes, age = total_bytes + stat.st_size, time.time() - stat.st_mtime
+        if age > _MAX_AGE_SECONDS or (total_bytes > _MAX_TOTAL_BYTES and age > 600):
             with contextlib.suppress(OSError):
                 path.unlink()
-
-
-def _digest(blocks: Iterable[bytes]) -> str:
-    digest = xxhash.xxh3_128()
-    for block in blocks:
-        digest.update(block)
-    return digest.hexdigest()
-
-
-class _Digesting:
-    """A file that keeps only a digest, so that a large table is not held twice."""
-
-    closed = False
-
-    def __init__(self) -> None:
-        self.digest = xxhash.xxh3_128()
-        self.write = self.digest.update

@@ -1,6 +1,4 @@
-"""Pointing an index at a copy of its data."""
-
-from __future__ import annotations
+"""The relocation of an index to a copy of its data, for `Index.open(source=...)`."""
 
 import os
 
@@ -12,33 +10,33 @@ from s3stream.store import beside
 
 
 def shared_folder(sources: list[str]) -> str:
-    shared = os.path.commonprefix(sources)  # noqa: RUF071 (cut back to a folder below)
-    return shared[: shared.rfind("/") + 1]
+    """Return the deepest folder that contains all of `sources`."""
+    prefix = os.path.commonprefix(sources)  # noqa: RUF071 (the next line cuts it back to a folder)
+    return prefix[: prefix.rfind("/") + 1]
 
 
-def relocated(table: pa.Table, source: str) -> pa.Table:
-    """`source` takes the place of the folder that the rows share. Partners keep their way from there."""
+def relocate(table: pa.Table, new_root: str) -> pa.Table:
+    """Replace the folder that all rows share with `new_root`. Partners keep their path relative to it."""
     root = shared_folder(schema.whole(table["source"]).dictionary.to_pylist())
     if root.endswith("://") or (len(table) and not root):
-        raise UsageError("source= replaces the folder that all rows share, and these lie in several buckets.")
+        raise UsageError("source= replaces the folder that all rows share, but they are in several buckets.")
     for pair in ["", *schema.pairs_in(table.column_names)]:
-        column, origin = schema.column_of(pair, "source"), schema.column_of(pair, schema.COPY_OF)
+        column, copy_of = schema.column_of(pair, "source"), schema.column_of(pair, schema.COPY_OF)
         old = schema.whole(table[column])
-        moved = pa.array([_moved(each, root, source) for each in old.dictionary.to_pylist()], pa.string())
-        new = pa.DictionaryArray.from_arrays(old.indices, moved, safe=False)
+        folders = [_relocate_folder(folder, root, new_root) for folder in old.dictionary.to_pylist()]
+        new = pa.DictionaryArray.from_arrays(old.indices, pa.array(folders, pa.string()), safe=False)
         table = table.set_column(table.column_names.index(column), column, new)
-        if origin not in table.column_names:
-            table = table.append_column(origin, old)
+        if copy_of not in table.column_names:
+            table = table.append_column(copy_of, old)
     return table
 
 
-def _moved(folder: str, root: str, source: str) -> str:
+def _relocate_folder(folder: str, root: str, new_root: str) -> str:
     shared = shared_folder([folder, root])
     if not shared or shared.endswith("://"):
         return folder
-    way = "../" * root[len(shared) :].count("/") + folder[len(shared) :]
-    if (moved := beside(source, way)) is None:
-        raise UsageError(
-            printable(f"The partners lie in {way} from the images, and {source} has no such place.")
-        )
-    return moved
+    relative = "../" * root[len(shared) :].count("/") + folder[len(shared) :]
+    if (relocated := beside(new_root, relative)) is None:
+        message = f"The partners are in {relative}, relative to the images, but {new_root} has no such path."
+        raise UsageError(printable(message))
+    return relocated

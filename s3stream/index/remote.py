@@ -1,6 +1,4 @@
-"""Files that may lie in a store: indexes, label files and inventories."""
-
-from __future__ import annotations
+"""Downloads and uploads of the files that may be given as URLs: indexes, label files and inventories."""
 
 import contextlib
 import os
@@ -22,12 +20,12 @@ from s3stream.errors import (
     UsageError,
     printable,
 )
-from s3stream.index import mapped
+from s3stream.index.mapped import cache_folder
 from s3stream.store import Store, StoreFactory, as_folder, scheme_of
 
 Location = str | os.PathLike[str]
 
-MAX_FILE_BYTES = 32 << 30
+_MAX_FILE_BYTES = 32 << 30
 
 
 def is_url(location: object) -> bool:
@@ -36,117 +34,116 @@ def is_url(location: object) -> bool:
     return bool(scheme_of(os.fspath(location)))
 
 
-def shown(location: Location) -> str:
-    """For messages. A URL that holds a secret is refused."""
+def describe(location: Location) -> str:
+    """Return a path or URL as text that is safe to put in a message."""
     if is_url(location):
-        as_folder(os.fspath(location))
+        as_folder(os.fspath(location))  # Raises if the URL holds a password or a signature.
     return printable(os.fspath(location))
 
 
 @contextlib.contextmanager
-def borrowed(location: Location, access: StoreFactory, name: str) -> Iterator[Path]:
-    """The file itself, or a download that lasts for the block. `name` is how messages call it."""
+def local_file(location: Location, stores: StoreFactory, subject: str) -> Iterator[Path]:
+    """Yield a file's local path. A URL is downloaded to a temporary file. Messages call it `subject`."""
     try:
         if is_url(location):
-            with tempfile.TemporaryDirectory() as scratch, access.file(os.fspath(location)) as (store, key):
-                _check_size(store.stat(key).size, name)
+            with tempfile.TemporaryDirectory() as scratch, stores.file(os.fspath(location)) as (store, key):
+                _check_size(store.stat(key).size, subject)
                 store.download(key, Path(scratch, "download"))
                 yield Path(scratch, "download")
         else:
-            _check_size(Path(location).expanduser().stat().st_size, name)
+            _check_size(Path(location).expanduser().stat().st_size, subject)
             yield Path(location).expanduser()
     except (FileNotFoundError, MissingObjectError):
-        raise BadIndexError(f"{name} does not exist. Check its name.") from None
+        raise BadIndexError(f"{subject} does not exist. Check its name.") from None
     except OSError as error:
-        raise BadIndexError(
-            f"{name} cannot be read: {error.strerror}. Give a file that you may read."
-        ) from None
+        raise BadIndexError(f"{subject} cannot be read: {error.strerror}. Pass a readable file.") from None
 
 
 @contextlib.contextmanager
-def kept(url: str, access: StoreFactory) -> Iterator[Path]:
-    """This machine's download of an index, made anew when that has changed. It holds for the block."""
-    name = f"The index {shown(url)}"
-    with access.file(url) as (store, key), contextlib.ExitStack() as stack:
+def cached_download(url: str, stores: StoreFactory) -> Iterator[Path]:
+    """Yield this machine's download of a remote index, which is repeated only if the index has changed.
+
+    No other process replaces the download until the block ends.
+    """
+    subject = f"The index {describe(url)}"
+    with stores.file(url) as (store, key):
         stem = xxhash.xxh3_128_hexdigest((store.address + key).encode())
         try:
-            mapped.home().mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = FileLock(mapped.home() / f"{stem}.lock")
+            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = FileLock(cache_folder() / f"{stem}.lock")
             lock.acquire()
             lock.release()
-        except OSError:
-            yield stack.enter_context(borrowed(url, access, name))
+        except OSError:  # The cache folder is not writable.
+            with local_file(url, stores, subject) as path:
+                yield path
             return
         try:
-            version = _version(store, key, name)  # Not under the lock, or ranks would time out in turn.
+            version = _version(store, key, subject)  # Under the lock, ranks would time out one by one.
         except MissingObjectError:
-            raise BadIndexError(f"{name} does not exist. Check its name; a prefix ends in a slash.") from None
+            advice = "Check its name. If it is a prefix, end it with a slash."
+            raise BadIndexError(f"{subject} does not exist. {advice}") from None
         except (AccessError, UnreachableError) as error:
             with lock:
-                if not (earlier := next(mapped.home().glob(f"{stem}-*.parquet"), None)):
+                if not (earlier := next(cache_folder().glob(f"{stem}-*.parquet"), None)):
                     raise
                 message = f"{error} This machine's earlier download of the index is used."
                 warnings.warn(message, S3StreamWarning, stacklevel=4)
                 yield earlier
             return
         with lock:
-            path = _download(store, key, stem, version, name)
+            path = _download(store, key, stem, version, subject)
             try:
                 yield path
             except BadIndexError:
-                path.unlink()  # The damage may be ours alone.
+                path.unlink()  # Perhaps only the download is damaged, and the next one will be good.
                 raise
 
 
 @contextlib.contextmanager
-def uploading(url: str, access: StoreFactory) -> Iterator[Path]:
-    """A path to write to. If the upload then fails, the file stays, as it may have taken long to make."""
-    with access.file(url) as (store, key):
-        handle, name = tempfile.mkstemp(".parquet", "s3stream-index-")
-        os.close(handle)
-        with contextlib.ExitStack() as clean_up:
-            clean_up.callback(os.unlink, name)
-            yield Path(name)
-            try:
-                store.upload(Path(name), key)
-            except S3StreamError as error:
-                clean_up.pop_all()
-                cause = "The folder does not exist." if isinstance(error, MissingObjectError) else error
-                raise BadIndexError(f"{cause} The index for {shown(url)} is kept in {name}.") from None
+def staged_upload(url: str, stores: StoreFactory) -> Iterator[Path]:
+    """Yield a temporary path to write an index to, and upload that file to `url` when the block ends."""
+    with stores.file(url) as (store, key), contextlib.ExitStack() as cleanup:
+        descriptor, path = tempfile.mkstemp(".parquet", "s3stream-index-")
+        os.close(descriptor)
+        cleanup.callback(os.unlink, path)
+        yield Path(path)
+        try:
+            store.upload(Path(path), key)
+        except S3StreamError as error:
+            cleanup.pop_all()  # Keep the file, because it may have taken a long time to build.
+            cause = "The folder does not exist." if isinstance(error, MissingObjectError) else error
+            raise BadIndexError(f"{cause} The index for {describe(url)} is kept in {path}.") from None
 
 
-def _version(store: Store, key: str, name: str) -> str:
-    """Empty where the store tells none."""
+def _version(store: Store, key: str, subject: str) -> str:
+    """Return a digest of an object's size and ETag, or an empty string if the store has no ETags."""
     ref = store.stat(key)
-    _check_size(ref.size, name)
+    _check_size(ref.size, subject)
     return xxhash.xxh3_64_hexdigest(f"{ref.size} {ref.etag}".encode()) if ref.etag else ""
 
 
-def _download(store: Store, key: str, stem: str, version: str, name: str) -> Path:
-    path = mapped.home() / f"{stem}-{version}.parquet"
+def _download(store: Store, key: str, stem: str, version: str, subject: str) -> Path:
+    folder = cache_folder()
+    path, temporary = folder / f"{stem}-{version}.parquet", folder / f".{stem}.draft"
     if version and path.exists():
         path.touch()
         return path
-    draft = mapped.home() / f".{stem}.draft"
     try:
         for _ in range(3):
-            store.download(key, draft)
-            before, version = version, _version(store, key, name)
-            if version == before:
-                for older in mapped.home().glob(f"{stem}-*.parquet"):
+            store.download(key, temporary)
+            version_before, version = version, _version(store, key, subject)
+            if version == version_before:
+                for older in folder.glob(f"{stem}-*.parquet"):
                     older.unlink()
-                return draft.replace(mapped.home() / f"{stem}-{version}.parquet")
+                return temporary.replace(folder / f"{stem}-{version}.parquet")
     except OSError as error:
-        raise BadIndexError(
-            f"{name} cannot be kept in {mapped.home()}: {error.strerror}. Make room there."
-        ) from None
+        message = f"{subject} cannot be saved in {folder}: {error.strerror}. Free some space there."
+        raise BadIndexError(message) from None
     finally:
-        draft.unlink(missing_ok=True)
-    raise BadIndexError(f"{name} keeps changing while it is downloaded. Try again once it is written.")
+        temporary.unlink(missing_ok=True)
+    raise BadIndexError(f"{subject} keeps changing while it is downloaded. Try again once it is written.")
 
 
-def _check_size(size: int, name: str) -> None:
-    if size > MAX_FILE_BYTES:
-        raise BadIndexError(
-            f"{name} has {size:,} bytes, and the limit is 32 GiB. Check that it is the right file."
-        )
+def _check_size(size: int, subject: str) -> None:
+    if size > _MAX_FILE_BYTES:
+        raise BadIndexError(f"{subject} has {size:,} bytes, but the limit is 32 GiB. Is it the right file?")

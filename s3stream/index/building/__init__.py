@@ -1,1 +1,1 @@
-"""Building an index from a listing or an inventory."""
+"""The steps that build an index from a listing or an S3 Inventory."""

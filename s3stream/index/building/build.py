@@ -1,31 +1,30 @@
-"""From a source to an index: list it, label it, pair it."""
-
-from __future__ import annotations
+"""`build_index`, which lists a source, labels its objects and finds their partners."""
 
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
-from s3stream.index import files, remote, schema
-from s3stream.index.building import listing
+from s3stream.index import parquet, remote, schema
 from s3stream.index.building.folders import label_by_folder
 from s3stream.index.building.inventory import Inventory
+from s3stream.index.building.listing import list_objects
 from s3stream.index.building.pairs import PairOption, parse_pairs
-from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, Selection
-from s3stream.index.building.summary import Summary
+from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, KeyFilter
+from s3stream.index.building.summary import BuildSummary
 from s3stream.index.index import Index
-from s3stream.index.labels import LabelOptions, Labels
+from s3stream.index.labels.label_file import LabelFile, LabelOptions
 from s3stream.index.remote import Location
 from s3stream.store import S3Options, StoreFactory, scheme_of
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
+class BuildOptions(NamedTuple):
+    """The arguments of `build_index` that choose the objects, their labels and their partners."""
+
     include: Globs
     exclude: Globs
     classes_from: Index | Location | None
@@ -52,121 +51,113 @@ def build_index(
     s3: S3Options | None = None,
     filesystem: Any = None,
 ) -> Index:
-    """List `source`, and write the index to `output` if one is given.
+    """List the images under `source`, and return an index of them.
 
     Args:
         source: `s3://bucket/prefix`, a local folder or any fsspec URL.
-        output: A path or a URL.
-        include, exclude: Globs over the keys below the source.
-        classes_from: Number the classes as that index does, so that a split which lacks one keeps its labels.
-        inventory: An S3 Inventory's manifest.json, which is read in place of listing.
-        pair: Each image's partners, such as `{"mask": "masks/{stem}.png"}`.
-        labels: A label file or a DataFrame, in place of class folders.
-        key_column, label_column: Where they are not found by themselves. The label column may be "none".
-        key_template: Makes a key of the key column's value, as `"train/{}.jpg"` does.
-        label_separator: Stands between a row's several labels.
-        s3: The endpoint, the profile and so on.
-        filesystem: One of fsspec's, to serve the URLs of its protocol.
+        output: A path or a URL to save the index to.
+        include, exclude: Globs that match the keys below the source.
+        classes_from: An index whose class numbers to use, which matters if a split lacks some classes.
+        inventory: The manifest.json of an S3 Inventory, to read instead of listing the source.
+        pair: Templates for the keys of each image's partners, such as `{"mask": "masks/{stem}.png"}`.
+        labels: A label file or a DataFrame, to use instead of class folders.
+        key_column, label_column: The label file's columns, if they are not detected. The label column may be
+            "none".
+        key_template: A template that turns a value of the key column into a key, such as `"train/{}.jpg"`.
+        label_separator: The text between the labels of a row that has several, such as "|".
+        s3: The endpoint, the profile and other S3 settings.
+        filesystem: An fsspec filesystem, which serves the URLs of its protocol.
     """
-    recipe = Recipe(
-        include=include,
-        exclude=exclude,
-        classes_from=classes_from,
-        inventory=inventory,
-        pair=pair,
-        labels=labels,
-        label_options=LabelOptions(key_column, label_column, key_template, label_separator),
-    )
-    access = StoreFactory(s3, filesystem)
-    index, summary = index_source(source, output, recipe, access)
-    if surprises := summary.surprises():
-        summary.doubts.insert(0, f"Indexing {access.source(source)} {'; '.join(surprises)}.")
-    if summary.doubts:
-        warnings.warn(printable(" ".join(summary.doubts)), S3StreamWarning, stacklevel=2)
+    label_options = LabelOptions(key_column, label_column, key_template, label_separator)
+    options = BuildOptions(include, exclude, classes_from, inventory, pair, labels, label_options)
+    stores = StoreFactory(s3, filesystem)
+    index, summary = build_with_summary(source, output, options, stores)
+    if warning := summary.as_warning(stores.source(source)):
+        warnings.warn(warning, S3StreamWarning, stacklevel=2)
     return index
 
 
-def index_source(
+def build_with_summary(
     location: Location,
     output: Location | None,
-    recipe: Recipe,
-    access: StoreFactory,
+    options: BuildOptions,
+    stores: StoreFactory,
     on_page: Callable[[int], object] = lambda _: None,
-) -> tuple[Index, Summary]:
-    """`build_index`, with its progress and summary. What can fail is tried before the long listing."""
-    source = access.source(location)
+) -> tuple[Index, BuildSummary]:
+    """Build an index, and return it with its summary. `on_page` receives the number of keys listed so far."""
+    # The listing may take long, so everything that can be checked without it is checked first.
+    source = stores.source(location)
     if output is not None:
-        check_writable(output, access)
-        if isinstance(recipe.labels, str | os.PathLike) and os.path.realpath(
-            recipe.labels
-        ) == os.path.realpath(output):
+        check_writable(output, stores)
+        is_file = isinstance(options.labels, str | os.PathLike)
+        if is_file and os.path.realpath(options.labels) == os.path.realpath(output):
             raise UsageError("The index would overwrite the label file. Give it another name.")
-    classes = None if recipe.classes_from is None else _classes_of(recipe.classes_from, access)
-    if recipe.labels is None and recipe.label_options != LabelOptions():
-        raise UsageError("The key and label options describe a label file. Give that in --labels.")
-    labels = None if recipe.labels is None else Labels(recipe.labels, recipe.label_options, access)
-    pairs = parse_pairs(recipe.pair, source, labels.columns if labels else [])
-    selection = Selection(recipe.include, recipe.exclude, [pair.pattern for pair in pairs if pair.pattern])
-    inventory = None if recipe.inventory is None else Inventory(recipe.inventory, access)
-    pages = inventory.pages if inventory else listing.listing(access)
+    classes = None if options.classes_from is None else _classes_of(options.classes_from, stores)
+    if options.labels is None and options.label_options != LabelOptions():
+        raise UsageError("The key and label options describe a label file. Pass that file with --labels.")
+    labels = None if options.labels is None else LabelFile(options.labels, options.label_options, stores)
+    pairs = parse_pairs(options.pair, source, labels.column_names if labels else [])
+    key_filter = KeyFilter(options.include, options.exclude, [pair.pattern for pair in pairs if pair.pattern])
+    inventory = None if options.inventory is None else Inventory(options.inventory, stores)
 
-    # Only plain class folders keep a label for one that is empty, as ImageFolder does.
-    objects, folders, summary = listing.gather(pages, source, selection, on_page, not (labels or pairs))
+    # An empty folder gets a label, as in ImageFolder, only if there is no label file and no pair.
+    with_folders = not (labels or pairs)
+    objects, folders, summary = list_objects(inventory or stores, source, key_filter, on_page, with_folders)
     if not len(objects["key"]):
-        raise BadIndexError(_why_empty(source, summary))
+        raise BadIndexError(_explain_empty_listing(source, summary))
     if inventory and not inventory.has_etags:
-        summary.doubts.append("The inventory has no ETag field, so the objects cannot be cached.")
-    named = labels.attach(objects, source, classes, summary) if labels else None
-    if named is None:
-        named = label_by_folder(objects, folders, classes, summary, sort=labels is None)
+        summary.warnings.append("The inventory has no ETag field, so the objects cannot be cached.")
+    class_names = labels.attach(objects, source, classes, summary) if labels else None
+    if class_names is None:
+        class_names = label_by_folder(objects, folders, classes, summary, sort=labels is None)
     for pair in pairs:
-        pair.attach(objects, pages, summary)
+        pair.attach(objects, inventory or stores, summary)
 
-    objects["source"] = schema.repeated(source, len(objects["key"]))
+    objects["source"] = schema.constant_column(source, len(objects["key"]))
     table = pa.table({name: objects[name] for name in (*schema.COLUMNS, *objects)})
-    index = Index.from_table(schema.with_classes(table, named))
+    index = Index.from_table(schema.with_classes(table, class_names))
     if output is not None:
-        index.save(output, s3=access.s3, filesystem=access.filesystem)
+        index.save(output, s3=stores.s3, filesystem=stores.filesystem)
     return index, summary
 
 
-def open_index(index: Index | Location, access: StoreFactory) -> Index:
-    """A dataset's `index` argument: an index, its file, or a folder, which is listed now."""
+def open_index(index: Index | Location, stores: StoreFactory) -> Index:
+    """Resolve a dataset's `index` argument: an Index, an index file, or a folder, which is listed now."""
     if isinstance(index, Index):
         return index
     is_url, text = remote.is_url(index), os.fspath(index)
     if text.endswith("/") or (not is_url and os.path.isdir(os.path.expanduser(text))):
-        return build_index(text, s3=access.s3, filesystem=access.filesystem)
+        return build_index(text, s3=stores.s3, filesystem=stores.filesystem)
     if is_url and (text.count("/") == 2 or "." not in text.rpartition("/")[2]):
-        raise UsageError(f"To list the prefix {remote.shown(text)}, end it with a slash.")
-    return Index.open(index, s3=access.s3, filesystem=access.filesystem)
+        raise UsageError(f"To list the prefix {remote.describe(text)}, end it with a slash.")
+    return Index.open(index, s3=stores.s3, filesystem=stores.filesystem)
 
 
-def check_writable(output: Location, access: StoreFactory) -> None:
+def check_writable(output: Location, stores: StoreFactory) -> None:
+    """Raise an error now, before a long listing, if an index clearly cannot be saved to `output`."""
     if remote.is_url(output):
-        with access.file(str(output)):
-            pass  # Only an upload shows whether one is allowed.
+        with stores.file(str(output)):
+            pass  # This checks only the URL. Only an upload would show whether uploads are allowed.
     else:
-        files.check_writable(files.local_path(output))
+        parquet.check_writable(Path(output).expanduser())
 
 
-def _classes_of(other: Index | Location, access: StoreFactory) -> list[str]:
-    index = (
-        other if isinstance(other, Index) else Index.open(other, s3=access.s3, filesystem=access.filesystem)
-    )
+def _classes_of(index: Index | Location, stores: StoreFactory) -> list[str]:
+    if not isinstance(index, Index):
+        index = Index.open(index, s3=stores.s3, filesystem=stores.filesystem)
     if classes := index.classes:
         return classes
-    raise UsageError("The index in --classes-from has no classes. Give the index of the training set.")
+    raise UsageError("The index in --classes-from has no classes. Pass the index of the training set.")
 
 
-def _why_empty(source: str, summary: Summary) -> str:
+def _explain_empty_listing(source: str, summary: BuildSummary) -> str:
     if not summary.listed:
         return (
-            f"There are no objects under {printable(source)}. Check the prefix: it names a folder, "
-            "takes no wildcard, and letter case matters."
+            f"There are no objects under {printable(source)}. Check the prefix: it must name a folder, "
+            "it takes no wildcard, and letter case matters."
         ) + ("" if scheme_of(source) else " A bucket is written as s3://bucket/prefix.")
-    advice = f"Images end in {', '.join(IMAGE_EXTENSIONS)}; take other files with, say, --include '*.npy'."
+    advice = f"Images end in {', '.join(IMAGE_EXTENSIONS)}. To index other files, use --include '*.npy'."
     return (
-        f"There are no images under {printable(source)}. Left out: {'; '.join(summary.explain())}. "
+        f"There are no images under {printable(source)}. Left out: {'; '.join(summary.describe_skipped())}. "
         f"{summary.glob_advice() if summary.unmatched_globs else advice}"
     )

@@ -1,6 +1,4 @@
-"""An S3 Inventory, read as if it were a listing."""
-
-from __future__ import annotations
+"""S3 Inventory reports, which are read in place of a listing."""
 
 import json
 import os
@@ -17,7 +15,8 @@ from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import remote
 from s3stream.store import ARCHIVED, Listed, StoreFactory, clean_etag, scheme_of, split_url
 
-_DEFAULTS = {
+# The fields that we read, each with the value to use if it is missing.
+_FIELDS = {
     "key": "",
     "size": 0,
     "etag": "",
@@ -26,74 +25,74 @@ _DEFAULTS = {
     "islatest": True,
     "isdeletemarker": False,
 }
-_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_TYPES = {name: _ARROW_TYPES[type(default)] for name, default in _FIELDS.items()}
 
 
 class Inventory:
-    def __init__(self, manifest: remote.Location, access: StoreFactory) -> None:
-        self._access, self._name = access, f"The inventory {remote.shown(manifest)}"
-        self._folder = None if remote.is_url(manifest) else Path(manifest).expanduser().resolve().parent
-        with remote.borrowed(manifest, access, self._name) as path, open(path, "rb") as file:
+    """An S3 Inventory report: a manifest, and the CSV, Parquet or ORC files that list a bucket's objects."""
+
+    def __init__(self, location: remote.Location, stores: StoreFactory) -> None:
+        self._stores, self._subject = stores, f"The inventory {remote.describe(location)}"
+        self._folder = None if remote.is_url(location) else Path(location).expanduser().resolve().parent
+        with remote.local_file(location, stores, self._subject) as path, open(path, "rb") as file:
             try:
-                said = json.loads(file.read(64 << 20))
-                self._bucket, self._format = str(said["sourceBucket"]), said["fileFormat"].lower()
-                self._destination = said["destinationBucket"].rpartition(":")[2]
-                self._fields = [_plain(name) for name in said.get("fileSchema", "").split(",")]
-                self._keys = [str(each["key"]) for each in said["files"]]
-                self._read = {"csv": self._csv, "parquet": _parquet, "orc": _orc}[self._format]
+                manifest = json.loads(file.read(64 << 20))
+                self._bucket, self._format = str(manifest["sourceBucket"]), manifest["fileFormat"].lower()
+                self._report_bucket = manifest["destinationBucket"].rpartition(":")[2]
+                self._csv_fields = [_field_name(name) for name in manifest.get("fileSchema", "").split(",")]
+                self._file_keys = [str(entry["key"]) for entry in manifest["files"]]
+                self._read = {"csv": self._read_csv, "parquet": _read_parquet, "orc": _read_orc}[self._format]
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise BadIndexError(
-                    f"{self._name} is no manifest of a CSV, ORC or Parquet inventory. Give the manifest.json "
-                    "in the folder that is named after the inventory's date."
+                    f"{self._subject} is no manifest of a CSV, ORC or Parquet inventory. Pass the "
+                    "manifest.json in the folder that is named after the inventory's date."
                 ) from None
         self.has_etags = True
 
-    def pages(self, source: str, _enters: object) -> Iterator[list[Listed]]:
+    def pages(self, source: str) -> Iterator[list[Listed]]:
+        """Yield the current objects under `source`, in the form that a store's listing has."""
         bucket, prefix = split_url(source) if scheme_of(source) == "s3" else (None, "")
         if bucket != self._bucket:
-            raise UsageError(
-                printable(f"{self._name} is of the bucket {self._bucket}, and {source} lies elsewhere.")
-            )
-        for key in self._keys:
-            name = printable(f"The inventory's file {key}")
-            with remote.borrowed(self._location_of(key), self._access, name) as path:
+            message = f"{self._subject} is of the bucket {self._bucket}, but {source} is not in that bucket."
+            raise UsageError(printable(message))
+        for key in self._file_keys:
+            subject = printable(f"The inventory's file {key}")
+            with remote.local_file(self._locate(key), self._stores, subject) as path:
                 try:
                     for batch in self._read(path):
-                        yield self._page(batch, prefix)
+                        yield self._to_page(batch, prefix)
                 except (pa.ArrowException, OSError, ValueError) as error:
                     cause = printable(str(error)[:200])
-                    raise BadIndexError(
-                        f"{name} is damaged ({cause}). Use another day's inventory."
-                    ) from None
+                    raise BadIndexError(f"{subject} is damaged ({cause}). Use another inventory.") from None
 
-    def _location_of(self, key: str) -> str | Path:
-        """A downloaded manifest may have its files beside it, or in `data` as in the bucket."""
-        name = key.rpartition("/")[2]
-        places = [self._folder, self._folder / "data", self._folder.parent / "data"] if self._folder else []
-        found = (place / name for place in places if os.path.isfile(place / name))
-        return next(found, f"s3://{self._destination}/{key}")
+    def _locate(self, key: str) -> str | Path:
+        """Find a data file: beside a downloaded manifest, in a `data` folder near it, or else in S3."""
+        folders = [self._folder, self._folder / "data", self._folder.parent / "data"] if self._folder else []
+        paths = (folder / key.rpartition("/")[2] for folder in folders)
+        return next(filter(os.path.isfile, paths), f"s3://{self._report_bucket}/{key}")
 
-    def _csv(self, path: Path) -> Iterator[pa.RecordBatch]:
-        types = {name: _TYPES[type(default)] for name, default in _DEFAULTS.items() if name in self._fields}
+    def _read_csv(self, path: Path) -> Iterator[pa.RecordBatch]:
+        types = {name: dtype for name, dtype in _TYPES.items() if name in self._csv_fields}
         with open(path, "rb") as file:
-            packing = "gzip" if file.read(2) == b"\x1f\x8b" else None
-        with pa.input_stream(path, compression=packing) as stream:
+            compression = "gzip" if file.read(2) == b"\x1f\x8b" else None
+        with pa.input_stream(path, compression=compression) as stream:
             yield from pyarrow.csv.open_csv(
                 stream,
-                pyarrow.csv.ReadOptions(column_names=self._fields),
+                pyarrow.csv.ReadOptions(column_names=self._csv_fields),
                 convert_options=pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
             )
 
-    def _page(self, batch: pa.RecordBatch, prefix: str) -> list[Listed]:
-        found = dict(zip(map(_plain, batch.schema.names), batch.columns, strict=True))
-        if not {"key", "size"} <= found.keys():
-            raise BadIndexError(f"{self._name} has no Size field. Add Size and ETag to its configuration.")
-        self.has_etags = "etag" in found
+    def _to_page(self, batch: pa.RecordBatch, prefix: str) -> list[Listed]:
+        fields = dict(zip(map(_field_name, batch.schema.names), batch.columns, strict=True))
+        if not {"key", "size"} <= fields.keys():
+            raise BadIndexError(f"{self._subject} has no Size field. Add Size and ETag to its configuration.")
+        self.has_etags = "etag" in fields
         columns: list[list[Any]] = [
-            found[name].cast(_TYPES[type(default)]).fill_null(default).to_pylist()
-            if name in found
+            fields[name].cast(_TYPES[name]).fill_null(default).to_pylist()
+            if name in fields
             else [default] * len(batch)
-            for name, default in _DEFAULTS.items()
+            for name, default in _FIELDS.items()
         ]
         if self._format == "csv":
             columns[0] = [unquote_plus(key, errors="strict") for key in columns[0]]
@@ -104,22 +103,22 @@ class Inventory:
         ]
 
 
-def _plain(field: str) -> str:
-    """CSV says IsLatest where the others say is_latest."""
-    return field.strip().lower().replace("_", "")
+def _field_name(name: str) -> str:
+    """Normalise a field's name. CSV inventories have `IsLatest` where the others have `is_latest`."""
+    return name.strip().lower().replace("_", "")
 
 
-def _parquet(path: Path) -> Iterator[pa.RecordBatch]:
+def _read_parquet(path: Path) -> Iterator[pa.RecordBatch]:
     with pq.ParquetFile(path) as file:
-        wanted = [name for name in file.schema_arrow.names if _plain(name) in _DEFAULTS]
-        yield from file.iter_batches(columns=wanted)
+        columns = [name for name in file.schema_arrow.names if _field_name(name) in _FIELDS]
+        yield from file.iter_batches(columns=columns)
 
 
-def _orc(path: Path) -> Iterator[pa.RecordBatch]:
-    from pyarrow import orc  # Here, as not every build of pyarrow has it.
+def _read_orc(path: Path) -> Iterator[pa.RecordBatch]:
+    from pyarrow import orc  # Not every build of pyarrow has this module.
 
-    with open(path, "rb") as opened:
-        file = orc.ORCFile(opened)
-        wanted = [name for name in file.schema.names if _plain(name) in _DEFAULTS]
+    with open(path, "rb") as stream:
+        file = orc.ORCFile(stream)
+        columns = [name for name in file.schema.names if _field_name(name) in _FIELDS]
         for stripe in range(file.nstripes):
-            yield from pa.table(file.read_stripe(stripe, wanted)).to_batches(1 << 16)
+            yield from pa.table(file.read_stripe(stripe, columns)).to_batches(1 << 16)

@@ -1,7 +1,6 @@
-"""From the pages of a listing or an inventory to a table of the chosen objects."""
+"""The listing of a source, collected into Arrow columns."""
 
-from __future__ import annotations
-
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -9,83 +8,75 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
-from s3stream.index.building.selection import Selection
-from s3stream.index.building.summary import Reason, Summary
+from s3stream.index.building.inventory import Inventory
+from s3stream.index.building.selection import KeyFilter
+from s3stream.index.building.summary import BuildSummary, SkipReason
 from s3stream.store import ListAgain, Listed, StoreFactory
 
+# Unlike a table, a dict lets us replace one column at a time and free its memory.
 Columns = dict[str, pa.Array]
-"""Not a table, so that a column can be replaced, and its memory freed, one at a time."""
-Pages = Callable[[str, Callable[[str], bool]], Iterable[list[Listed]]]
 
-_LISTED = ("key", "size", "etag")
-_NO_CLASS = (Reason.EXCLUDED, Reason.NOT_INCLUDED, Reason.PARTNER, Reason.NOT_UTF8)
-
-
-class Gathered(NamedTuple):
-    objects: Columns
-    folders: set[str]
-    """Those on the first level that ImageFolder would see in a copy, if they were asked for."""
-    summary: Summary
+_LISTED_COLUMNS = ("key", "size", "etag")
+# An object that is skipped for one of these reasons does not make its folder a class.
+_IGNORED = (SkipReason.EXCLUDED, SkipReason.NOT_INCLUDED, SkipReason.PARTNER, SkipReason.NOT_UTF8)
 
 
-def listing(access: StoreFactory) -> Pages:
-    stores = {}
+class SourceListing(NamedTuple):
+    """The objects that were found under a source, with a summary of those that were skipped."""
 
-    def pages(source: str, enters: Callable[[str], bool]) -> Iterable[list[Listed]]:
-        if source not in stores:
-            stores[source] = access.opened(source)
-        with stores[source] as store:
-            yield from store.pages(enters)
-
-    return pages
+    objects: Columns  # The rows are in no fixed order.
+    folders: set[str]  # The top-level folders that ImageFolder would see in a local copy, if requested.
+    summary: BuildSummary
 
 
-def gather(
-    pages: Pages,
+def list_objects(
+    lister: StoreFactory | Inventory,
     source: str,
-    selection: Selection,
+    key_filter: KeyFilter,
     on_page: Callable[[int], object] = lambda _: None,
     with_folders: bool = False,
-) -> Gathered:
-    """In no fixed order. `on_page` hears how many keys have been listed."""
-    try:
-        return _gather(pages(source, selection.enters), selection, on_page, with_folders)
-    except ListAgain:
-        pass
-    return _gather(pages(source, selection.enters), selection, on_page, with_folders)
+) -> SourceListing:
+    """List the objects that pass `key_filter`. `on_page` receives the number of keys listed so far."""
+    if isinstance(lister, Inventory):
+        return _collect(lister.pages(source), key_filter, on_page, with_folders)
+    with lister.opened(source) as store:
+        with contextlib.suppress(ListAgain):  # The store raises this at most once, and then lists serially.
+            return _collect(store.pages(key_filter.should_enter), key_filter, on_page, with_folders)
+        return _collect(store.pages(key_filter.should_enter), key_filter, on_page, with_folders)
 
 
-def reorder(columns: Columns, rows: object) -> None:
+def take_rows(columns: Columns, rows: object) -> None:
+    """Keep only `rows`, in their given order. One column is copied at a time, to limit peak memory."""
     for name in columns:
         columns[name] = columns[name].take(rows)
         pa.default_memory_pool().release_unused()
 
 
-def _gather(
-    pages: Iterable[list[Listed]], selection: Selection, on_page: Callable[[int], object], with_folders: bool
-) -> Gathered:
-    chunks: dict[str, list[pa.Array]] = {name: [pa.array([], schema.COLUMNS[name])] for name in _LISTED}
-    folders, summary, rows = set(), Summary(), 0
+def _collect(
+    pages: Iterable[list[Listed]], key_filter: KeyFilter, on_page: Callable[[int], object], with_folders: bool
+) -> SourceListing:
+    chunks = {name: [pa.array([], schema.COLUMNS[name])] for name in _LISTED_COLUMNS}
+    folders, summary, row_count = set(), BuildSummary(), 0
     for page in pages:
-        kept = []
+        accepted = []
         for listed in page:
-            reason = selection.reason_against(listed)
+            reason = key_filter.skip_reason(listed)
             if reason is None:
-                kept.append(listed)
+                accepted.append(listed)
             else:
-                summary.leave_out(reason, listed.key)
+                summary.skip(reason, listed.key)
             folder, slash, _ = listed.key.partition("/")
-            if with_folders and folder and slash and reason not in _NO_CLASS:
+            if with_folders and folder and slash and reason not in _IGNORED:
                 folders.add(folder)
-        for name, values in zip(_LISTED, zip(*kept, strict=True), strict=False):
+        for name, values in zip(_LISTED_COLUMNS, zip(*accepted, strict=True), strict=False):
             chunks[name].append(pa.array(values, schema.COLUMNS[name]))
-        if (rows := rows + len(kept)) > schema.MAX_ROWS:
+        if (row_count := row_count + len(accepted)) > schema.MAX_ROWS:
             raise BadIndexError(f"There are more than {schema.MAX_ROWS:,} objects. Index them in parts.")
         summary.listed += len(page)
         on_page(summary.listed)
-    summary.unmatched_globs = list(selection.unmatched)
+    summary.unmatched_globs = list(key_filter.unmatched_globs)
     objects = {}
-    for name in _LISTED:
+    for name in _LISTED_COLUMNS:
         objects[name] = pa.concat_arrays(chunks.pop(name))
         pa.default_memory_pool().release_unused()
-    return Gathered(objects, folders, summary)
+    return SourceListing(objects, folders, summary)

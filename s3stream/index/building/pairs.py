@@ -1,6 +1,4 @@
-"""Finding each image's partner, such as its mask."""
-
-from __future__ import annotations
+"""Pairs, which give each image a partner object, such as its mask."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,80 +8,78 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import schema
-from s3stream.index.building.listing import Columns, Pages, gather, reorder
-from s3stream.index.building.selection import Selection
-from s3stream.index.building.summary import Reason, Summary, abbreviate_list
-from s3stream.index.templates import Template
-from s3stream.store import as_folder, beside, scheme_of
+from s3stream.index.building.inventory import Inventory
+from s3stream.index.building.listing import Columns, list_objects, take_rows
+from s3stream.index.building.selection import KeyFilter
+from s3stream.index.building.summary import BuildSummary, SkipReason, abbreviate_list
+from s3stream.index.building.templates import KeyTemplate
+from s3stream.store import StoreFactory, as_folder, beside, scheme_of
 
 PairOption = Mapping[str, str] | str | Iterable[str] | None
 
 
-class Pair:
-    def __init__(self, name: str, template: str, source: str, columns: list[str]) -> None:
-        taken = {*schema.COLUMNS, *schema.SEVERAL_LABELS, "row", *columns}
-        if not re.fullmatch(r"[^\W\d]\w*", name) or taken & {name, *schema.columns_of(name)}:
+class PairRule:
+    """One `--pair NAME=TEMPLATE` option: the rule that finds each image's partner, such as its mask."""
+
+    def __init__(self, name: str, template: str, source: str, label_columns: list[str]) -> None:
+        taken = {*schema.COLUMNS, *schema.MULTI_LABEL_COLUMNS, "row", *label_columns}
+        if not re.fullmatch(r"[^\W\d]\w*", name) or taken & {name, *schema.pair_columns(name)}:
             raise UsageError(f"A pair needs a plain name that no column has, such as mask, not {name!r}.")
         self.name, template = name, template.removeprefix("./")
-        fixed = template[: template.partition("{")[0].rfind("/") + 1]
-        self._template = Template(template[len(fixed) :], "--pair", columns)
-        if scheme_of(fixed) or fixed.startswith("/"):
-            self._folders = [as_folder(fixed)]
-        else:
-            # Masks lie in a folder within the source, or in one next to it.
-            places = [fixed, f"../{fixed}"] if fixed and not fixed.startswith("../") else [fixed]
-            self._folders = [folder for place in places if (folder := beside(source, place))]
+        prefix = template[: template.partition("{")[0].rfind("/") + 1]  # The folders before the first field.
+        self._template = KeyTemplate(template[len(prefix) :], "--pair", label_columns)
+        if scheme_of(prefix) or prefix.startswith("/"):
+            self._folders = [as_folder(prefix)]
+        else:  # The partners' folder may be inside the source, or next to it.
+            paths = [prefix, f"../{prefix}"] if prefix and not prefix.startswith("../") else [prefix]
+            self._folders = [folder for path in paths if (folder := beside(source, path))]
         if not self._folders:
             raise UsageError(printable(f"The template '{template}' leads above the top of {source}."))
-        inner, pattern = self._folders[0].removeprefix(source), self._template.pattern()
-        is_within = self._folders[0].startswith(source) and (inner or pattern)
-        self.pattern = re.escape(inner) + (pattern or ".*") if is_within else None
-        """Of the keys below the source that are partners, and so no samples."""
+        subfolder, pattern = self._folders[0].removeprefix(source), self._template.pattern()
+        is_inside = self._folders[0].startswith(source) and (subfolder or pattern)
+        # Keys below the source that match this regular expression are partners, and so are not samples.
+        self.pattern = re.escape(subfolder) + (pattern or ".*") if is_inside else None
 
-    def attach(self, objects: Columns, pages: Pages, summary: Summary) -> None:
-        """Adds the partners' columns, and drops the rows that have none."""
+    def attach(self, objects: Columns, lister: StoreFactory | Inventory, summary: BuildSummary) -> None:
+        """Add the partners' columns to `objects`, and drop the rows that have no partner."""
         for folder in self._folders:
-            partners, _, listed = gather(pages, folder, Selection("*", None))
-            if listed.listed:
+            partners, _, folder_summary = list_objects(lister, folder, KeyFilter("*"))
+            if folder_summary.listed:
                 break
-        wanted = self._template.fill(objects["key"], objects)
-        found = pc.index_in(wanted, partners["key"])
-        lone = pc.indices_nonzero(found.is_null())
-        if len(lone):
-            first = lone[0].as_py()
-            example = f"{objects['key'][first]}, whose {self.name} would be {folder}{wanted[first]}"
-            if len(lone) == len(found):
-                there = (
-                    abbreviate_list(partners["key"][:3].to_pylist())
-                    or f"nothing, in {' or '.join(self._folders)}"
-                )
-                raise BadIndexError(
-                    printable(f"No image has a partner, such as {example}. There is {there}. Correct --pair.")
-                )
-            summary.leave_out(Reason.NO_PARTNER, example, len(lone))
-            reorder(objects, pc.indices_nonzero(found.is_valid()))
-        places = found.drop_null().to_numpy()
-        if len(shared := np.flatnonzero(np.bincount(places)[places] > 1)):
-            one, other = objects["key"].take(np.flatnonzero(places == places[shared[0]])[:2]).to_pylist()
-            summary.doubts.append(
-                f"{len(shared):,} images share their {self.name} with another, as {one} and {other} do. If "
+        expected_keys = self._template.fill(objects["key"], objects)
+        matches = pc.index_in(expected_keys, partners["key"])
+        if matches.null_count:
+            row = pc.index(matches.is_null(), True).as_py()
+            example = f"{objects['key'][row]}, whose {self.name} would be {folder}{expected_keys[row]}"
+            if matches.null_count == len(matches):
+                keys = abbreviate_list(partners["key"][:3].to_pylist())
+                found = f"That folder has {keys}" if keys else f"{' or '.join(self._folders)} has no objects"
+                message = f"No image has a partner. An example is {example}. {found}. Fix --pair."
+                raise BadIndexError(printable(message))
+            summary.skip(SkipReason.NO_PARTNER, example, matches.null_count)
+            take_rows(objects, pc.indices_nonzero(matches.is_valid()))
+        positions = matches.drop_null().to_numpy()
+        if len(sharing := np.flatnonzero(np.bincount(positions)[positions] > 1)):
+            one, other = (
+                objects["key"].take(np.flatnonzero(positions == positions[sharing[0]])[:2]).to_pylist()
+            )
+            summary.warnings.append(
+                f"{len(sharing):,} images share their {self.name} with another, as {one} and {other} do. If "
                 f"they should not, use {{path}} in the template, which keeps their folders."
             )
-        reorder(partners, places)
-        partners = {"source": schema.repeated(folder, len(partners["key"])), **partners}
+        take_rows(partners, positions)
+        partners = {"source": schema.constant_column(folder, len(positions)), **partners}
         objects.update({schema.column_of(self.name, column): values for column, values in partners.items()})
-        summary.choices.append(("pair", f"{self.name}, in {folder}"))
+        summary.notes.append(("pair", f"{self.name}, in {folder}"))
 
 
-def parse_pairs(option: PairOption, source: str, columns: list[str]) -> list[Pair]:
-    """From a dict, or from the command line's NAME=TEMPLATE."""
+def parse_pairs(option: PairOption, source: str, label_columns: list[str]) -> list[PairRule]:
+    """Parse the `pair` argument: a dict, or the command line's NAME=TEMPLATE strings."""
     if isinstance(option, Mapping):
         texts = [f"{name}={template}" for name, template in option.items()]
     else:
-        texts = [option] if isinstance(option, str) else [str(each) for each in option or ()]
-    named = dict(text.split("=", 1) for text in texts if "=" in text)
-    if len(named) != len(texts):
-        raise UsageError(
-            "Write each pair as NAME=TEMPLATE, such as mask='masks/{stem}.png', and each name once."
-        )
-    return [Pair(name, template, source, columns) for name, template in named.items()]
+        texts = [option] if isinstance(option, str) else [str(text) for text in option or ()]
+    templates = dict(text.split("=", 1) for text in texts if "=" in text)
+    if len(templates) != len(texts):
+        raise UsageError("Write each pair as NAME=TEMPLATE with its own name, as in mask='masks/{stem}.png'.")
+    return [PairRule(name, template, source, label_columns) for name, template in templates.items()]

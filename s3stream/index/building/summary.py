@@ -1,6 +1,4 @@
-"""What indexing found besides the rows."""
-
-from __future__ import annotations
+"""The summary that the user gets after an index is built."""
 
 import enum
 from collections.abc import Iterable
@@ -9,10 +7,12 @@ from dataclasses import dataclass, field
 from s3stream.errors import printable
 
 
-class Reason(enum.Enum):
+class SkipReason(enum.Enum):
+    """Why an object, or a row of a label file, is left out of an index. Each value follows a count."""
+
     EXCLUDED = "matched by --exclude"
     NOT_INCLUDED = "not matched by --include"
-    MARKER = "folder markers"
+    FOLDER_MARKER = "folder markers"
     NOT_AN_IMAGE = "without an image extension"
     PARTNER = "named like the partners of --pair"
     NOT_UTF8 = "with a name that is not UTF-8"
@@ -22,35 +22,36 @@ class Reason(enum.Enum):
     NO_ROW = "objects with no row in the labels"
     NO_OBJECT = "rows with no object"
     EMPTY_LABEL = "rows with an empty label"
-    REPEATED = "rows that repeat an earlier key"
+    DUPLICATE_KEY = "rows that repeat an earlier key"
     NO_PARTNER = "with no partner"
 
 
+# The user asked for these, or ImageFolder would skip them too, so `build_index` does not warn about them.
 _EXPECTED = (
-    Reason.EXCLUDED,
-    Reason.NOT_INCLUDED,
-    Reason.MARKER,
-    Reason.NOT_AN_IMAGE,
-    Reason.PARTNER,
-    Reason.AT_ROOT,
+    SkipReason.EXCLUDED,
+    SkipReason.NOT_INCLUDED,
+    SkipReason.FOLDER_MARKER,
+    SkipReason.NOT_AN_IMAGE,
+    SkipReason.PARTNER,
+    SkipReason.AT_ROOT,
 )
 
 
 @dataclass
-class Summary:
+class BuildSummary:
+    """What happened while an index was built: what was skipped, what was detected, and what looks wrong."""
+
     listed: int = 0
-    left_out: dict[Reason, tuple[int, str]] = field(default_factory=dict)
-    """How many, and examples."""
+    skipped: dict[SkipReason, tuple[int, str]] = field(default_factory=dict)  # A count and an example.
     empty_classes: list[str] = field(default_factory=list)
     unmatched_globs: list[str] = field(default_factory=list)
-    choices: list[tuple[str, str]] = field(default_factory=list)
-    """What was worked out for the user, such as a label file's columns, each with its topic."""
-    doubts: list[str] = field(default_factory=list)
-    """Sentences on what may not be as the user meant it."""
+    notes: list[tuple[str, str]] = field(default_factory=list)  # A topic, and what was detected about it.
+    warnings: list[str] = field(default_factory=list)
 
-    def leave_out(self, reason: Reason, example: str, count: int = 1) -> None:
-        before, first = self.left_out.get(reason, (0, example))
-        self.left_out[reason] = (before + count, min(first, example))  # Pages come in no fixed order.
+    def skip(self, reason: SkipReason, example: str, count: int = 1) -> None:
+        # Pages arrive in no fixed order, so the smallest example is kept, to make the summary repeatable.
+        total, smallest = self.skipped.get(reason, (0, example))
+        self.skipped[reason] = (total + count, min(smallest, example))
 
     def glob_advice(self) -> str:
         return (
@@ -58,23 +59,25 @@ class Summary:
             "A glob must match the whole key below the prefix, as 'cat/*' does."
         )
 
-    def explain(self, reasons: Iterable[Reason] = Reason) -> list[str]:
-        counted = [(reason, *self.left_out[reason]) for reason in reasons if reason in self.left_out]
+    def describe_skipped(self, reasons: Iterable[SkipReason] = SkipReason) -> list[str]:
+        """Return a line for each reason that occurred, like "2 folder markers, such as cat/"."""
+        counted = [(reason, *self.skipped[reason]) for reason in reasons if reason in self.skipped]
         return [
             f"{count:,} {reason.value}" + (f", such as {printable(example)}" if example else "")
             for reason, count, example in counted
         ]
 
-    def surprises(self) -> list[str]:
-        """For a program, which shows no summary: what neither the user nor ImageFolder would have done."""
-        found = [
-            f"left out {line}" for line in self.explain(each for each in Reason if each not in _EXPECTED)
-        ]
+    def as_warning(self, source: str) -> str:
+        """Return everything that may surprise the caller of `build_index`, or an empty string."""
+        unexpected = [reason for reason in SkipReason if reason not in _EXPECTED]
+        events = [f"left out {line}" for line in self.describe_skipped(unexpected)]
         if self.empty_classes:
-            found.append(f"kept the labels of folders with no image: {abbreviate_list(self.empty_classes)}")
-        return found
+            events.append(f"kept the labels of folders with no image: {abbreviate_list(self.empty_classes)}")
+        opening = [f"Indexing {source} {'; '.join(events)}."] if events else []
+        return printable(" ".join(opening + self.warnings))
 
 
 def abbreviate_list(names: list[str], most: int = 5) -> str:
+    """Join the first `most` names for a message, and say how many more there are."""
     shown = printable(", ".join(name[:200] for name in names[:most]))
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

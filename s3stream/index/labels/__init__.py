@@ -1,5 +1,1 @@
-"""Label files as people have them, joined to the listed objects."""
-
-from s3stream.index.labels.joining import LabelOptions, Labels
-
-__all__ = ["LabelOptions", "Labels"]
+"""Label files: how they are read, and how their rows are joined to the listed objects."""

@@ -1,6 +1,4 @@
-"""Reading a label file, whose content tells its format."""
-
-from __future__ import annotations
+"""The readers of label files: text, JSON, Parquet and Excel. A file's content tells which one to use."""
 
 import contextlib
 import csv
@@ -16,162 +14,161 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import python_calamine
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import remote, schema
 from s3stream.index.building.summary import abbreviate_list
 from s3stream.index.labels import layout
-from s3stream.index.labels.sheet import Sheet, distinct_names
+from s3stream.index.labels.table import LabelTable, unique_names
 from s3stream.store import StoreFactory
 
-_MOST_FIELDS = 1000  # Each is padded to the length of the file.
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_MAX_JSON_FIELDS = 1000  # Each field becomes a column as long as the file.
+_WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_sheet(labels: Any, access: StoreFactory, named: set[str], label_separator: str | None) -> Sheet:
-    """`named` are the columns that the user gave."""
+def read_labels(
+    labels: Any, stores: StoreFactory, named: set[str], label_separator: str | None
+) -> LabelTable:
+    """Read a label file or a DataFrame. `named` holds the user's column names, which help find the header."""
     if not isinstance(labels, str | os.PathLike):
-        return _typed_sheet(schema.as_table(labels), "The table of labels", first=0)
-    name = f"The label file {remote.shown(labels)}"
-    with remote.borrowed(labels, access, name) as path:
+        return _from_arrow(schema.to_arrow(labels), "The table of labels")
+    subject = f"The label file {remote.describe(labels)}"
+    with remote.local_file(labels, stores, subject) as path:
         with open(path, "rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
-            return _parquet(path, name)
-        if magic in _WORKBOOKS:
-            return _workbook(path, name, named)
+            return _read_parquet(path, subject)
+        if magic in _WORKBOOK_MAGIC:
+            return _read_workbook(path, subject, named)
         opener: Any = gzip.open if magic.startswith(b"\x1f\x8b") else open
         try:
-            with opener(path, "rt", encoding="utf-8-sig", newline="") as text, _long_cells():
-                return _text(text, name, named, label_separator)
+            with opener(path, "rt", encoding="utf-8-sig", newline="") as text, _allow_long_cells():
+                return _read_text(text, subject, named, label_separator)
         except UnicodeDecodeError:
             raise BadIndexError(
-                f"{name} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
+                f"{subject} is not UTF-8. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
             ) from None
         except (EOFError, zlib.error, gzip.BadGzipFile):
-            raise BadIndexError(f"{name} is cut short or damaged. Fetch it again.") from None
+            raise BadIndexError(f"{subject} is truncated or damaged. Download it again.") from None
 
 
-def _typed_sheet(table: pa.Table, name: str, first: int) -> Sheet:
-    schema.check_length(len(table), name)
-    columns = dict(zip(distinct_names(table.column_names), map(schema.whole, table.columns), strict=True))
-    return Sheet(name, columns, np.arange(first, first + len(table)))
+def _from_arrow(table: pa.Table, subject: str) -> LabelTable:
+    schema.check_row_count(len(table), subject)
+    columns = dict(zip(unique_names(table.column_names), map(schema.whole, table.columns), strict=True))
+    return LabelTable(subject, columns, np.arange(len(table)))
 
 
-def _parquet(path: Path, name: str) -> Sheet:
+def _read_parquet(path: Path, subject: str) -> LabelTable:
     try:
         with pq.ParquetFile(path) as file:
-            schema.check_length(file.metadata.num_rows, name)
-            table = schema.as_table(file.read())
+            schema.check_row_count(file.metadata.num_rows, subject)
+            table = schema.to_arrow(file.read())
     except (pa.ArrowException, OSError) as error:
-        raise BadIndexError(f"{name} is damaged ({printable(str(error)[:200])}). Write it again.") from None
-    return _typed_sheet(
-        table.select([each for each in table.column_names if each != "__index_level_0__"]), name, first=0
-    )
+        raise BadIndexError(
+            f"{subject} is damaged ({printable(str(error)[:200])}). Write it again."
+        ) from None
+    columns = [name for name in table.column_names if name != "__index_level_0__"]  # pandas' row numbers.
+    return _from_arrow(table.select(columns), subject)
 
 
-def _workbook(path: Path, name: str, named: set[str]) -> Sheet:
+def _read_workbook(path: Path, subject: str, named: set[str]) -> LabelTable:
     try:
         with open(path, "rb") as file:
-            book = python_calamine.CalamineWorkbook.from_filelike(file)
-        visible = [
-            each.name
-            for each in book.sheets_metadata
-            if each.visible == python_calamine.SheetVisibleEnum.Visible
-        ]
-        sheets = {title: book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in visible}
-    except python_calamine.CalamineError as error:
+            book = CalamineWorkbook.from_filelike(file)
+        visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in visible}
+    except CalamineError as error:
         raise BadIndexError(
-            f"{name} is no workbook that can be read ({printable(str(error)[:200])}). If it is a zip "
-            "archive, unpack it; if it has a password, save it without."
+            f"{subject} is not a readable workbook ({printable(str(error)[:200])}). If it is a zip archive, "
+            "unpack it. If it has a password, save it without one."
         ) from None
 
-    def rows(title: str) -> Iterator[layout.Row]:
-        return ((number, [_cell(each) for each in cells]) for number, cells in enumerate(sheets[title], 1))
+    def rows(name: str) -> Iterator[layout.NumberedRow]:
+        return ((number, list(map(_cell_text, cells))) for number, cells in enumerate(sheets[name], 1))
 
-    titles = [title for title in sheets if layout.has_known_header(rows(title))] or [
-        t for t in sheets if sheets[t]
-    ]
-    if len(titles) > 1:
-        raise BadIndexError(
-            f"{name} has several sheets: {abbreviate_list(titles)}. Save the one with the labels alone."
+    names = [name for name in sheets if layout.has_known_header(rows(name))]
+    names = names or [name for name in sheets if sheets[name]]
+    if len(names) > 1:
+        message = (
+            f"{subject} has several sheets: {abbreviate_list(names)}. Save only the one with the labels."
         )
-    return layout.tabulate(rows(titles[0]) if titles else [], name, "row", named)
+        raise BadIndexError(message)
+    return layout.build_table(rows(names[0]) if names else [], subject, "row", named)
 
 
-def _cell(value: object) -> str:
-    """A spreadsheet holds 7 as 7.0."""
+def _cell_text(value: object) -> str:
+    # A spreadsheet stores 7 as 7.0.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _text(file: IO[str], name: str, named: set[str], label_separator: str | None) -> Sheet:
-    top = list(itertools.islice((line for line in file if line.strip()), layout.LOOKED_AT))
-    if any("\0" in line for line in top):
+def _read_text(file: IO[str], subject: str, named: set[str], label_separator: str | None) -> LabelTable:
+    first_lines = list(itertools.islice((line for line in file if line.strip()), layout.SAMPLE_ROWS))
+    if any("\0" in line for line in first_lines):  # This is binary data, or UTF-16 with no byte-order mark.
         raise UnicodeDecodeError("utf-8", b"", 0, 0, "")
-    if "".join(top[:2]).lstrip().removeprefix("[").lstrip().startswith("{"):
+    if "".join(first_lines[:2]).lstrip().removeprefix("[").lstrip().startswith("{"):
         file.seek(0)
-        return _json(file, name, is_array=top[0].lstrip().startswith("["))
-    separator = layout.separator_of(top, label_separator)
-    # Programs write tab-separated text with no regard for quotes, and spreadsheets with.
+        return _read_json(file, subject, is_array=first_lines[0].lstrip().startswith("["))
+    separator = layout.detect_separator(first_lines, label_separator)
+    # Spreadsheets quote the cells of tab-separated files, but many programs treat quotes as ordinary text.
     for quoted in (True, False) if separator == "\t" else (True,):
         file.seek(0)
+        if separator is None or separator == " ":
+            rows = layout.split_plain_lines(file, separator, label_separator)
+        else:
+            rows = layout.split_csv_lines(file, separator, quoted)
         try:
-            sheet = layout.tabulate(
-                layout.rows_of(file, separator, label_separator, quoted), name, "line", named
-            )
+            table = layout.build_table(rows, subject, "line", named)
         except csv.Error as error:
             line = error.args[0]
         else:
-            sheet.has_decimal_commas = separator == ";"
-            return sheet
-    raise BadIndexError(
-        f"{name}: a quote in line {line} is not closed, or has text after it. Mend that line."
-    )
+            table.has_decimal_commas = separator == ";"
+            return table
+    raise BadIndexError(f"{subject}: a quote in line {line} is not closed, or has text after it. Fix it.")
 
 
-def _json(file: IO[str], name: str, is_array: bool) -> Sheet:
+def _read_json(file: IO[str], subject: str, is_array: bool) -> LabelTable:
+    """Read JSON Lines, or one JSON array of objects."""
     columns: dict[str, list[Any]] = {}
-    places, number = list[int](), 0
+    row_numbers, number = list[int](), 0
     try:
         entries: Any = json.load(file) if is_array else file
         for number, entry in enumerate(entries, 1):
             if not is_array and not entry.strip():
                 continue
-            for column, value in (entry if is_array else json.loads(entry)).items():
-                values = columns.setdefault(column, [])
-                values += [*[None] * (len(places) - len(values)), value]
-                if len(columns) > _MOST_FIELDS:
+            for field, value in (entry if is_array else json.loads(entry)).items():
+                values = columns.setdefault(field, [])
+                values += [None] * (len(row_numbers) - len(values)) + [value]
+                if len(columns) > _MAX_JSON_FIELDS:
                     raise BadIndexError(
-                        f"{name} has more than {_MOST_FIELDS:,} fields. Give each image an object like "
-                        f'{{"file_name": "a.jpg", "label": "cat"}}.'
+                        f"{subject} has more than {_MAX_JSON_FIELDS:,} fields. Write one object for each "
+                        'image, such as {"file_name": "a.jpg", "label": "cat"}.'
                     )
-            places.append(number)
-            schema.check_length(len(places), name)
+            row_numbers.append(number)
+            schema.check_row_count(len(row_numbers), subject)
     except (json.JSONDecodeError, AttributeError, RecursionError) as error:
         line = getattr(error, "lineno", number) if is_array else number
-        raise BadIndexError(
-            f"{name}: line {line} is no whole JSON object. Write one for each image, each on a line."
-        ) from None
-    arrays = [_array(values + [None] * (len(places) - len(values))) for values in columns.values()]
-    named = dict(zip(distinct_names(list(columns)), arrays, strict=True))
-    return Sheet(name, named, np.array(places), "entry" if is_array else "line")
+        message = f"{subject}: line {line} is not a complete JSON object. Write one object on each line."
+        raise BadIndexError(message) from None
+    arrays = [_json_column(values + [None] * (len(row_numbers) - len(values))) for values in columns.values()]
+    named = dict(zip(unique_names(list(columns)), arrays, strict=True))
+    return LabelTable(subject, named, np.array(row_numbers), "entry" if is_array else "line")
 
 
-def _array(values: list[Any]) -> pa.Array:
-    try:
-        return pa.array(values, pa.large_string() if all(isinstance(v, str | None) for v in values) else None)
-    except (pa.ArrowException, OverflowError):  # Of mixed kinds.
-        return pa.array(
-            [v if isinstance(v, str | None) else json.dumps(v) for v in values], pa.large_string()
-        )
+def _json_column(values: list[Any]) -> pa.Array:
+    """Convert JSON values to an Arrow array. Values of mixed types become text."""
+    if not all(isinstance(value, str | None) for value in values):
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            return pa.array(values)
+    texts = [value if isinstance(value, str | None) else json.dumps(value) for value in values]
+    return pa.array(texts, pa.large_string())
 
 
 @contextlib.contextmanager
-def _long_cells() -> Iterator[None]:
-    """Run-length masks outgrow the module's limit, which is global."""
-    before = csv.field_size_limit(1 << 28)
+def _allow_long_cells() -> Iterator[None]:
+    """Raise the csv module's global limit on a cell's length, which run-length encoded masks exceed."""
+    previous = csv.field_size_limit(1 << 28)
     try:
         yield
     finally:
-        csv.field_size_limit(before)
+        csv.field_size_limit(previous)

@@ -1,6 +1,4 @@
-"""Where the table lies in lines of text or in a spreadsheet's cells: its separator, its header, its rows."""
-
-from __future__ import annotations
+"""The layout of a text file or a spreadsheet: its separator, its header, and where its data starts."""
 
 import csv
 import itertools
@@ -15,67 +13,61 @@ import pyarrow as pa
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
-from s3stream.index.labels.names import KEY_NAMES, LABEL_NAMES
-from s3stream.index.labels.sheet import Sheet, distinct_names, plain
+from s3stream.index.labels.column_roles import KEY_NAMES, LABEL_NAMES
+from s3stream.index.labels.table import LabelTable, normalise_name, unique_names
 
-Row = tuple[int, list[str]]
-"""Its number, and its cells."""
+NumberedRow = tuple[int, list[str]]  # A row's number in the file, and its cells.
 
-LOOKED_AT = 200
-MAX_COLUMNS = 20_000
-_CHUNK_CELLS = 1 << 18
+SAMPLE_ROWS = 200  # The layout is detected from this many rows at the top of the file.
+_MAX_HEADER_ROW = 30
+_MAX_COLUMNS = 20_000
+_CELLS_PER_CHUNK = 1 << 18
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
 _EXTENSION = "|".join(map(re.escape, IMAGE_EXTENSIONS))
-_UP_TO_EXTENSION = re.compile(rf"(.*?(?:{_EXTENSION}))(?:\s+(.*))?", re.IGNORECASE)
+_FILE_AND_REST = re.compile(rf"(.*?(?:{_EXTENSION}))(?:\s+(.*))?", re.IGNORECASE)
 
 
-def separator_of(lines: list[str], label_separator: str | None) -> str | None:
-    """The one that cuts the most lines alike. A space stands for any white space; None is a single column."""
-    lines = [line for line in lines if line.strip()]
-    # Where it would do as well, what parts the labels is not what parts the columns.
-    scores = {mark: _alike(lines, mark) for mark in sorted("\t;,|", key=lambda each: each == label_separator)}
-    best = max(scores, key=scores.__getitem__)
-    words = [_words(line, True) for line in lines]
-    spaced = sum(len(each) > 1 for each in words)
-    # In `a.jpg cat|dog` a space comes before any mark.
-    is_list = sum(
-        len(each) > 1 and _is_file(each[0]) and best not in each[0] and not each[1].startswith(best)
-        for each in words
-    )
-    if is_list > len(lines) / 2 and scores["\t"] <= len(lines) / 2:
+def detect_separator(lines: list[str], label_separator: str | None) -> str | None:
+    """Return the separator that splits the most of these non-empty lines into the same number of cells.
+
+    A space stands for any white space, and None means that there is only one column.
+    """
+    # The label separator is tried last, so that it loses a tie.
+    candidates = sorted("\t;,|", key=lambda separator: separator == label_separator)
+    scores = {separator: _count_equal_widths(lines, separator) for separator in candidates}
+    best, half = max(scores, key=scores.__getitem__), len(lines) / 2
+    spaced = [cells for line in lines if len(cells := _split_on_spaces(line, keep_rest=True)) > 1]
+    # In `a.jpg cat|dog`, a space ends the file name before any other separator appears.
+    list_lines = sum(_is_image(key) and best not in key and not rest.startswith(best) for key, rest in spaced)
+    if list_lines > half >= scores["\t"]:
         return " "
-    if scores[best] >= len(lines) / 2 or scores[best] > len(lines) / 4 >= spaced - scores[best]:
+    if scores[best] >= half or scores[best] > half / 2 >= len(spaced) - scores[best]:
         return best
-    return " " if spaced > len(lines) / 2 else None
+    return " " if len(spaced) > half else None
 
 
-def rows_of(
-    lines: Iterable[str], separator: str | None, label_separator: str | None, quoted: bool
-) -> Iterator[Row]:
-    """Raises `csv.Error` with the line's number."""
-    if separator is None or separator == " ":
-        lines = iter(lines)
-        top = list(itertools.islice(lines, LOOKED_AT))
-        width = _usual_width([_words(line, label_separator == " ") for line in top if line.strip()] or [[]])
-        for number, line in enumerate(itertools.chain(top, lines), 1):
-            cells = [line.strip()] if separator is None else _words(line, label_separator == " ")
-            if number < 10 and width > 2 >= len(cells) and not _has_file(cells):
-                words = line.split()  # A header. CelebA's has no name for the keys.
-                cells = (
-                    {width: words, width - 1: ["image_id", *words]}.get(len(words), cells)
-                    if len(words) > 1
-                    else cells
-                )
-            yield (
-                number,
-                [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells],
-            )
-        return
+def split_plain_lines(
+    lines: Iterator[str], separator: str | None, label_separator: str | None
+) -> Iterator[NumberedRow]:
+    """Yield the rows of a file that has only one column, or white space between its columns."""
+    keep_rest, first_lines = label_separator == " ", list(itertools.islice(lines, SAMPLE_ROWS))
+    width = _usual_width([_split_on_spaces(line, keep_rest) for line in first_lines if line.strip()] or [[]])
+    for number, line in enumerate(itertools.chain(first_lines, lines), 1):
+        cells = [line.strip()] if separator is None else _split_on_spaces(line, keep_rest)
+        if number < 10 and width > 2 >= len(cells) and not _has_image(cells):  # This may be a header.
+            words = line.split()
+            if len(words) == width:
+                cells = words
+            elif len(words) == width - 1:  # CelebA's header has no name for the key column.
+                cells = ["image_id", *words]
+        yield number, [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells]
+
+
+def split_csv_lines(lines: Iterable[str], separator: str, quoted: bool) -> Iterator[NumberedRow]:
+    """Yield the rows of a CSV or TSV file. A bad quote raises `csv.Error` with the line's number."""
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader, number = (
-        csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting),
-        1,
-    )
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting)
+    number = 1
     try:
         for cells in reader:
             yield number, cells
@@ -84,78 +76,80 @@ def rows_of(
         raise csv.Error(number) from None
 
 
-def has_known_header(rows: Iterable[Row]) -> bool:
-    return any(_known_names(cells, set(), []) for _, cells in itertools.islice(_filled(rows), 30))
+def has_known_header(rows: Iterable[NumberedRow]) -> bool:
+    """Return whether a row near the top has a usual column name, such as `id` or `label`."""
+    first_rows = itertools.islice(_non_empty(rows), _MAX_HEADER_ROW)
+    return any(_count_known_names(cells, set(), []) for _, cells in first_rows)
 
 
-def tabulate(rows: Iterable[Row], name: str, unit: str, named: set[str]) -> Sheet:
-    """`named` are the columns that the user gave, which mark the header."""
-    filled = _filled(rows)
-    top = list(itertools.islice(filled, LOOKED_AT))
-    if not top:
-        raise BadIndexError(f"{name} is empty. Give a file with a row for each image.")
-    start, has_header = _first_row([cells for _, cells in top], {plain(each) for each in named})
-    header = top[start][1] if has_header else []
-    width = len(header) if has_header else _usual_width([cells for _, cells in top[start:]])
-    if width > MAX_COLUMNS:
-        raise BadIndexError(f"{name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Drop some.")
-    body = (row for row in itertools.chain(top[start + has_header :], filled) if row[1] != header)
-    chunks, places, count = (
-        [[pa.array([], pa.large_string())] for _ in range(width)],
-        [np.zeros(0, np.int64)],
-        0,
-    )
-    while part := list(itertools.islice(body, _CHUNK_CELLS // width)):
-        for number, cells in part:
+def build_table(rows: Iterable[NumberedRow], subject: str, row_unit: str, named: set[str]) -> LabelTable:
+    """Find the header, and collect the rows below it into columns. `named` holds the user's column names."""
+    rows = _non_empty(rows)
+    first_rows = list(itertools.islice(rows, SAMPLE_ROWS))
+    if not first_rows:
+        raise BadIndexError(f"{subject} is empty. Pass a file with a row for each image.")
+    sample = [cells for _, cells in first_rows]
+    start, has_header = _find_start(sample, set(map(normalise_name, named)))
+    header = sample[start] if has_header else [""] * _usual_width(sample[start:])
+    if (width := len(header)) > _MAX_COLUMNS:
+        raise BadIndexError(f"{subject} has {width:,} columns, but the limit is {_MAX_COLUMNS:,}. Drop some.")
+    # Files that were concatenated repeat their header.
+    body = (row for row in itertools.chain(first_rows[start:], rows) if row[1] != header)
+    column_chunks = [[pa.array([], pa.large_string())] for _ in header]
+    row_numbers, row_count = [np.zeros(0, np.int64)], 0
+    while chunk := list(itertools.islice(body, _CELLS_PER_CHUNK // width)):
+        for number, cells in chunk:
             if len(cells) != width:
                 if any(cells[width:]):
                     raise BadIndexError(
-                        f"{name}: {unit} {number} has {len(cells)} cells, and the others have {width}. "
-                        "Put quotes round a value that holds the separator, or name each column in a header."
+                        f"{subject}: {row_unit} {number} has {len(cells)} cells, but other rows have "
+                        f"{width}. Quote values that hold the separator, or name each column in a header."
                     )
                 cells[:] = (cells + [""] * width)[:width]
-        schema.check_length(count := count + len(part), name)
-        places.append(np.array([number for number, _ in part]))
-        for chunk, values in zip(chunks, zip(*(cells for _, cells in part), strict=True), strict=True):
-            chunk.append(pa.array(values, pa.large_string()))
-    titles = header or [""] * width
-    columns = {
-        column: values
-        for column, title, chunk in zip(distinct_names(titles), titles, chunks, strict=True)
-        if _has_text(values := pa.concat_arrays(chunk)) or title
-    }
-    return Sheet(name, columns, np.concatenate(places), unit, is_text=True, has_header=has_header)
+        schema.check_row_count(row_count := row_count + len(chunk), subject)
+        row_numbers.append(np.array([number for number, _ in chunk]))
+        for chunks, values in zip(column_chunks, zip(*(row[1] for row in chunk), strict=True), strict=True):
+            chunks.append(pa.array(values, pa.large_string()))
+    columns = {}
+    for name, title, chunks in zip(unique_names(header), header, column_chunks, strict=True):
+        values = pa.concat_arrays(chunks)
+        if title or _has_text(values):  # A spare separator makes a column with neither.
+            columns[name] = values
+    return LabelTable(subject, columns, np.concatenate(row_numbers), row_unit, True, has_header)
 
 
 def _has_text(values: pa.Array) -> bool:
     return bool(len(values.buffers()[2] or b""))
 
 
-def _filled(rows: Iterable[Row]) -> Iterator[Row]:
+def _non_empty(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
     for number, cells in rows:
         if any(cells := [cell.strip() for cell in cells]):
             yield number, cells
 
 
-def _alike(lines: list[str], mark: str) -> int:
+def _count_equal_widths(lines: list[str], separator: str) -> int:
+    """Return the largest number of lines that `separator` splits into the same number of cells."""
     try:
-        widths = Counter(len(cells) for cells in csv.reader(lines, delimiter=mark, skipinitialspace=True))
+        widths = Counter(map(len, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
     except csv.Error:
         return 0
     return max((count for width, count in widths.items() if width > 1), default=0)
 
 
-def _words(line: str, keeps_the_rest: bool) -> list[str]:
-    """Of `path label`, where either may have spaces of its own."""
+def _split_on_spaces(line: str, keep_rest: bool) -> list[str]:
+    """Split a line like `path label`, in which both may contain spaces.
+
+    If only numbers follow the path, each of them becomes a cell, unless `keep_rest` is true.
+    """
     line = line.strip()
-    if match := _UP_TO_EXTENSION.fullmatch(line):
+    if match := _FILE_AND_REST.fullmatch(line):
         key, rest = match[1], match[2] or ""
-    else:
+    else:  # The key ends with the last word that has a slash, or else it is the first word.
         words = line.split()
-        # The key takes in any word with a slash. Numbers at the end are no part of it.
-        own = max((number for number, word in enumerate(words) if "/" in word or "\\" in word), default=0) + 1
-        key, rest = " ".join(words[:own]), " ".join(words[own:])
-    if not keeps_the_rest and all(_NUMBER.fullmatch(word) for word in rest.split()):
+        end = max((i for i, word in enumerate(words) if "/" in word or "\\" in word), default=0) + 1
+        key, rest = " ".join(words[:end]), " ".join(words[end:])
+    if not keep_rest and all(_NUMBER.fullmatch(word) for word in rest.split()):
         return [key, *rest.split()]
     return [key, rest] if rest else [key]
 
@@ -165,50 +159,55 @@ def _usual_width(rows: list[list[str]]) -> int:
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def _first_row(rows: list[list[str]], named: set[str]) -> tuple[int, bool]:
-    """Below any title, and whether it is a header."""
-    needed = min(_usual_width([list(filter(None, cells)) for cells in rows]), 2)
-    full = [n for n, cells in enumerate(rows[:30]) if sum(map(bool, cells)) >= needed or _has_file(cells)]
-    before_data = list(itertools.takewhile(lambda n: not _has_file(rows[n]), full))
-    scores = {n: _known_names(rows[n], named, rows[n + 1 :]) for n in before_data}
+def _find_start(rows: list[list[str]], named: set[str]) -> tuple[int, bool]:
+    """Return the position of the first row below any title lines, and whether that row is a header."""
+    min_cells = min(_usual_width([list(filter(None, cells)) for cells in rows]), 2)
+    top = rows[:_MAX_HEADER_ROW]
+    full = [i for i, cells in enumerate(top) if sum(map(bool, cells)) >= min_cells or _has_image(cells)]
+    above_data = list(itertools.takewhile(lambda i: not _has_image(rows[i]), full))
+    scores = {i: _count_known_names(rows[i], named, rows[i + 1 :]) for i in above_data}
     if any(scores.values()):
         return max(scores, key=scores.__getitem__), True
-    wordy = [n for n in before_data if not any(_NUMBER.fullmatch(cell) or "/" in cell for cell in rows[n])]
-    for number in reversed(wordy):
-        if _is_header(rows[number], [rows[n] for n in full if n < number], rows[number + 1 :]):
-            return number, True
+    for start in reversed(above_data):
+        if _looks_like_header(rows[start], [rows[i] for i in full if i < start], rows[start + 1 :]):
+            return start, True
     width = _usual_width(rows)
-    return next((n for n in full if _has_file(rows[n]) or len(rows[n]) == width), 0), False
+    return next((i for i in full if _has_image(rows[i]) or len(rows[i]) == width), 0), False
 
 
-def _known_names(cells: list[str], named: set[str], below: list[list[str]]) -> int:
-    """A name that comes again in its column is a value, as `photo` may be."""
-    values = {(at, cell) for row in below if row != cells for at, cell in enumerate(row)}
+def _count_known_names(cells: list[str], named: set[str], below: list[list[str]]) -> int:
+    """Count the row's known column names. A name that recurs in its column, as `photo` may, is a value."""
+    values = {(i, cell) for row in below if row != cells for i, cell in enumerate(row)}
     names = KEY_NAMES | LABEL_NAMES | {name for name in named if not name.isdecimal()}
-    known = [plain(cell) in names and (at, cell) not in values for at, cell in enumerate(cells) if cell]
+    is_known = [
+        normalise_name(cell) in names and (i, cell) not in values for i, cell in enumerate(cells) if cell
+    ]
     first = next(filter(None, cells))
-    is_data = not known[0] and (_is_keylike(first) or any(map(_NUMBER.fullmatch, cells)))
-    return 0 if is_data or _has_file(cells) else sum(known)
+    is_data = not is_known[0] and (_looks_like_key(first) or any(map(_NUMBER.fullmatch, cells)))
+    return 0 if is_data or _has_image(cells) else sum(is_known)
 
 
-def _is_header(cells: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
-    """It has a word above keys or numbers, none of it comes again as a label, and no data precede it."""
-    columns = [[row[at] for row in below if at < len(row)] for at in range(len(cells))]
-    keylike = [at for at, column in enumerate(columns) if sum(map(_is_keylike, column)) > len(column) / 2]
-    return (
-        any(cells[at] and not re.fullmatch(r".*\d.*|.*\.\w+", cells[at]) for at in keylike)
-        and not any(cell and cell in column for cell, column in zip(cells, columns, strict=True))
-        and not any(len(row) == len(cells) and all(_is_keylike(row[at]) for at in keylike) for row in above)
+def _looks_like_header(cells: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
+    """Return whether a row with no known column name is a header all the same."""
+    if any(_NUMBER.fullmatch(cell) or "/" in cell for cell in cells):
+        return False
+    columns = [[row[i] for row in below if i < len(row)] for i in range(len(cells))]
+    keyed = [i for i, column in enumerate(columns) if sum(map(_looks_like_key, column)) > len(column) / 2]
+    has_word_above_keys = any(cells[i] and not re.fullmatch(r".*\d.*|.*\.\w+", cells[i]) for i in keyed)
+    recurs_as_value = any(cell and cell in column for cell, column in zip(cells, columns, strict=True))
+    follows_data = any(
+        len(row) == len(cells) and all(_looks_like_key(row[i]) for i in keyed) for row in above
     )
+    return has_word_above_keys and not recurs_as_value and not follows_data
 
 
-def _is_keylike(cell: str) -> bool:
+def _looks_like_key(cell: str) -> bool:
     return bool(re.search(r"[\d./\\]", cell))
 
 
-def _is_file(cell: str) -> bool:
+def _is_image(cell: str) -> bool:
     return cell.lower().endswith(IMAGE_EXTENSIONS)
 
 
-def _has_file(cells: list[str]) -> bool:
-    return any(map(_is_file, cells))
+def _has_image(cells: list[str]) -> bool:
+    return any(map(_is_image, cells))

@@ -1,0 +1,108 @@
+"""The encoding of a label file's labels as class numbers."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from s3stream.errors import BadIndexError, printable
+from s3stream.index.building.folders import refuse_unknown_classes
+from s3stream.index.labels.table import MISSING_MARKERS
+from s3stream.index.schema import MAX_CLASSES, UNLABELLED
+
+EMPTY_LABELS = ("", "#N/A")
+
+# `3.0` is a whole number, but `1.000` and `1,000` may mean a thousand, so they do not match.
+_INTEGER = re.compile(r"([-+]?\d{1,30})(?:[.,](?:0{0,2}|0{4,}))?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?", re.ASCII)
+_UNKNOWN_CLASS_ADVICE = "Fix the labels, or use an index that has them all."
+
+_Encoding = tuple[dict[str, int], list[str]]  # Each label's class number, and the class names.
+
+
+@dataclass
+class LabelEncoder:
+    """Turns labels into class numbers. Whole numbers keep their values, and names are numbered in order."""
+
+    labels: pa.Array
+    classes: list[str] | None  # The classes of --classes-from, if it was given.
+    column: str  # The name that the label column has in the index.
+    describe_row: Callable[[int], str]  # Says where a position of `labels` is in the file, as in "line 3".
+    warn: Callable[[str], None]
+
+    def encode(self) -> tuple[pa.Array, list[str]]:
+        """Return each label's class number, or null for an empty label, and the class names."""
+        encoded = self.labels.dictionary_encode()
+        texts: list[str] = encoded.dictionary.to_pylist()
+        present = [text for text in texts if text.lower() not in MISSING_MARKERS]
+        integers = {text: int(match[1]) for text in present if (match := _INTEGER.fullmatch(text))}
+        are_numbers = bool(present) and all(map(_NUMBER.fullmatch, present))
+        if are_numbers and (invalid := [text for text in present if integers.get(text, -2) < UNLABELLED]):
+            raise BadIndexError(
+                f"The label {self._quote(invalid[0])} is negative or fractional, so it is not a class. To "
+                f"predict it, pass --label-column none, and give the dataset target={self.column!r}."
+            )
+        if are_numbers and max(integers.values()) < MAX_CLASSES:
+            numbers, classes = self._encode_integers(integers)
+        else:
+            numbers, classes = self._encode_names(set(texts).difference(EMPTY_LABELS), integers)
+        return pa.array([numbers.get(text) for text in texts], pa.int32()).take(encoded.indices), classes
+
+    def _encode_integers(self, integers: dict[str, int]) -> _Encoding:
+        classes, highest = self.classes, max(integers, key=integers.__getitem__)
+        count = integers[highest] + 1
+        if unlabelled := [text for text, value in integers.items() if value == UNLABELLED]:
+            self.warn(f"The label {self._quote(unlabelled[0])} keeps its value, which means 'no class'.")
+        if classes is None:
+            if count > 1001 + 10 * len(integers):
+                result = f"there are {count:,} classes, most of them empty"
+                self.warn(f"The label {self._quote(highest)} keeps its value, so {result}.")
+            return integers, [str(number) for number in range(count)]
+        if all(map(_INTEGER.fullmatch, classes)):  # Folders named 0, 1, 10, 2 are numbered in that order.
+            numbers = {int(re.split("[.,]", name)[0]): number for number, name in enumerate(classes)}
+            numbers.setdefault(UNLABELLED, UNLABELLED)
+            unknown = {text for text, value in integers.items() if value not in numbers}
+            refuse_unknown_classes(unknown, _UNKNOWN_CLASS_ADVICE)
+            return {text: numbers[value] for text, value in integers.items()}, classes
+        if set(integers) <= set(classes):
+            return {name: number for number, name in enumerate(classes)}, classes
+        if count > len(classes):
+            raise BadIndexError(
+                f"The label {self._quote(highest)} is too high for the {len(classes):,} classes of the index "
+                f"in --classes-from. {_UNKNOWN_CLASS_ADVICE}"
+            )
+        return integers, classes
+
+    def _encode_names(self, names: set[str], integers: dict[str, int]) -> _Encoding:
+        """Number `names` in string order. `integers` holds those of them that are whole numbers."""
+        words, result = sorted(names - integers.keys()), "treated as names, and numbered from 0"
+        if integers and not words and self.classes is None:
+            self.warn(
+                f"Labels as high as {self._quote(max(integers, key=integers.__getitem__))} are {result}."
+            )
+        elif len(integers) > len(words) > 0:
+            self.warn(f"The labels are numbers, except for {self._quote(words[0])}, so all are {result}.")
+        elif markers := [
+            word for word in words if word.lower() in MISSING_MARKERS and word.lower() != "none"
+        ]:
+            advice = "If it means that there is no label, empty that cell."
+            self.warn(f"The label {self._quote(markers[0])} is treated as a class. {advice}")
+        first_spellings: dict[str, str] = {}
+        for word in words:
+            if (first := first_spellings.setdefault(_normalise_spelling(word), word)) != word:
+                both = f"{self._quote(first)} and {self._quote(word)}"
+                self.warn(f"The labels {both} are spelt nearly alike, but are two classes.")
+                break
+        classes = sorted(names) if self.classes is None else self.classes
+        refuse_unknown_classes(names.difference(classes), _UNKNOWN_CLASS_ADVICE)
+        return {name: number for number, name in enumerate(classes) if name in names}, classes
+
+    def _quote(self, label: str) -> str:
+        return printable(f"'{label[:100]}' ({self.describe_row(pc.index(self.labels, label).as_py())})")
+
+
+def _normalise_spelling(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).rstrip(".,;")

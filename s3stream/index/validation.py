@@ -1,0 +1,147 @@
+"""The validation of an index's table, which other tools may have filtered, joined or given other types."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from s3stream.errors import BadIndexError, UsageError, printable
+from s3stream.index import schema
+from s3stream.index.schema import MAX_CLASSES, UNLABELLED
+from s3stream.store import as_folder
+
+
+class ValidatedTable(NamedTuple):
+    """An index's table in its standard form: one chunk per column, the schema's types, and a class list."""
+
+    table: pa.Table
+    warning: str  # If not empty, this is shown to the user each time the index is opened.
+
+
+def validate(table: pa.Table, subject: str) -> ValidatedTable:
+    """Check `table`, and restore its types and its class list. Error messages call it `subject`."""
+    stored_classes, names = schema.stored_classes(table.schema, subject), table.column_names
+    for name in schema.COLUMNS:
+        if (count := names.count(name)) != 1:
+            raise BadIndexError(
+                f"{subject} is not an s3stream index: it has {count or 'no'} column{'s' * (count > 1)} named "
+                f"'{name}'. An index has {', '.join(schema.COLUMNS)}; this has "
+                f"{printable(', '.join(names[:30]))}. Restore the column, or run `s3stream index`."
+            )
+    schema.check_row_count(len(table), subject)
+    columns = schema.standard_columns(names)
+    if repeated := [printable(name) for name in columns if names.count(name) > 1]:
+        raise BadIndexError(f"{subject} has several columns named '{repeated[0]}'. Drop all but one.")
+    if schema.has_several_labels(table.schema):
+        columns |= {name: (name, dtype) for name, dtype in schema.MULTI_LABEL_COLUMNS.items()}
+    for name, (role, dtype) in columns.items():
+        table = table.set_column(names.index(name), name, _validate_column(table, name, role, dtype, subject))
+    table = table.combine_chunks()
+    _refuse_rows(pc.less(table["label"], UNLABELLED), "a label below -1", subject)
+    _refuse_rows(
+        pc.greater_equal(table["label"], MAX_CLASSES), f"a label of {MAX_CLASSES:,} or more", subject
+    )
+    classes, warning = _find_classes(table, stored_classes, subject)
+    return ValidatedTable(schema.with_classes(table, classes), warning)
+
+
+def _validate_column(table: pa.Table, name: str, role: str, dtype: pa.DataType, subject: str) -> pa.Array:
+    """Return the column `name`, cast to `dtype`, after checking the values that its role allows."""
+    values, original_type = table[name], table[name].type
+    try:
+        if dtype != schema.DICTIONARY_TEXT:
+            values = values.cast(dtype)
+        elif original_type != dtype:
+            values = values.cast(pa.string()).dictionary_encode()
+    except pa.ArrowException as error:
+        expected = "whole numbers" if role in ("size", "label", "labels") else "text"
+        message = f"{subject}: the column '{name}' must hold {expected} ({printable(str(error))}). Fix it."
+        raise BadIndexError(message) from None
+    if role == "key" and len(values) and not any(word in str(original_type) for word in ("string", "binary")):
+        # A key that was read as a number has lost its leading zeros.
+        raise BadIndexError(f"{subject}: the column '{name}' holds {original_type}. Keep it as text.")
+    if role == "etag":
+        values = values.fill_null("")
+    elif role in (*schema.OBJECT_COLUMNS, "label") and values.null_count:
+        _refuse_rows(values.is_null(), f"no {name}", subject)
+    values = schema.whole(values)
+    if role == "key":
+        _refuse_rows(pc.equal(values, ""), f"an empty {name}", subject)
+    elif role == "size":
+        _refuse_rows(pc.less(values, 0), f"a negative {name}", subject)
+    elif dtype == schema.DICTIONARY_TEXT:
+        try:
+            return _compact_dictionary(values, str if role == "class_name" else as_folder)
+        except UsageError as error:
+            raise BadIndexError(f"{subject}: in the column '{printable(name)}', {error}") from None
+    return values
+
+
+def _refuse_rows(is_wrong: pa.ChunkedArray, problem: str, subject: str) -> None:
+    if pc.any(is_wrong).as_py():
+        row = pc.index(is_wrong, True).as_py()
+        raise BadIndexError(f"{subject}: row {row} has {problem}. Fix or drop that row.")
+
+
+def _compact_dictionary(values: pa.Array, normalise: Callable[[str], str]) -> pa.Array:
+    """Keep only the dictionary values in use, in the order of the rows, so that equal rows hash equally."""
+    used = pc.unique(values.indices).drop_null()
+    texts = [None if text is None else normalise(text) for text in values.dictionary.take(used).to_pylist()]
+    distinct = pa.array(texts, pa.string()).dictionary_encode()
+    indices = distinct.indices.take(pc.index_in(values.indices, used))
+    return pa.DictionaryArray.from_arrays(indices, distinct.dictionary)
+
+
+def _find_classes(table: pa.Table, stored: list[str] | None, subject: str) -> tuple[list[str], str]:
+    """Return the class list and a warning. The `stored` list is used only if the rows agree with it."""
+    distinct = _labels_and_names(table, subject).group_by(["label", "class_name"], use_threads=False)
+    name_of: dict[int, str] = {}
+    label_of: dict[str, int] = {}
+    highest = UNLABELLED
+    for label, name in zip(*distinct.aggregate([]).to_pydict().values(), strict=True):
+        highest = max(highest, label)
+        if label == UNLABELLED or name is None:
+            continue
+        if name_of.setdefault(label, name) != name:
+            conflict = f"label {label} is both '{name_of[label]}' and '{name}'"
+        elif label_of.setdefault(name, label) != label:
+            conflict = f"the class '{name}' has both label {label_of[name]} and label {label}"
+        else:
+            continue
+        raise BadIndexError(
+            f"{subject}: {printable(conflict)}. Change `label` and `class_name` together. "
+            "If you want to join indexes, build them with --classes-from."
+        )
+    if stored is not None and highest < len(stored) and all(stored[i] == name_of[i] for i in name_of):
+        return stored, ""
+    if highest == UNLABELLED:
+        return [], ""
+    classes = [name_of[i] if i in name_of else _placeholder_name(i, label_of) for i in range(highest + 1)]
+    problem = "has no class list" if stored is None else "has a class list that its rows contradict"
+    unnamed = len(classes) - len(name_of)
+    placeholders = f" ({unnamed} with no row got a placeholder name)" if unnamed else ""
+    return classes, (
+        f"{problem}, so its {len(classes)} classes were read from the rows{placeholders}. Labels are "
+        "unchanged, but trailing classes may be missing. To accept this list, open the index and `save` it."
+    )
+
+
+def _labels_and_names(table: pa.Table, subject: str) -> pa.Table:
+    """Return a table of `label` and `class_name`, in which multi-label rows are flattened."""
+    if not schema.has_several_labels(table.schema):
+        return table.select(["label", "class_name"])
+    labels, names = (schema.whole(table[column]) for column in schema.MULTI_LABEL_COLUMNS)
+    lengths = [lists.value_lengths().fill_null(0) for lists in (labels, names)]
+    _refuse_rows(pc.not_equal(*lengths), "different numbers of `labels` and `class_names`", subject)
+    flat = labels.flatten()
+    if len(flat) and (flat.null_count or not 0 <= pc.min(flat).as_py() <= pc.max(flat).as_py() < MAX_CLASSES):
+        raise BadIndexError(f"{subject}: `labels` must hold numbers from 0 to {MAX_CLASSES - 1:,}. Fix it.")
+    return pa.table({"label": flat, "class_name": names.flatten()})
+
+
+def _placeholder_name(label: int, taken: dict[str, int]) -> str:
+    name = f"class_{label}"
+    while name in taken:
+        name += "_"
+    return name
