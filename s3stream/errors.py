@@ -1,4 +1,4 @@
-"""Our errors. Each is built from one string, because torch rebuilds a worker's error from its text."""
+"""s3stream's errors. Each takes one string, because torch rebuilds a worker's error from its message."""
 
 
 class S3StreamError(Exception):
@@ -10,11 +10,11 @@ class S3StreamWarning(UserWarning):
 
 
 class UsageError(S3StreamError, ValueError):
-    """An argument or a setting cannot work."""
+    """An argument or a setting is invalid."""
 
 
 class RowError(S3StreamError, IndexError):
-    """A row number is out of range, or is no whole number."""
+    """A row number is out of range, or is not an integer."""
 
 
 class BadIndexError(S3StreamError):
@@ -22,7 +22,7 @@ class BadIndexError(S3StreamError):
 
 
 class AccessError(S3StreamError):
-    """The store answers, and does not let us read."""
+    """The object store was reached, but it denied access."""
 
 
 class CredentialsError(AccessError):
@@ -30,31 +30,31 @@ class CredentialsError(AccessError):
 
 
 class BucketError(AccessError):
-    """There is no such bucket, at that endpoint or in that region."""
+    """The bucket does not exist at that endpoint or in that region."""
 
 
 class UnreachableError(S3StreamError):
-    """The store gave no usable answer in time."""
+    """The object store gave no usable response in time."""
 
 
 class UnknownHostError(UnreachableError):
-    """The endpoint's name, or the proxy's, has no address."""
+    """The host name of the endpoint or of the proxy cannot be resolved."""
 
 
 class TlsError(UnreachableError):
-    """The server's certificate was refused, or it speaks no TLS."""
+    """The server's certificate is not trusted, or the server does not support TLS."""
 
 
 class RefusedError(UnreachableError):
-    """The store understood a request, and will not carry out one like it."""
+    """The object store rejected a request in a way that a retry cannot fix."""
 
 
 class ChangedObjectError(S3StreamError):
-    """An object is no longer the one that was indexed."""
+    """An object has been overwritten since the index was built."""
 
 
 class BadSampleError(S3StreamError):
-    """One object is unusable. `on_error="replace"` covers this kind and no other."""
+    """One object is missing or cannot be decoded. `on_error="replace"` handles only this kind of error."""
 
 
 class MissingObjectError(BadSampleError):
@@ -62,9 +62,9 @@ class MissingObjectError(BadSampleError):
 
 
 class DecodeError(BadSampleError):
-    """An object's bytes are not what the decoder expects."""
+    """An object's bytes cannot be decoded."""
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a key or a server's words cannot steer a terminal."""
+    """Escape control characters, so that a key or a server's message cannot control a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,6 +1,4 @@
-"""The cores and the memory that this process may really use, inside a container too."""
-
-from __future__ import annotations
+"""The cores, memory and open files that this process may use, within a container's limits."""
 
 import contextlib
 import math
@@ -18,11 +16,11 @@ _MEMORY_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_
 
 def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *core_quotas(_membership(), _CGROUPS)])
+    return min([allowed, *core_quotas(_read_membership(), _CGROUPS)])
 
 
 def most_connections() -> float:
-    """Half of the files that this process may have open. A Mac's shell allows only 256."""
+    """Return how many connections may be open: half of the limit on open files, which is 256 on a Mac."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -32,12 +30,15 @@ def most_connections() -> float:
 
 
 def free_memory() -> int:
-    return min([int(psutil.virtual_memory().available), *memory_left(_membership(), _CGROUPS)])
+    return min([int(psutil.virtual_memory().available), *memory_left(_read_membership(), _CGROUPS)])
 
 
 def core_quotas(membership: str, root: Path) -> Iterator[int]:
-    for group, is_v1 in _groups("cpu", membership, root):
-        with contextlib.suppress(OSError, ValueError):  # No such group here, or its quota is "max".
+    """Yield the CPU quota, in cores, of each cgroup. `membership` is the text of /proc/self/cgroup."""
+    for group, is_v1 in _cgroups("cpu", membership, root):
+        with contextlib.suppress(
+            OSError, ValueError
+        ):  # The group is not visible here, or its quota is "max".
             names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
             quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
             if quota > 0:
@@ -45,23 +46,24 @@ def core_quotas(membership: str, root: Path) -> Iterator[int]:
 
 
 def memory_left(membership: str, root: Path) -> Iterator[int]:
-    for group, is_v1 in _groups("memory", membership, root):
-        limit, usage, droppable = _MEMORY_V1 if is_v1 else _MEMORY_V2
+    """Yield the bytes that each cgroup can still use, counting reclaimable page cache as free."""
+    for group, is_v1 in _cgroups("memory", membership, root):
+        limit, usage, reclaimable = _MEMORY_V1 if is_v1 else _MEMORY_V2
         with contextlib.suppress(OSError, ValueError):
-            figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            used = int((group / usage).read_text()) - int(figures.get(droppable, 0))
+            stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            used = int((group / usage).read_text()) - int(stats.get(reclaimable, 0))
             yield max(int((group / limit).read_text()) - used, 0)
 
 
-def _membership() -> str:
+def _read_membership() -> str:
     try:
         return Path("/proc/self/cgroup").read_text()
     except OSError:
         return ""
 
 
-def _groups(controller: str, membership: str, root: Path) -> Iterator[tuple[Path, bool]]:
-    """This process's control group and those above it. A container may see only the top one."""
+def _cgroups(controller: str, membership: str, root: Path) -> Iterator[tuple[Path, bool]]:
+    """Yield (folder, is_v1) for this process's cgroup and its parents. A container may see only the root."""
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

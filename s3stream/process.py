@@ -1,6 +1,4 @@
-"""Threads, sockets, locks and memory maps belong to the process that made them."""
-
-from __future__ import annotations
+"""A holder for resources that must not cross a fork or a pickle, such as threads, sockets and locks."""
 
 import os
 import threading
@@ -10,40 +8,45 @@ from typing import Any, Generic, Protocol, TypeVar
 
 
 class Closeable(Protocol):
+    """Any resource that has a `close` method."""
+
     def close(self) -> None: ...
 
 
 T = TypeVar("T", bound=Closeable)
 
-# What a forked child inherits is never closed or collected there: parent and child share the kernel's
-# side of it, so closing a socket would take it out of the parent's event loop too.
+# A forked child never closes or collects the resources that it inherits. It shares their kernel objects with
+# its parent, so closing a socket would remove it from the parent's event loop too.
 _inherited: list[object] = []
-_making = threading.RLock()
+_creation_lock = threading.RLock()
+_pid = os.getpid()  # Kept here because `get` runs for every sample, and getpid is a system call.
 
 
 class PerProcess(Generic[T]):
-    """Holds a resource that is made on first use, again after a fork or `close`, and is never pickled.
+    """Holds one resource for each process. It is created on first use, and again after a fork or `close`.
 
-    The resource is closed with its holder's collection, or at exit, so it must not refer to the holder.
+    The resource is never pickled. It is closed at exit or when the holder is garbage collected, so it must
+    not refer to the holder.
     """
 
     def __init__(self) -> None:
-        self._held: tuple[int, T, Callable[[], object]] | None = None
+        self._held: tuple[int, T, Callable[[], object]] | None = None  # Owner's pid, resource, finalizer.
 
     def get(self, make: Callable[[], T]) -> T:
-        held, pid = self._held, os.getpid()
-        if held is None or held[0] != pid:
-            with _making:
+        """Return this process's resource, calling `make` if there is none yet."""
+        held = self._held
+        if held is None or held[0] != _pid:
+            with _creation_lock:
                 held = self._held
-                if held is None or held[0] != pid:
+                if held is None or held[0] != _pid:
                     resource = make()
-                    held = self._held = (pid, resource, weakref.finalize(self, _close, pid, resource))
+                    held = self._held = (_pid, resource, weakref.finalize(self, _close, _pid, resource))
         return held[1]
 
     def peek(self) -> T | None:
-        """This process's, if it has been made."""
+        """Return this process's resource, or None if it has not been created."""
         held = self._held
-        return held[1] if held and held[0] == os.getpid() else None
+        return held[1] if held and held[0] == _pid else None
 
     def close(self) -> None:
         held, self._held = self._held, None
@@ -61,10 +64,10 @@ def _close(owner: int, resource: Closeable) -> None:
         _inherited.append(resource)
 
 
-def _renew_lock() -> None:
-    global _making
-    _making = threading.RLock()
+def _reset_after_fork() -> None:
+    global _creation_lock, _pid
+    _creation_lock, _pid = threading.RLock(), os.getpid()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,10 +1,8 @@
-"""What a dataset's processes tell each other: counters, events that count once, and short notes.
+"""The statistics of a dataset, and the small state that its processes share.
 
-All live in small files in a temporary folder. Unlike multiprocessing's shared memory, a path survives
+All of it is kept in files in a temporary folder. Unlike multiprocessing's shared memory, a path survives
 every start method and plain pickling, and a killed worker leaves no lock held.
 """
-
-from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -20,7 +18,7 @@ import threading
 import warnings
 import weakref
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -34,23 +32,23 @@ from s3stream.process import PerProcess
 
 @dataclasses.dataclass(frozen=True)
 class Stats(Mapping[str, float]):
-    """Totals since the dataset was made, over all its workers. Also a read-only mapping of the same."""
+    """A dataset's totals since it was created, over all its workers. It is also a read-only mapping."""
 
     requests: int
-    """Requests sent, retries and hedges included."""
+    """The number of requests sent, including retries and hedges."""
     bytes: int
-    """Bytes of the objects that arrived whole."""
+    """The total size of the objects that were downloaded completely."""
     retries: int
     hedges: int
-    """Second copies of requests that were late."""
+    """The number of duplicate requests that were sent because the first one was slow."""
     ram_hits: int
     disk_hits: int
     replaced: int
-    """Samples that `on_error="replace"` swapped for another."""
+    """The number of bad samples that `on_error="replace"` replaced with others."""
     gpu_hits: int
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
-        """For TensorBoard, W&B and the like. `prefix` goes before each name."""
+        """Return the totals as a dict for TensorBoard or W&B, with `prefix` before each name."""
         return {prefix + name: value for name, value in vars(self).items()}
 
     def __getitem__(self, name: str) -> float:
@@ -64,146 +62,140 @@ class Stats(Mapping[str, float]):
 
 
 Counter = Literal["requests", "bytes", "retries", "hedges", "ram_hits", "disk_hits", "replaced", "gpu_hits"]
-_SLOTS = {field.name: slot for slot, field in enumerate(dataclasses.fields(Stats))}
-_WORD = array("q").itemsize
+_POSITIONS = {field.name: position for position, field in enumerate(dataclasses.fields(Stats))}
+_INT_BYTES = array("q").itemsize
 
 
-class SharedCounters:
-    """Shared by the process that made it and every copy that reaches a worker."""
+class _SharedFiles:
+    """One process's access to the shared folder. It has its own counters, so adding takes no file lock.
 
-    def __init__(self) -> None:
-        _remove_abandoned_folders()
-        self._name = f"{_prefix()}{os.getpid()}-{secrets.token_hex(8)}"
-        self._page: PerProcess[_Page] = PerProcess()
-        self._open_page()
-
-    def add(self, counter: Counter, amount: int = 1) -> None:
-        self._open_page().add(_SLOTS[counter], amount)
-
-    def stats(self) -> Stats:
-        return Stats(*self._open_page().totals())
-
-    def note(self, topic: str, number: int = 0) -> bool:
-        """Add `number` to the set `topic`. True if no process had added it before."""
-        return self._open_page().note(topic, number)
-
-    def noted(self, topic: str) -> set[int]:
-        """The set `topic`, as all processes have filled it. Not to be changed."""
-        return self._open_page().noted(topic)
-
-    def warn_once(self, topic: str, message: str) -> None:
-        """Among all processes."""
-        if self.note(topic):
-            warnings.warn(message, S3StreamWarning, stacklevel=3)
-
-    def post(self, name: str, text: str) -> None:
-        """Leave `text` for the other processes, in place of what was posted under `name`."""
-        path = self._open_page().folder / name
-        draft = path.with_suffix(f".{os.getpid()}")
-        with contextlib.suppress(OSError):
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
-
-    def posted(self, name: str) -> str:
-        try:
-            return (self._open_page().folder / name).read_text(encoding="utf-8")
-        except OSError:
-            return ""
-
-    def _open_page(self) -> _Page:
-        return self._page.get(self._make_page)
-
-    def _make_page(self) -> _Page:
-        folder = Path(tempfile.gettempdir(), self._name)
-        # The folder is missing at the start, and for a pickle that travelled or outlived its original.
-        with contextlib.suppress(OSError):
-            folder.mkdir(mode=0o700)
-            weakref.finalize(self, _remove, folder, os.getpid())
-        return _Page(folder)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> SharedCounters:
-        return SharedCounters()
-
-
-class _Page:
-    """One process's view. It alone writes its record of counters, so counting needs no file lock.
-
-    Where the folder is full or gone, the figures stay within the process: they must not end a run.
+    If the folder is full or deleted, the values stay within the process, because they must not end a run.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lock = threading.RLock()
         self._sets: dict[str, set[int]] = {}
-        self._read_to: dict[str, int] = {}
-        blank = bytes(_WORD * len(_SLOTS))
-        self._record = memoryview(bytearray(blank)).cast("q")
-        with contextlib.suppress(OSError), self._appending("counters") as file:
-            file.write(blank)
+        self._bytes_read: dict[str, int] = {}
+        zeros = bytes(_INT_BYTES * len(_POSITIONS))
+        self._record = memoryview(bytearray(zeros)).cast("q")
+        with contextlib.suppress(OSError), self._open_to_append("counters") as file:
+            file.write(zeros)
             file.flush()
-            self._record = memoryview(mmap.mmap(file.fileno(), file.tell()))[-len(blank) :].cast("q")
+            self._record = memoryview(mmap.mmap(file.fileno(), file.tell()))[-len(zeros) :].cast("q")
 
-    def add(self, slot: int, amount: int) -> None:
+    def add(self, counter: Counter, amount: int) -> None:
         with self._lock:
-            self._record[slot] += amount
+            self._record[_POSITIONS[counter]] += amount
 
     def totals(self) -> list[int]:
-        words = self._read("counters") or self._record
-        return [sum(words[slot :: len(_SLOTS)]) for slot in range(len(_SLOTS))]
+        records = self._read_ints("counters") or self._record
+        return [sum(records[position :: len(_POSITIONS)]) for position in range(len(_POSITIONS))]
 
-    def note(self, topic: str, number: int) -> bool:
+    def add_to_set(self, name: str, number: int) -> bool:
         with self._lock:
-            if number in self._sets.get(topic, ()):
+            known = self._sets.setdefault(name, set())
+            if number in known:
                 return False
-            with contextlib.suppress(OSError), self._appending(topic) as file:
-                if number in self.noted(topic):
+            with contextlib.suppress(OSError), self._open_to_append(name) as file:
+                if number in self.read_set(name):
                     return False
                 file.write(array("q", [number]))
                 file.flush()
-            known = self._sets.setdefault(topic, set())
-            is_new = number not in known
             known.add(number)
-            return is_new
+            return True
 
-    def noted(self, topic: str) -> set[int]:
+    def read_set(self, name: str) -> set[int]:
         with self._lock:
-            start = self._read_to.get(topic, 0)
-            news = self._read(topic, start)
-            self._read_to[topic] = start + len(news) * _WORD
-            known = self._sets.setdefault(topic, set())
-            known.update(news)
+            start = self._bytes_read.get(name, 0)
+            added = self._read_ints(name, start)
+            self._bytes_read[name] = start + len(added) * _INT_BYTES
+            known = self._sets.setdefault(name, set())
+            known.update(added)
             return known
 
-    def _read(self, name: str, start: int = 0) -> array[int]:
-        try:
-            with open(self.folder / name, "rb") as file:
-                file.seek(start)
-                data = file.read()
-        except OSError:
-            data = b""
-        return array("q", data[: len(data) - len(data) % _WORD])
+    def close(self) -> None:
+        """Leave the memory map to the garbage collector, as a request that is ending may still count."""
+
+    def _read_ints(self, name: str, start: int = 0) -> Sequence[int]:
+        data = b""
+        with contextlib.suppress(OSError), open(self.folder / name, "rb") as file:
+            file.seek(start)
+            data = file.read()
+        return array("q", data[: len(data) - len(data) % _INT_BYTES])
 
     @contextlib.contextmanager
-    def _appending(self, name: str) -> Iterator[BinaryIO]:
+    def _open_to_append(self, name: str) -> Iterator[BinaryIO]:
         with open(self.folder / name, "a+b") as file, FileLock(self.folder / "lock", timeout=10):
             yield file
 
-    def close(self) -> None:
-        """The map goes with the last reference to it; a request that is ending may still count."""
+
+class SharedCounters:
+    """Counters, sets of numbers and short texts that a process shares with all of its workers."""
+
+    def __init__(self) -> None:
+        _remove_abandoned_folders()
+        self._name = f"{_prefix()}{os.getpid()}-{secrets.token_hex(8)}"
+        self._files: PerProcess[_SharedFiles] = PerProcess()
+        self._files.get(self._open)
+
+    def add(self, counter: Counter, amount: int = 1) -> None:
+        self._files.get(self._open).add(counter, amount)
+
+    def stats(self) -> Stats:
+        return Stats(*self._files.get(self._open).totals())
+
+    def note(self, topic: str, number: int = 0) -> bool:
+        """Add `number` to the shared set named `topic`, and return True if no process had added it before."""
+        return self._files.get(self._open).add_to_set(topic, number)
+
+    def noted(self, topic: str) -> set[int]:
+        """Return the shared set named `topic`. The caller must not change it."""
+        return self._files.get(self._open).read_set(topic)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """Give a warning, unless any process has already given one on this topic."""
+        if self.note(topic):
+            warnings.warn(message, S3StreamWarning, stacklevel=3)
+
+    def post(self, name: str, text: str) -> None:
+        """Share `text` under `name`, replacing any earlier text of that name."""
+        path = self._files.get(self._open).folder / name
+        temporary = path.with_suffix(f".{os.getpid()}")
+        with contextlib.suppress(OSError):
+            temporary.write_text(text, encoding="utf-8")
+            temporary.replace(path)
+
+    def posted(self, name: str) -> str:
+        """Return the text that was shared under `name`, or "" if there is none."""
+        with contextlib.suppress(OSError):
+            return (self._files.get(self._open).folder / name).read_text(encoding="utf-8")
+        return ""
+
+    def _open(self) -> _SharedFiles:
+        folder = Path(tempfile.gettempdir(), self._name)
+        # The folder is missing at first, and for a pickle from another machine or from a finished job.
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700)
+            weakref.finalize(self, _remove, folder, os.getpid())
+        return _SharedFiles(folder)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SharedCounters":
+        return SharedCounters()
 
 
 @functools.cache
 def _prefix() -> str:
-    """With the host's name, as containers may share the temporary folder and not their process numbers."""
+    """Return a folder name prefix for this host. Containers can share a temporary folder but not pids."""
     return f"s3stream-{xxhash.xxh32_hexdigest(os.fsencode(socket.gethostname()))}-"
 
 
 @functools.cache
 def _remove_abandoned_folders() -> None:
-    """Those of jobs that were killed."""
+    """Remove the folders that killed jobs left behind."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
-        maker = re.fullmatch(r"(\d{1,9})-[0-9a-f]{16}", folder.name.removeprefix(_prefix()))
-        if maker and not psutil.pid_exists(int(maker[1])):
+        creator = re.fullmatch(r"(\d{1,9})-[0-9a-f]{16}", folder.name.removeprefix(_prefix()))
+        if creator and not psutil.pid_exists(int(creator[1])):
             shutil.rmtree(folder, ignore_errors=True)
 
 

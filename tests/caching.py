@@ -1,4 +1,4 @@
-"""Short ways to use the cache, and to look at it from outside."""
+"""Helpers that use the cache, and that inspect its files from outside."""
 
 import os
 import subprocess
@@ -7,30 +7,40 @@ import sys
 import pytest
 from torch.utils.data import DataLoader
 
-from s3stream import S3ImageDataset, build_index
+from s3stream import S3ImageDataset, S3StreamWarning, build_index
 from s3stream.cache.folder import Folder
-from tests.data import ROOT, numbered
+from tests.conftest import wait_until
+from tests.data import ROOT, numbered, run_python
 
-ENTRY = 96 * 1024
-"""What a body of `blobs` takes in the cache."""
-OVERHEAD = 100_000
-"""More than a small tier's own files take, but never by a whole entry."""
-TURNS_FOR_A_PROMPT_WRITE = range(5)
-"""Workers see each other's entries at once only if a write takes under 0.25 s, which one turn may miss."""
+ENTRY = 96 * 1024  # The space that one object from `upload` takes in the cache.
+OVERHEAD = 100_000  # More than a small tier's own files take, but by less than one entry.
+
+# Does what `unshare --map-root-user --mount` does, but in a program that is already running.
+_MOUNT_TMPFS = """
+import ctypes, os, pathlib, subprocess
+uid, gid, CLONE_NEWUSER, CLONE_NEWNS = os.getuid(), os.getgid(), 0x10000000, 0x20000
+assert ctypes.CDLL(None).unshare(CLONE_NEWUSER | CLONE_NEWNS) == 0
+for name, text in (("setgroups", "deny"), ("uid_map", f"0 {{uid}} 1"), ("gid_map", f"0 {{gid}} 1")):
+    pathlib.Path("/proc/self", name).write_text(text)
+subprocess.run(["mount", "-t", "tmpfs", "-o", {options!r}, "tmpfs", {path!r}], check=True)
+"""
+_UNSHARE = ["unshare", "--map-root-user", "--mount"]
 
 
-def blobs(count):
-    return numbered(count, ENTRY - 100)
+def room_for(count):
+    """Return a budget that holds exactly `count` objects from `upload`."""
+    return count * ENTRY + OVERHEAD
 
 
 def number(data):
-    """A decoder for `blobs` that checks every byte."""
+    """Decode an object from `upload` to its number, and check every other byte."""
     assert data[20:] == b"." * (ENTRY - 120)
     return int(data[:20])
 
 
 def upload(s3, count, prefix="train/"):
-    s3.put(blobs(count), prefix)
+    """Upload `count` numbered objects, and return their index."""
+    s3.put(numbered(count, ENTRY - 100), prefix)
     return build_index(f"s3://data/{prefix}", include="*")
 
 
@@ -39,14 +49,14 @@ def cached(index, cache, **options):
 
 
 def epoch(dataset, workers=0, **options):
-    """Read each row once, shuffled, and return how many had to be fetched. Hedges do not count.
+    """Read every row once, in a shuffled order, and return the number of cache misses.
 
-    It ends once the cache has written or refused them all, however busy the machine is.
+    It returns once the cache has written or rejected all entries, however busy the machine is.
     """
     before = dataset.stats()
     loader = DataLoader(dataset, 16, shuffle=True, num_workers=workers, collate_fn=list, **options)
     assert sum(map(len, loader)) == len(dataset)
-    if not workers:  # Those finish their writes as they end.
+    if not workers:  # Workers finish their own writes before they exit.
         finish_writing(dataset)
     after = dataset.stats()
     misses = len(dataset) - (after.ram_hits + after.disk_hits - before.ram_hits - before.disk_hits)
@@ -72,41 +82,54 @@ def in_ram(dir):
     return Folder.in_ram(dir.resolve())
 
 
+def wait_until_ram_is_freed(dir):
+    """Wait for a RAM tier's folder to go. Another test's process may be the one that removes it."""
+    wait_until(lambda: not in_ram(dir).path.exists())
+
+
+def count_ours(warnings):
+    return sum(warning.category is S3StreamWarning for warning in warnings)
+
+
 def du(path):
-    """What `du` counts. Files may come and go meanwhile."""
+    """Return the bytes that `du` would count. Files may come and go meanwhile."""
     total = 0
     for folder, _, files in os.walk(path):
-        for each in (folder, *(os.path.join(folder, file) for file in files)):
+        for item in (folder, *(os.path.join(folder, file) for file in files)):
             try:
-                total += os.lstat(each).st_blocks * 512
+                total += os.lstat(item).st_blocks * 512
             except FileNotFoundError:
                 continue
     return total
 
 
 def with_small_mount(path, options, code, *arguments):
-    """Run a program that sees a tmpfs of its own at `path`, and return what it printed."""
-    script = 'mount -t tmpfs -o "$0" tmpfs "$1" && shift && exec "$@"'
-    done = _with_own_mounts(script, options, path, sys.executable, "-c", code, *arguments, cwd=ROOT)
+    """Run a program that has a private tmpfs at `path`, and return its stdout and stderr."""
+    _skip_without_mount_namespaces()
+    done = run_python(
+        ["-c", _MOUNT_TMPFS.format(options=options, path=str(path)) + code, *arguments], cwd=ROOT
+    )
+    assert done.returncode == 0, done.stderr
     return done.stdout, done.stderr
 
 
 def without_shared_memory(program, variables):
-    """Run a program that finds no /dev/shm, and return what it printed."""
-    script = (
-        "touch null urandom && for each in null urandom; do mount --bind /dev/$each $each; done && mount -t "
-        "tmpfs tmpfs /dev"
-        " && for each in null urandom; do touch /dev/$each && mount --bind $each /dev/$each; done && exec "
-        '"$0" "$1"'
+    """Run a program on a system that has no /dev/shm, and return its stdout."""
+    _skip_without_mount_namespaces()
+    script = """set -e
+    for device in null urandom; do touch $device; mount --bind /dev/$device $device; done
+    mount -t tmpfs tmpfs /dev
+    for device in null urandom; do touch /dev/$device; mount --bind $device /dev/$device; done
+    exec "$0" "$1"
+    """
+    command = [*_UNSHARE, "sh", "-c", script, sys.executable, program]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=110, cwd=program.parent, env=variables
     )
-    return _with_own_mounts(script, sys.executable, program, cwd=program.parent, env=variables).stdout
-
-
-def _with_own_mounts(script, *arguments, **options):
-    private = ["unshare", "--map-root-user", "--mount"]
-    if sys.platform != "linux" or subprocess.run([*private, "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace")
-    command = [*private, "sh", "-c", script, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=110, **options)
     assert done.returncode == 0, done.stderr
-    return done
+    return done.stdout
+
+
+def _skip_without_mount_namespaces():
+    if sys.platform != "linux" or subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")

@@ -1,4 +1,4 @@
-"""`short_side`, `preprocess`, the stored forms, and that the cache never changes a sample."""
+"""Cached pixels: `short_side`, `preprocess` and the choice of form. The cache must never change a sample."""
 
 import io
 import random
@@ -16,19 +16,19 @@ from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index
 from s3stream.errors import UsageError
 from s3stream.images import serialization
 from s3stream.transforms import CenterCrop, RandomResizedCrop
-from tests.caching import ENTRY, OVERHEAD, cached, epoch, upload
+from tests.caching import cached, epoch, room_for, upload
 from tests.data import SOURCE, class_folders, dataset_of, encode, picture
 
 
-def sideways():
+def rotated_jpeg():
     exif = Image.Exif()
     exif[0x0112] = 6
     return encode(picture(1, (90, 60)), exif=exif, dpi=(300, 300))
 
 
-ZOO = {
+IMAGES = {
     "a/large.jpg": encode(picture(0, (403, 301))),
-    "a/sideways.jpg": sideways(),
+    "a/sideways.jpg": rotated_jpeg(),
     "a/small.jpg": encode(picture(2, (20, 12))),
     "a/grey.jpg": encode(picture(3, mode="L")),
     "a/cmyk.jpg": encode(picture(4, mode="CMYK")),
@@ -41,7 +41,7 @@ ZOO = {
 }
 
 
-def pair(image):
+def two_scales(image):
     return {"low": np.array(image.reduce(2)), "high": (transforms.functional.to_tensor(image), image.size)}
 
 
@@ -55,8 +55,8 @@ def load(data):
     return np.load(io.BytesIO(data))
 
 
-def facts(value):
-    """All that a transform could see of it."""
+def snapshot(value):
+    """Return everything that a transform could observe about a value, in a form that can be compared."""
     if isinstance(value, Image.Image):
         return value.mode, value.size, value.tobytes(), value.getpalette(), repr(value.info), value.format
     if isinstance(value, torch.Tensor):
@@ -64,15 +64,17 @@ def facts(value):
     if isinstance(value, np.ndarray | np.generic):
         return type(value), value.dtype, value.shape, value.tobytes()
     if isinstance(value, dict):
-        return dict, facts(list(value.items()))
+        return dict, snapshot(list(value.items()))
     return (
-        (type(value), [*map(facts, value)]) if isinstance(value, tuple | list) else (type(value), repr(value))
+        (type(value), [*map(snapshot, value)])
+        if isinstance(value, tuple | list)
+        else (type(value), repr(value))
     )
 
 
 def samples(dataset):
     torch.manual_seed(0)
-    return facts(dataset.__getitems__(range(len(dataset))))
+    return snapshot(dataset.__getitems__(range(len(dataset))))
 
 
 SETTINGS = {
@@ -84,21 +86,22 @@ SETTINGS = {
     "shrunk grey": {"short_side": 24, "mode": "L", "transform": CenterCrop(16)},
     "shrunk alpha": {"short_side": 24, "mode": "RGBA"},
     "shrunk as stored": {"short_side": 24, "mode": None},
-    "preprocessed": {"short_side": 24, "preprocess": pair, "preprocess_key": "pair"},
+    "preprocessed": {"short_side": 24, "preprocess": two_scales, "preprocess_key": "pair"},
 }
 
 
-@pytest.mark.parametrize("store", ["bytes", "pixels", "auto"])
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
-def test_samples_are_the_same_from_s3_disk_and_ram(s3, tmp_path, settings, store):
-    uncached = dataset_of(s3, ZOO, **settings)
-    expected, cache = samples(uncached), Cache(ram="50MB", disk="50MB", dir=tmp_path, store=store)
-    with S3ImageDataset(uncached.index, cache=cache, **settings) as first:
-        assert samples(first) == samples(first) == expected
-        assert first.stats().ram_hits == len(ZOO)
-    with S3ImageDataset(uncached.index, cache=cache, **settings) as second:
-        assert samples(second) == expected
-        assert (second.stats().requests, second.stats().disk_hits) == (0, len(ZOO))
+def test_samples_are_the_same_from_s3_disk_and_ram(s3, tmp_path, settings):
+    uncached = dataset_of(s3, IMAGES, **settings)
+    expected = samples(uncached)
+    for store in ("bytes", "pixels", "auto"):
+        cache = Cache(ram="50MB", disk="50MB", dir=tmp_path / store, store=store)
+        with S3ImageDataset(uncached.index, cache=cache, **settings) as first:
+            assert samples(first) == samples(first) == expected
+            assert first.stats().ram_hits == len(IMAGES)
+        with S3ImageDataset(uncached.index, cache=cache, **settings) as second:
+            assert samples(second) == expected
+            assert (second.stats().requests, second.stats().disk_hits) == (0, len(IMAGES))
 
 
 def test_any_setting_that_shapes_the_pixels_gives_a_miss(s3, tmp_path):
@@ -110,9 +113,9 @@ def test_any_setting_that_shapes_the_pixels_gives_a_miss(s3, tmp_path):
 
     different = [
         {}, {"mode": "L"}, {"mode": None}, {"exif_transpose": True}, {"short_side": 20}, {"short_side": 21},
-        {"short_side": 20, "mode": "RGBA"}, {"preprocess": pair, "preprocess_key": "a"},
-        {"preprocess": pair, "preprocess_key": "b"},
-        {"preprocess": pair, "preprocess_key": "a", "short_side": 20},
+        {"short_side": 20, "mode": "RGBA"}, {"preprocess": two_scales, "preprocess_key": "a"},
+        {"preprocess": two_scales, "preprocess_key": "b"},
+        {"preprocess": two_scales, "preprocess_key": "a", "short_side": 20},
         {"decoder": len, "preprocess_key": "a"}, {"decoder": bytes, "preprocess_key": "a"},
         {"decoder": len, "preprocess": str, "preprocess_key": "a"},
     ]  # fmt: skip
@@ -129,7 +132,7 @@ def test_cached_bytes_serve_every_form_and_cached_pixels_are_not_made_again(s3, 
         assert [epoch(dataset), epoch(dataset), len(calls)] == [0, 0, 5]
 
 
-def test_a_transform_that_writes_to_its_input_spoils_nothing(s3, tmp_path):
+def test_a_transform_that_writes_to_its_input_does_not_change_the_cache(s3, tmp_path):
     def add_one(array):
         array += 1
         return array.sum()
@@ -142,7 +145,7 @@ def test_a_transform_that_writes_to_its_input_spoils_nothing(s3, tmp_path):
             assert [total for total, _ in dataset.__getitems__([0, 0, 0])] == [4, 4, 4]
 
 
-@pytest.mark.parametrize("size", [(403, 301), (301, 403), (1600, 1200), (130, 65)])
+@pytest.mark.parametrize("size", [(403, 301), (301, 403), (720, 540), (130, 65)])
 def test_short_side_is_torchvisions_resize(s3, size):
     image = picture(0, size)
     dataset = dataset_of(s3, {"c/0.jpg": encode(image), "c/1.png": encode(image, "PNG")}, short_side=64)
@@ -152,8 +155,8 @@ def test_short_side_is_torchvisions_resize(s3, size):
         assert np.abs(np.asarray(dataset[row][0], int) - np.asarray(expected)).mean() < most
 
 
-def test_short_side_never_enlarges_and_keeps_a_palettes_numbers(s3):
-    shrunk = dataset_of(s3, ZOO, short_side=24, mode=None)
+def test_short_side_never_enlarges_and_keeps_palette_indices(s3):
+    shrunk = dataset_of(s3, IMAGES, short_side=24, mode=None)
     whole = S3ImageDataset(shrunk.index, mode=None)
     for (small, _), (large, _) in zip(shrunk, whole, strict=True):
         assert small.mode == large.mode and min(small.size) == min(24, *large.size)
@@ -163,7 +166,7 @@ def test_short_side_never_enlarges_and_keeps_a_palettes_numbers(s3):
 
 def test_our_crop_gives_the_same_fused_and_on_the_shrunk_image(s3):
     crop = CenterCrop(16)
-    fused = dataset_of(s3, ZOO, crop, short_side=24)
+    fused = dataset_of(s3, IMAGES, crop, short_side=24)
     assert samples(fused) == samples(S3ImageDataset(fused.index, lambda image: crop(image), short_side=24))
 
 
@@ -176,7 +179,7 @@ def test_short_side_shrinks_what_a_decoder_gives(s3):
         ramp.astype(int),
     ]
     dataset = dataset_of(
-        s3, {f"c/{n}.npy": npy(each) for n, each in enumerate(given)}, decoder=load, short_side=20
+        s3, {f"c/{n}.npy": npy(array) for n, array in enumerate(given)}, decoder=load, short_side=20
     )
     for row, array in enumerate(given[:3]):
         small = dataset[row][0]
@@ -197,7 +200,7 @@ def photos(s3, count, size, prefix="train/"):
 
 
 @pytest.mark.parametrize(
-    ("ram", "disk", "said"),
+    ("ram", "disk", "message"),
     [
         (0, "3MB", "pixels in 3.0 MB of disk"),
         ("3MB", 0, "pixels in 3.0 MB of RAM"),
@@ -207,25 +210,27 @@ def photos(s3, count, size, prefix="train/"):
         ("1MB", "1MB", "bytes in 1.0 MB of RAM, bytes in 1.0 MB of disk (decoded copies"),
     ],
 )
-def test_auto_keeps_pixels_where_they_fit(s3, tmp_path, ram, disk, said):
+def test_auto_keeps_pixels_where_they_fit(s3, tmp_path, ram, disk, message):
     index, cache = photos(s3, 40, (160, 120)), Cache(ram=ram, disk=disk, dir=tmp_path)  # 2 MB as pixels.
     with S3ImageDataset(index, short_side=110, cache=cache) as dataset:
-        assert f"cache: {said}" in repr(dataset)
+        assert f"cache: {message}" in repr(dataset)
         assert [epoch(dataset), epoch(dataset)] == [40, 0]
     if disk:
         with S3ImageDataset(index, short_side=100, cache=cache) as other_size:
-            assert epoch(other_size) == (40 if "pixels in 3.0 MB of disk" in said else 0)
+            assert epoch(other_size) == (40 if "pixels in 3.0 MB of disk" in message else 0)
 
 
-def test_auto_pays_no_get_for_a_wrong_guess_at_the_shape(s3, tmp_path):
-    index = photos(s3, 30, (600, 60))  # 0.5 MB as pixels at 4:3, but 3.2 MB in truth.
+def test_auto_needs_no_extra_get_for_images_that_are_wider_than_expected(s3, tmp_path):
+    index = photos(s3, 30, (600, 60))  # 0.5 MB as pixels at 4:3, but 3.2 MB in fact.
     with S3ImageDataset(index, short_side=60, cache=Cache(disk="1MB", dir=tmp_path)) as dataset:
         assert [epoch(dataset), epoch(dataset)] == [30, 0]
 
 
-def test_auto_pays_no_get_for_a_preprocess_that_swells(s3, tmp_path):
-    swell = {"preprocess": transforms.ToTensor(), "preprocess_key": "floats"}
-    with S3ImageDataset(photos(s3, 30, (160, 120)), cache=Cache(ram="2MB", dir=tmp_path), **swell) as dataset:
+def test_auto_needs_no_extra_get_for_a_preprocess_with_large_results(s3, tmp_path):
+    expand = {"preprocess": transforms.ToTensor(), "preprocess_key": "floats"}
+    with S3ImageDataset(
+        photos(s3, 30, (160, 120)), cache=Cache(ram="2MB", dir=tmp_path), **expand
+    ) as dataset:
         assert [epoch(dataset), epoch(dataset)] == [30, 0] and "take at most" in repr(dataset)
 
 
@@ -235,7 +240,7 @@ def test_auto_leaves_room_for_a_dataset_that_is_opened_later(s3, tmp_path):
         assert "cache: pixels" in repr(train)
         with S3ImageDataset(photos(s3, 40, (160, 120), "val/"), **options) as val:
             assert "cache: bytes" in repr(train)
-            assert [epoch(each, 2) for each in (train, val, train, val)] == [40, 40, 0, 0]
+            assert [epoch(dataset, 2) for dataset in (train, val, train, val)] == [40, 40, 0, 0]
 
 
 def test_auto_keeps_pixels_that_are_smaller_than_the_bytes(s3, tmp_path):
@@ -248,16 +253,16 @@ def test_settings_that_cannot_work_are_refused_at_once(s3, tmp_path):
     index = dataset_of(s3, class_folders(1)).index
     auto, pixels = (Cache(disk="9MB", dir=tmp_path, store=store) for store in ("auto", "pixels"))
     reduced = RandomResizedCrop(8, reduced_decode=True)
-    for settings, said in [
+    for settings, message in [
         *(({"short_side": wrong}, "short_side must") for wrong in (0, -1, 2.5, "256", True)),
-        ({"preprocess": [pair]}, "preprocess must be one callable"),
-        ({"preprocess": pair, "preprocess_key": 1}, "preprocess_key must"),
+        ({"preprocess": [two_scales]}, "preprocess must be one callable"),
+        ({"preprocess": two_scales, "preprocess_key": 1}, "preprocess_key must"),
         ({"preprocess_key": "a"}, "there is neither"),
-        ({"preprocess": pair, "cache": auto}, "your preprocess returns.*preprocess_key"),
+        ({"preprocess": two_scales, "cache": auto}, "your preprocess returns.*preprocess_key"),
         ({"decoder": load, "cache": pixels}, "your decoder returns.*preprocess_key"),
         ({"transform": reduced, "cache": pixels}, "reduced_decode"),
     ]:
-        with pytest.raises(UsageError, match=said):
+        with pytest.raises(UsageError, match=message):
             S3ImageDataset(index, **settings)
     assert "cache: bytes" in repr(S3ImageDataset(index, reduced, short_side=9, cache=auto))
     with S3ImageDataset(index, cache=pixels) as dataset, pytest.raises(UsageError, match="reduced_decode"):
@@ -265,7 +270,7 @@ def test_settings_that_cannot_work_are_refused_at_once(s3, tmp_path):
         dataset[0]
 
 
-def test_what_cannot_be_packed_is_kept_as_bytes_with_one_warning(s3, tmp_path):
+def test_a_result_that_cannot_be_serialized_is_kept_as_bytes_with_one_warning(s3, tmp_path):
     options = {"preprocess": lambda image: {image.size}, "preprocess_key": "set"}
     with dataset_of(s3, class_folders(4), cache=Cache(disk="9MB", dir=tmp_path), **options) as dataset:
         with pytest.warns(S3StreamWarning, match="cannot keep a builtins.set") as warned:
@@ -304,8 +309,8 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | s
         max_leaves=6,
     )
 )
-def test_whatever_is_packed_comes_back_the_same(value):
-    assert facts(serialization.unpack(memoryview(bytearray(serialization.pack(value))))) == facts(value)
+def test_serialized_values_come_back_unchanged(value):
+    assert snapshot(serialization.unpack(memoryview(bytearray(serialization.pack(value))))) == snapshot(value)
 
 
 def test_an_image_with_several_frames_keeps_them(s3, tmp_path):
@@ -316,18 +321,18 @@ def test_an_image_with_several_frames_keeps_them(s3, tmp_path):
             assert [dataset[0][0].n_frames for _ in range(2)] == [3, 3]
 
 
-def test_auto_pays_no_get_for_two_recipes_of_the_same_objects(s3, tmp_path):
+def test_auto_needs_no_extra_get_for_two_recipes_of_the_same_objects(s3, tmp_path):
     index = upload(s3, 30)
     options = {"decoder": bytes, "preprocess": lambda data: data[:80_000]}
-    cache = Cache(disk=31 * ENTRY + OVERHEAD, dir=tmp_path)
+    cache = Cache(disk=room_for(31), dir=tmp_path)
     with cached(index, cache, preprocess_key="a", **options) as one:
         with cached(index, cache, preprocess_key="b", **options) as other:
-            assert [epoch(each) for each in (one, other, one, other)] == [30, 0, 0, 0]
+            assert [epoch(dataset) for dataset in (one, other, one, other)] == [30, 0, 0, 0]
 
 
-def test_pixels_take_the_place_of_their_bytes_where_both_do_not_fit(s3, tmp_path):
+def test_pixels_replace_their_bytes_if_both_do_not_fit(s3, tmp_path):
     index, calls = upload(s3, 30), []
-    cache = Cache(disk=34 * ENTRY + OVERHEAD, dir=tmp_path)
+    cache = Cache(disk=room_for(34), dir=tmp_path)
     with cached(index, cache) as dataset:
         epoch(dataset)
     with cached(
@@ -338,8 +343,8 @@ def test_pixels_take_the_place_of_their_bytes_where_both_do_not_fit(s3, tmp_path
 
 
 def test_warming_ends_for_pixels_that_will_never_fit(s3, tmp_path):
-    swell = {"preprocess": lambda _: bytes(900_000), "preprocess_key": "a"}
-    with cached(upload(s3, 10), Cache(disk="2MB", dir=tmp_path), **swell) as dataset:
+    expand = {"preprocess": lambda _: bytes(900_000), "preprocess_key": "a"}
+    with cached(upload(s3, 10), Cache(disk="2MB", dir=tmp_path), **expand) as dataset:
         assert [dataset.warm().added, dataset.warm().added] == [10, 0]
 
 

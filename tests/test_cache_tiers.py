@@ -1,46 +1,46 @@
-"""Budgets, sharing, and what is kept when there is not room for everything."""
+"""The cache's budgets, how processes and datasets share it, and what it keeps when it is full."""
 
 import logging
 import os
 import pickle
 import shutil
+import time
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
+import s3stream
+from benchmarks.slow_s3 import Latency
 from s3stream import Cache, Index, S3ImageDataset, S3Options, S3StreamWarning, build_index
-from s3stream.cache import maintenance
+from s3stream.cache import entry, maintenance
+from s3stream.cache.session import RECENT_WRITES_TIMEOUT
 from s3stream.errors import UsageError
 from s3stream.store.route import find_route
 from tests.caching import (
-    ENTRY,
-    OVERHEAD,
-    TURNS_FOR_A_PROMPT_WRITE,
     cached,
     du,
     entries,
     epoch,
+    finish_writing,
     in_ram,
     on_disk,
+    room_for,
     upload,
+    wait_until_ram_is_freed,
 )
-from tests.data import ROOT, SOURCE, numbered, python
+from tests.data import ROOT, SOURCE, dataset_of, numbered, python
 from tests.servers import ThreadedS3
 
 
-def room_for(count):
-    return count * ENTRY + OVERHEAD
-
-
 @pytest.mark.parametrize(
-    ("given", "meant"),
+    ("given", "expected"),
     [
         ("16GB", 16 * 10**9), (" 1.5 tb ", 15 * 10**11), ("2GiB", 2 << 30), ("500M", 5 * 10**8), ("0", 0),
         ("16.0 GB", 16 * 10**9), ("123", 123), ("64 kB", 64_000), (16e9, 16 * 10**9), (0, 0), (4096, 4096),
     ],
 )  # fmt: skip
-def test_budgets_as_people_write_them(given, meant):
-    assert (Cache(ram=given).ram, Cache(disk=given).disk) == (meant, meant)
+def test_budgets_are_parsed(given, expected):
+    assert (Cache(ram=given).ram, Cache(disk=given).disk) == (expected, expected)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,13 @@ def test_a_wrong_budget_is_refused_at_once(wrong):
             Cache(**{tier: wrong})
 
 
-def test_other_wrong_settings(s3):
-    for wrong, said in [
+def test_other_invalid_settings_are_refused(s3):
+    for wrong, message in [
         ({"store": "png"}, "store must"),
         ({"dir": 3}, "dir must"),
         ({"dir": ""}, "dir must"),
     ]:
-        with pytest.raises(UsageError, match=said):
+        with pytest.raises(UsageError, match=message):
             Cache(**wrong)
     with pytest.raises(UsageError, match=r"not a URL\.$"):
         Cache(dir="s3://user:secret@bucket/cache")
@@ -71,23 +71,44 @@ def test_other_wrong_settings(s3):
 
 
 @pytest.mark.parametrize("tier", ["ram", "disk"])
-@pytest.mark.parametrize(("workers", "start"), [(0, None), (2, "fork"), (1, "spawn")])
-def test_with_room_for_everything_the_second_epoch_makes_no_get(s3, tmp_path, tier, workers, start):
-    with cached(upload(s3, 100), Cache(**{tier: room_for(100)}, dir=tmp_path)) as dataset:
-        assert [epoch(dataset, workers, multiprocessing_context=start), epoch(dataset)] == [100, 0]
+@pytest.mark.parametrize("workers", [0, 2])
+def test_with_room_for_everything_the_second_epoch_makes_no_get(s3, tmp_path, tier, workers):
+    with cached(upload(s3, 40), Cache(**{tier: room_for(40)}, dir=tmp_path)) as dataset:
+        assert [epoch(dataset, workers), epoch(dataset)] == [40, 0]
         stats = dataset.stats()
-        assert getattr(stats, f"{tier}_hits") == stats.ram_hits + stats.disk_hits == 100
+        assert stats[f"{tier}_hits"] == stats.ram_hits + stats.disk_hits == 40
 
 
-def test_persistent_workers_read_what_the_other_has_just_written(s3, tmp_path):
-    def hits(turn):
-        with cached(upload(s3, 64), Cache(disk="1GB", dir=tmp_path / str(turn))) as dataset:
-            loader = DataLoader(dataset, 8, shuffle=True, num_workers=2, persistent_workers=True)
-            assert len([*loader, *loader]) == 16
-            del loader
-            return dataset.stats().disk_hits
+def test_a_spawned_worker_fills_both_tiers(s3, tmp_path):
+    with cached(upload(s3, 20), Cache(ram="9MB", disk="9MB", dir=tmp_path)) as dataset:
+        assert [epoch(dataset, 1, multiprocessing_context="spawn"), epoch(dataset)] == [20, 0]
+        assert dataset.stats().ram_hits == len(entries(on_disk(tmp_path))) == 20
 
-    assert 64 in map(hits, TURNS_FOR_A_PROMPT_WRITE)
+
+def test_a_batch_ends_only_when_its_entries_are_written_or_the_wait_has_timed_out(s3, tmp_path):
+    with cached(upload(s3, 4), Cache(disk="9MB", dir=tmp_path)) as dataset:
+        started = time.monotonic()
+        dataset.__getitems__(range(4))
+        written = sum(map(entry.is_published, entries(on_disk(tmp_path))))
+        assert written == 4 or time.monotonic() - started >= RECENT_WRITES_TIMEOUT
+
+
+def collate_once_written(samples):
+    """Make a worker wait for its writes as it would on an idle machine, but with no short timeout."""
+    finish_writing(get_worker_info().dataset)
+    return samples
+
+
+@pytest.mark.parametrize("loader_class", [DataLoader, s3stream.DataLoader], ids=["torch", "s3stream"])
+def test_persistent_workers_share_their_entries_so_each_object_costs_one_get(s3, tmp_path, loader_class):
+    options = {"num_workers": 2, "persistent_workers": True, "collate_fn": collate_once_written}
+    with cached(upload(s3, 64), Cache(ram="9MB", dir=tmp_path)) as dataset:
+        s3.latency = Latency(20, stall_rate=0)
+        loader = loader_class(dataset, 4, shuffle=True, **options)
+        assert len([*loader, *loader]) == 32
+        del loader
+        stats = dataset.stats()
+        assert 64 <= stats.requests <= 64 + stats.hedges and stats.ram_hits >= 64
 
 
 def test_a_second_job_needs_neither_s3_nor_credentials(tmp_path, monkeypatch):
@@ -95,46 +116,41 @@ def test_a_second_job_needs_neither_s3_nor_credentials(tmp_path, monkeypatch):
 import sys
 from torch.utils.data import DataLoader
 from s3stream import Cache
-from tests.caching import cached
+from tests.caching import cached, epoch
 dataset = cached(sys.argv[1], Cache(ram="50MB", disk="50MB", dir=sys.argv[2]))
-loader = DataLoader(dataset, 16, num_workers=2, persistent_workers=True)
-for _ in range(int(sys.argv[3])):
-    assert [n for numbers, _ in loader for n in numbers.tolist()] == list(range(50))
-    if dataset.stats().ram_hits:
-        break
-del loader  # Workers that are still there at exit are killed, with whatever they have yet to write.
-stats = dataset.stats()
-print(min(stats.requests, 50), stats.disk_hits > 0, stats.ram_hits > 0)
+print(epoch(dataset, 2), epoch(dataset, 2), dataset.stats().disk_hits, dataset.stats().ram_hits)
+loader = DataLoader(dataset, 16, num_workers=2, persistent_workers=True)  # They still run at exit.
+assert [n for numbers, _ in loader for n in numbers.tolist()] == list(range(30))
 """
     with ThreadedS3() as s3:
         monkeypatch.setenv("AWS_ENDPOINT_URL", s3.url)
-        upload(s3, 50).save(tmp_path / "index")
-        assert python(program, tmp_path / "index", tmp_path, 1) == "50 False False\n"
-    assert not in_ram(tmp_path).path.exists()
+        upload(s3, 30).save(tmp_path / "index")
+        assert python(program, tmp_path / "index", tmp_path) == "30 0 0 30\n"
+    wait_until_ram_is_freed(tmp_path)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    assert python(program, tmp_path / "index", tmp_path, 2000) == "0 True True\n"
+    assert python(program, tmp_path / "index", tmp_path) == "0 0 30 30\n"
 
 
 @pytest.mark.parametrize("tier", ["ram", "disk"])
-def test_with_room_for_half_half_of_the_reads_hit(s3, tmp_path, tier):
-    index = upload(s3, 200)
+def test_a_cache_with_room_for_half_of_the_data_hits_half_of_the_time(s3, tmp_path, tier):
+    index = upload(s3, 80)
     budget = sum(index.table["size"].to_pylist()) // 2
     with cached(index, Cache(**{tier: budget}, dir=tmp_path)) as dataset:
-        first, *later = (epoch(dataset, workers) for workers in (2, 2, 0, 2))
-        assert first == 200 and later[0] == later[1] == later[2] <= 0.55 * 200
+        first, *later = (epoch(dataset, workers) for workers in (2, 2, 0))
+        assert first == 80 and later[0] == later[1] <= 0.55 * 80
         assert 0.95 * budget < du(tmp_path if tier == "disk" else in_ram(tmp_path).path) <= budget
 
 
-def test_the_tiers_add_up(s3, tmp_path):
-    index, cache = upload(s3, 120), Cache(ram=room_for(62), disk=room_for(62), dir=tmp_path)
+def test_the_two_tiers_together_hold_what_neither_can_alone(s3, tmp_path):
+    index, cache = upload(s3, 60), Cache(ram=room_for(31), disk=room_for(31), dir=tmp_path)
     with cached(index, cache) as dataset:
-        assert [epoch(dataset, 2), epoch(dataset, 2)] == [120, 0]
+        assert [epoch(dataset, 2), epoch(dataset, 2)] == [60, 0]
     with cached(index, cache) as dataset:
-        assert [epoch(dataset), epoch(dataset)] == [120 - len(entries(on_disk(tmp_path))), 0]
+        assert [epoch(dataset), epoch(dataset)] == [60 - len(entries(on_disk(tmp_path))), 0]
 
 
-def test_the_disk_warms_ram_and_ram_fills_the_disk(s3, tmp_path):
+def test_hits_are_copied_from_disk_to_ram_and_from_ram_to_disk(s3, tmp_path):
     index = upload(s3, 40)
     with cached(index, Cache(ram="9MB", dir=tmp_path)) as in_ram_alone:
         epoch(in_ram_alone)
@@ -152,19 +168,20 @@ def test_ram_is_freed_with_its_last_user(s3, tmp_path):
     first.close()
     assert epoch(second) == 0
     del second
-    assert not in_ram(tmp_path).path.exists() and not os.listdir(tmp_path)
+    wait_until_ram_is_freed(tmp_path)
+    assert not os.listdir(tmp_path)
     assert [epoch(first), epoch(first, 2)] == [20, 0]  # Reading reopens it.
     first.close()
-    assert not in_ram(tmp_path).path.exists()
+    wait_until_ram_is_freed(tmp_path)
 
 
 @pytest.mark.parametrize("tier", ["ram", "disk"])
-def test_training_and_validation_do_not_drive_each_other_out(s3, tmp_path, tier):
-    cache = Cache(**{tier: room_for(60)}, dir=tmp_path)
-    with cached(upload(s3, 100), cache) as train, cached(upload(s3, 20, "val/"), cache) as val:
-        assert epoch(val) == 20
-        fetched = [epoch(dataset, 2) for dataset in (train, val, train, val, train)]
-    assert fetched == [100, 0, 60, 0, 60]
+def test_open_datasets_do_not_evict_each_other(s3, tmp_path, tier):
+    cache = Cache(**{tier: room_for(30)}, dir=tmp_path)
+    with cached(upload(s3, 50), cache) as train, cached(upload(s3, 10, "val/"), cache) as val:
+        assert epoch(val) == 10
+        fetched = [epoch(dataset, 2) for dataset in (train, val, train, val)]
+    assert fetched == [50, 0, 30, 0]
 
 
 def test_a_dataset_is_open_before_its_first_read(s3, tmp_path):
@@ -175,7 +192,7 @@ def test_a_dataset_is_open_before_its_first_read(s3, tmp_path):
         assert [epoch(train, 2), epoch(val)] == [50, 0]
 
 
-def test_closed_datasets_go_least_recently_used_first(s3, tmp_path):
+def test_closed_datasets_are_evicted_least_recently_used_first(s3, tmp_path):
     cache = Cache(disk=room_for(41), dir=tmp_path)
     indexes = {name: upload(s3, 20, f"{name}/") for name in "abc"}
 
@@ -187,7 +204,7 @@ def test_closed_datasets_go_least_recently_used_first(s3, tmp_path):
     assert fetched("b") >= 19 and du(tmp_path) <= cache.disk
 
 
-def test_a_closed_part_of_the_same_prefix_goes_and_a_shared_part_stays(s3, tmp_path):
+def test_evicting_a_closed_dataset_keeps_the_entries_that_an_open_one_shares(s3, tmp_path):
     cache, table = Cache(disk=room_for(40), dir=tmp_path), upload(s3, 60).table
     with cached(Index.from_table(table[:40]), cache) as old:
         epoch(old)
@@ -195,7 +212,7 @@ def test_a_closed_part_of_the_same_prefix_goes_and_a_shared_part_stays(s3, tmp_p
         assert [epoch(new, 2), epoch(new)] == [20, 0]
 
 
-def test_entries_outlive_indexing_again_and_serve_any_prefix(s3, tmp_path):
+def test_entries_are_reused_by_a_new_index_and_by_another_prefix(s3, tmp_path):
     cache = Cache(disk="9MB", dir=tmp_path)
     with cached(upload(s3, 10), cache) as dataset:
         epoch(dataset)
@@ -219,7 +236,7 @@ def test_an_overwritten_object_is_never_served_stale(s3, tmp_path):
             assert (old[1][0], new[1][0]) == (2, 3)
 
 
-def test_overwritten_versions_go_before_an_older_dataset(s3, tmp_path):
+def test_overwritten_versions_are_evicted_before_an_older_dataset(s3, tmp_path):
     cache, oldest = Cache(disk=room_for(41), dir=tmp_path), upload(s3, 20, "other/")
     for index in (oldest, upload(s3, 20)):
         with cached(index, cache) as dataset:
@@ -255,7 +272,7 @@ def test_rows_without_an_etag_are_not_cached(s3, tmp_path):
     assert [epoch(dataset), epoch(dataset)] == [3, 2]
 
 
-def test_the_largest_running_budget_holds(s3, tmp_path):
+def test_the_largest_budget_of_the_open_datasets_applies(s3, tmp_path):
     train, val = upload(s3, 40), upload(s3, 10, "val/")
     with cached(train, Cache(disk=room_for(5), dir=tmp_path)) as small:
         with cached(val, Cache(disk=room_for(50), dir=tmp_path)):
@@ -267,11 +284,8 @@ def test_the_largest_running_budget_holds(s3, tmp_path):
 
 
 def test_small_objects_count_by_the_blocks_that_they_take(s3, tmp_path):
-    s3.put(numbered(300))
-    with S3ImageDataset(
-        build_index(SOURCE, include="*"), decoder=int, cache=Cache(disk=500_000, dir=tmp_path)
-    ) as d:
-        epoch(d)
+    with dataset_of(s3, numbered(200), decoder=int, cache=Cache(disk=500_000, dir=tmp_path)) as dataset:
+        epoch(dataset)
     assert 450_000 < du(tmp_path) <= 500_000 and maintenance.usage(on_disk(tmp_path)).bytes == du(tmp_path)
 
 
@@ -294,18 +308,15 @@ def test_a_copy_of_the_folder_is_a_cache_too(s3, tmp_path):
         assert epoch(dataset) == 0
 
 
-def test_true_picks_budgets_and_logs_them(s3, tmp_path, monkeypatch, caplog):
+def test_cache_true_chooses_budgets_and_logs_them(s3, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     caplog.set_level("INFO", "s3stream")
     with cached(upload(s3, 10), True) as dataset:
         assert [epoch(dataset), epoch(dataset)] == [10, 0]
         assert "cache=True chose Cache(ram=" in caplog.text and "of RAM" in repr(dataset)
-        assert (
-            0 < maintenance.usage(in_ram(tmp_path / "s3stream")).budget < shutil.disk_usage("/dev/shm").total
-        )
-        assert (maintenance.usage(on_disk(tmp_path / "s3stream")).budget or 0) < shutil.disk_usage(
-            tmp_path
-        ).free
+        dir = tmp_path / "s3stream"
+        assert 0 < maintenance.usage(in_ram(dir)).budget < shutil.disk_usage("/dev/shm").total
+        assert (maintenance.usage(on_disk(dir)).budget or 0) < shutil.disk_usage(tmp_path).free
 
 
 def test_a_cache_in_format_1_still_opens_whole(tmp_path, monkeypatch):
@@ -325,14 +336,11 @@ def test_a_cache_in_format_1_still_opens_whole(tmp_path, monkeypatch):
         (b"x", [None]),
     )
     assert (value["image"].mode, value["image"].tobytes()) == ("L", bytes([22, 22]))
-    assert sorted(
-        sum(form.entries for form in each.forms) for each in maintenance.datasets(on_disk(tmp_path))[0]
-    ) == [2, 4]
+    datasets, _ = maintenance.datasets(on_disk(tmp_path))
+    assert sorted(sum(form.entries for form in dataset.forms) for dataset in datasets) == [2, 4]
 
 
-def test_a_pickled_dataset_holds_ram_between_epochs_and_a_closed_one_says_that_it_does_not(
-    s3, tmp_path, capfd
-):
+def test_an_unpickled_dataset_keeps_its_ram_tier_and_a_closed_one_warns(s3, tmp_path, capfd):
     with cached(upload(s3, 20), Cache(ram="9MB", dir=tmp_path)) as original:
         pickled = pickle.dumps(original)
     with pickle.loads(pickled) as copy:

@@ -1,6 +1,4 @@
-"""A dataset's cache as it travels to the workers, and the budgets that it really gets."""
-
-from __future__ import annotations
+"""A dataset's handle on the cache, and the budgets that this machine allows it."""
 
 import contextlib
 import functools
@@ -12,10 +10,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from s3stream.cache import capacity, maintenance
+from s3stream.cache import capacity, maintenance, policy
+from s3stream.cache.dataset_entries import CacheableRows, DatasetEntries, PixelForm
 from s3stream.cache.folder import Folder
 from s3stream.cache.options import Cache, folder, format_size
-from s3stream.cache.plan import Objects, PixelForm, Plan
 from s3stream.cache.session import CacheSession
 from s3stream.errors import S3StreamWarning, UsageError, printable
 from s3stream.process import PerProcess
@@ -27,128 +25,123 @@ SMALLEST_BUDGET = 32 << 10  # An empty tier's own files take half of it.
 
 
 class DatasetCache:
-    def __init__(
-        self, cache: Cache, objects: Objects, pixels: PixelForm | None, counters: SharedCounters
-    ) -> None:
-        self._cache, self._counters = cache, counters
-        if count := objects.without_etag():
-            warnings.warn(
-                f"{count:,} rows have no ETag, so nothing would show that they were overwritten, and they "
-                "are not cached. Build the index with `s3stream index`.",
-                S3StreamWarning,
-                stacklevel=3,
-            )
-        self._plan = Plan(objects, cache.store, pixels)
-        self._session: PerProcess[CacheSession] = PerProcess()
-        self._leased_by: tuple[int, list[bool]] | None = None
+    """One dataset's picklable handle on the cache. Each process opens its own `CacheSession` from it."""
 
-    @property
-    def keeps_pixels(self) -> bool:
-        return self._plan.pixels is not None
+    def __init__(
+        self, cache: Cache, objects: CacheableRows, pixels: PixelForm | None, counters: SharedCounters
+    ) -> None:
+        self._cache, self._counters, self.keeps_pixels = cache, counters, pixels is not None
+        if count := objects.without_etag():
+            message = (
+                f"{count:,} rows have no ETag and are not cached, because the cache could not tell if they "
+                "were overwritten. Build the index with `s3stream index`."
+            )
+            warnings.warn(message, S3StreamWarning, stacklevel=3)
+        self._entries = DatasetEntries(objects, cache.store, pixels)
+        self._session: PerProcess[CacheSession] = PerProcess()
+        self._lease_holder: tuple[int, list[bool]] | None = None  # Its pid, and which tiers it has leased.
 
     def open(self, *, in_worker: bool) -> CacheSession:
-        """The training process holds the lease, so the dataset stays open while its workers come and go."""
-        return self._session.get(self._borrow if in_worker else self._join)
+        """Return this process's session. The training process holds the leases, as workers come and go."""
+        return self._session.get(self._open_in_worker if in_worker else self._open_with_leases)
 
     def close(self) -> None:
-        self._leased_by = None
+        self._lease_holder = None
         self._session.close()
 
     def describe(self) -> str:
+        """Return a text such as "pixels in 4.0 GB of RAM, bytes in 200.0 GB of disk"."""
         session, parts = self._session.peek(), []
-        for name, budget in (("ram", self._cache.ram), ("disk", self._cache.disk)):
+        for name, budget in (("RAM", self._cache.ram), ("disk", self._cache.disk)):
             if budget:
-                tier = session and getattr(session, name)
-                outlook = tier.outlook_now() if tier else self._plan.outlook_alone(budget)
-                where = "of RAM" if name == "ram" else "of disk"
-                parts.append((self._plan.form_in_words(outlook), f"in {format_size(budget)} {where}"))
-        text = ", ".join(" ".join(part) for part in parts)
-        if len(parts) == 2 and parts[0][0] == "bytes" and self.keeps_pixels:
-            text += " (decoded copies where RAM has room to spare)"
-        return text
+                tier = session and (session.ram if name == "RAM" else session.disk)
+                headroom = tier.current_headroom() if tier else policy.headroom(budget, [self._entries.space])
+                parts.append(f"{self._entries.describe_form(headroom)} in {format_size(budget)} of {name}")
+        has_copies = len(parts) == 2 and parts[0].startswith("bytes") and self.keeps_pixels
+        return ", ".join(parts) + (" (decoded copies where RAM has room to spare)" if has_copies else "")
 
     def __getstate__(self) -> tuple[dict[str, Any], bool]:
         return vars(self), multiprocessing.context.get_spawning_popen() is not None
 
     def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
-        """A copy is open like a new dataset, unless it goes to a child, whose parent holds the lease."""
+        """Open the copy like a new dataset, unless it is for a child process, whose parent has the leases."""
         attributes, is_for_child = state
         vars(self).update(attributes)
         if not is_for_child:
             self.open(in_worker=False)
 
-    def _join(self) -> CacheSession:
-        session = CacheSession(self._cache, self._plan, self._counters)
-        session.join()
-        self._leased_by = os.getpid(), [tier.has_lease for tier in session.tiers]
+    def _open_with_leases(self) -> CacheSession:
+        session = CacheSession(self._cache, self._entries, self._counters)
+        session.take_leases()
+        self._lease_holder = os.getpid(), [tier.lease is not None for tier in session.tiers]
         _free_ram_at_exit(os.getpid())
         return session
 
-    def _borrow(self) -> CacheSession:
-        session = CacheSession(self._cache, self._plan, self._counters)
+    def _open_in_worker(self) -> CacheSession:
+        session = CacheSession(self._cache, self._entries, self._counters)
         parent = multiprocessing.parent_process()
-        if parent and self._leased_by and self._leased_by[0] == parent.pid:
-            for tier, leased in zip(session.tiers, self._leased_by[1], strict=True):
-                tier.expects_lease = leased
+        if parent and self._lease_holder and self._lease_holder[0] == parent.pid:
+            for tier, is_leased in zip(session.tiers, self._lease_holder[1], strict=True):
+                tier.expects_lease = is_leased
         return session
 
 
 @functools.cache
 def _free_ram_at_exit(_pid: int) -> None:
-    # A negative priority runs once the workers are dead, which may have held leases of their own.
+    # With a negative priority it runs after the workers have ended, which may hold leases of their own.
     multiprocessing.util.Finalize(None, maintenance.free_unused_ram, exitpriority=-10)
 
 
 def resolve_budgets(cache: object) -> Cache | None:
-    """The `cache` argument, with the budgets that this machine can bear. None without RAM and disk."""
+    """Turn a dataset's `cache` argument into budgets that fit this machine, or None without RAM and disk."""
     if cache is None or cache is False:
         return None
     maintenance.free_unused_ram()
     if cache is True:
-        is_remote = capacity.is_remote(home := folder(None))
-        cache = Cache(ram=safe_ram(home), disk=0 if is_remote else safe_disk(home))
-        why = " There is no disk tier, as that folder is on no local disk." * is_remote
-        log.info("cache=True chose %s.%s", printable(repr(cache)), why)
-    elif not isinstance(cache, Cache):
-        raise UsageError(f'cache must be True, None or a Cache, such as Cache(ram="16GB"), not {cache!r}.')
+        is_remote = capacity.is_remote(dir := folder(None))
+        cache = Cache(ram=safe_ram(dir), disk=0 if is_remote else safe_disk(dir))
+        remark = " There is no disk tier, because that folder is not on a local disk." if is_remote else ""
+        log.info("cache=True chose %s.%s", printable(repr(cache)), remark)
+        ram = cache.ram
+    elif isinstance(cache, Cache):
+        ram, warning = _check_budgets(cache)
+        if warning:
+            warnings.warn(warning, S3StreamWarning, stacklevel=3)
     else:
-        cache = _bearable(cache)
-    ram, disk = (budget if budget >= SMALLEST_BUDGET else 0 for budget in (cache.ram, cache.disk))
+        raise UsageError(f'cache must be True, None or a Cache, such as Cache(ram="16GB"), not {cache!r}.')
+    ram, disk = (budget if budget >= SMALLEST_BUDGET else 0 for budget in (ram, cache.disk))
     return Cache(ram=ram, disk=disk, dir=cache.dir, store=cache.store) if ram or disk else None
 
 
 def safe_ram(dir: Path) -> int:
-    return _ram_ceiling(dir, 0.5)[0]
+    """Return the default RAM budget: half of the free memory, within what /dev/shm has room for."""
+    return capacity.ram_ceiling(held_in(Folder.in_ram(dir)), 0.5)[0]
 
 
 def safe_disk(dir: Path) -> int:
-    """Half of the room, and never so little that what is there would be evicted."""
-    held = held_in(Folder.on_disk(dir))
-    try:
-        return max(held, (held + capacity.spare_disk(dir)) // 2)
-    except OSError:
-        return held
-
-
-def _bearable(cache: Cache) -> Cache:
-    ceiling, limit = _ram_ceiling(cache.dir, 0.8) if cache.ram else (0, "")
-    if not (cache.ram or cache.disk or cache.gpu):
-        message = "The Cache has no budget, so nothing is cached. Give it ram= or disk=, or pass cache=None."
-        warnings.warn(message, S3StreamWarning, stacklevel=4)
-    elif tiny := [budget for budget in (cache.ram, cache.disk, cache.gpu) if 0 < budget < SMALLEST_BUDGET]:
-        message = f'A cache budget of {tiny[0]:,} bytes holds nothing. Give a size such as "16GB".'
-        warnings.warn(message, S3StreamWarning, stacklevel=4)
-    elif cache.ram > ceiling:
-        message = f"The RAM cache gets {format_size(ceiling)}, not {format_size(cache.ram)}: no more fits in {limit}."
-        warnings.warn(message, S3StreamWarning, stacklevel=4)
-    return Cache(ram=min(cache.ram, ceiling), disk=cache.disk, dir=cache.dir, store=cache.store)
-
-
-def _ram_ceiling(dir: Path, share: float) -> tuple[int, str]:
-    return capacity.ram_ceiling(held_in(Folder.in_ram(dir)), share)
+    """Return the default disk budget: half of the available space, but at least what is cached already."""
+    used = held_in(Folder.on_disk(dir))
+    with contextlib.suppress(OSError):
+        return max(used, (used + capacity.spare_disk(dir)) // 2)
+    return used
 
 
 def held_in(tier: Folder) -> int:
-    with contextlib.suppress(OSError):  # Joining will meet the same fault, and report it.
+    """Return the bytes that a tier takes, or 0 if it cannot be read. Opening it reports that problem."""
+    with contextlib.suppress(OSError):
         return maintenance.usage(tier).bytes
     return 0
+
+
+def _check_budgets(cache: Cache) -> tuple[int, str | None]:
+    """Return the RAM budget that fits this machine, and the warning that the user's budgets need, if any."""
+    ceiling, limit = capacity.ram_ceiling(held_in(Folder.in_ram(cache.dir)), 0.8) if cache.ram else (0, "")
+    budgets, warning = [budget for budget in (cache.ram, cache.disk, cache.gpu) if budget], None
+    if not budgets:
+        warning = "The Cache has no budget, so nothing is cached. Give it ram= or disk=, or pass cache=None."
+    elif min(budgets) < SMALLEST_BUDGET:
+        warning = f'A cache budget of {min(budgets):,} bytes holds nothing. Give a size such as "16GB".'
+    elif cache.ram > ceiling:
+        sizes = f"{format_size(ceiling)}, not {format_size(cache.ram)}"
+        warning = f"The RAM cache gets {sizes}: no more fits in {limit}."
+    return min(cache.ram, ceiling), warning

@@ -1,11 +1,11 @@
-"""One entry: its name, and its file. docs/cache-format.md describes both."""
+"""The name and the file of one cache entry. docs/cache-format.md describes both."""
 
-from __future__ import annotations
-
+import contextlib
 import io
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,34 +13,32 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128
 
 VERSION = 1
-BYTES = 0
-"""The form of an object as it is stored. Any other number stands for a recipe for pixels."""
-MOST_BYTES = (1 << 31) - (1 << 20)
-"""What one `read` can return."""
+BYTES_FORM = 0  # The form of an object as it is stored. Any other number is the hash of a recipe for pixels.
+MAX_BODY_BYTES = (1 << 31) - (1 << 20)  # One read() system call returns no more than this.
 NAME = re.compile(r"[0-9a-f]{32}")
-VERSION_BITS = 24
-"""The low bits of a mark tell an object's versions apart. The others tell objects apart."""
+SHARDS = "0123456789abcdef"  # An entry is in the subfolder (shard) named by the first digit of its name.
+ETAG_BITS = 24  # An object ID takes this many low bits from the ETag's hash, and the rest from the address's.
 
 _MAGIC = b"s3c%d" % VERSION
 TRAILER_BYTES = len(_MAGIC) + 16
-_VERSION_MASK = (1 << VERSION_BITS) - 1
-# Neither a link nor a pipe in an entry's place may lead us elsewhere, or keep us waiting.
-_CAREFULLY = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
+# If a link or a pipe has an entry's name, opening it must neither follow the link nor block.
+_SAFE_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
+_READ_FLAGS, _WRITE_FLAGS = os.O_RDONLY | _SAFE_FLAGS, os.O_WRONLY | _SAFE_FLAGS
 _HAS_READV = hasattr(os, "readv")
 
-Marks = NDArray[np.uint64]
-Body = bytes | memoryview
+ObjectIds = NDArray[np.uint64]
+Buffer = bytes | memoryview
 Allocator = Callable[[int], memoryview]
 
 
-class Damaged(Exception):
-    """The file is not what was written."""
+class CorruptEntryError(Exception):
+    """An entry's file does not match its checksum."""
 
 
 class EntryBody:
-    """A body on its way into a file, left in parts so that an image need not be copied to join its header."""
+    """The content of an entry to write. It stays in parts, so pixels are not copied to join their header."""
 
-    def __init__(self, *parts: Body) -> None:
+    def __init__(self, *parts: Buffer) -> None:
         self.parts, self.size = parts, sum(map(len, parts))
 
     def copy_into(self, buffer: memoryview) -> memoryview:
@@ -52,52 +50,73 @@ class EntryBody:
         return buffer[:end]
 
 
-class Key(NamedTuple):
+@dataclass(slots=True)
+class EntryKeys:
+    """Identifies the cache entry of one object: its pixels if `recipe` is set, and otherwise its bytes."""
+
     name: str
-    identity: bytes
-    """All that the name is a digest of. The checksum covers it, so two equal names cannot swap bodies."""
+    identity: bytes  # What the name is a hash of. The checksum covers it, so a hash collision is a miss.
+    size: int  # The size of the object in the store.
+    recipe: bytes
+
+    @property
+    def data(self) -> "EntryKeys":
+        """The key of the same object's bytes."""
+        if not self.recipe:
+            return self
+        return EntryKeys(with_form(self.name), self.identity.removesuffix(self.recipe), self.size, b"")
 
 
-class Names(NamedTuple):
-    """Many names, taken apart."""
+class ParsedNames(NamedTuple):
+    """The object ID and the form in each of many entry names."""
 
-    marks: Marks
+    object_ids: ObjectIds
     forms: NDArray[np.uint32]
 
 
-def form_of(recipe: str) -> int:
-    return xxh3_64_intdigest(recipe.encode()) % 0xFFFF_FFFF + 1
+def form_of(recipe: bytes) -> int:
+    """Return the number that stands for a recipe in entry names."""
+    return xxh3_64_intdigest(recipe) % 0xFFFF_FFFF + 1 if recipe else BYTES_FORM
 
 
-def key_of(address: bytes, etag: bytes, size: int) -> Key:
-    """Return the key of an object's bytes."""
-    where, version = xxh3_64_hexdigest(address), xxh3_64_hexdigest(etag)
-    name = f"{where[:10]}{version[10:]}00000000{where[10:]}{version[:2]}"
-    return Key(name, b"%d %d %d %b%b" % (size, len(address), len(etag), address, etag))
+def make_keys(objects: Iterable[tuple[bytes, bytes, int]], recipe: bytes) -> list[EntryKeys | None]:
+    """Return a key for each (address, ETag, size), or None without an ETag to tell versions apart."""
+    form = f"{form_of(recipe):08x}"
+    keys: list[EntryKeys | None] = []
+    for address, etag, size in objects:
+        address_hash, etag_hash = xxh3_64_hexdigest(address), xxh3_64_hexdigest(etag)
+        name = f"{address_hash[:10]}{etag_hash[10:]}{form}{address_hash[10:]}{etag_hash[:2]}"
+        identity = b"%d %d %d %b%b%b" % (size, len(address), len(etag), address, etag, recipe)
+        keys.append(EntryKeys(name, identity, size, recipe) if etag else None)
+    return keys
 
 
-def marks_of(addresses: Iterable[bytes], etags: Iterable[bytes]) -> Marks:
-    """What `key_of` begins each name with."""
-    where = np.fromiter(map(xxh3_64_intdigest, addresses), np.uint64)
-    version = np.fromiter(map(xxh3_64_intdigest, etags), np.uint64)
-    return where & ~np.uint64(_VERSION_MASK) | version & np.uint64(_VERSION_MASK)
+def object_ids(addresses: Iterable[bytes], etags: Iterable[bytes]) -> ObjectIds:
+    """Return the ID of each object, which is the first 16 digits of its entries' names."""
+    address_hashes = np.fromiter(map(xxh3_64_intdigest, addresses), np.uint64)
+    etag_hashes = np.fromiter(map(xxh3_64_intdigest, etags), np.uint64)
+    etag_mask = np.uint64((1 << ETAG_BITS) - 1)
+    return address_hashes & ~etag_mask | etag_hashes & etag_mask
 
 
-def parse(names: Sequence[str]) -> Names:
+def parse_names(names: Sequence[str]) -> ParsedNames:
     fields = np.frombuffer(bytes.fromhex("".join(names)), ">u8,>u4,>u4")
-    return Names(fields["f0"].astype(np.uint64), fields["f1"].astype(np.uint32))
+    return ParsedNames(fields["f0"].astype(np.uint64), fields["f1"].astype(np.uint32))
 
 
-def in_form(name: str, form: int) -> str:
-    """The name of the same object in another form."""
+def with_form(name: str, form: int = BYTES_FORM) -> str:
+    """Return the name of the same object's entry in another form."""
     return f"{name[:16]}{form:08x}{name[24:]}"
 
 
-def reserve(path: str, body_bytes: int) -> None:
-    """Make the file at its full size. It is no entry until `publish` has written its last bytes."""
-    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _CAREFULLY, 0o600)
+def reserve(path: str, body_bytes: int, *, allocate_blocks: bool) -> None:
+    """Create an entry's file at its full size. Readers see a miss until `publish` has filled it."""
+    file = os.open(path, _WRITE_FLAGS | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         os.ftruncate(file, body_bytes + TRAILER_BYTES)
+        if allocate_blocks and hasattr(os, "posix_fallocate"):
+            with contextlib.suppress(OSError):  # Not all file systems can. `publish` reports a full disk.
+                os.posix_fallocate(file, 0, body_bytes + TRAILER_BYTES)
     except OSError:
         os.unlink(path)
         raise
@@ -105,11 +124,11 @@ def reserve(path: str, body_bytes: int) -> None:
         os.close(file)
 
 
-def publish(path: str, key: Key, body: EntryBody) -> None:
-    """Fill a reserved file. It makes none, so it cannot bring back one that was evicted meanwhile."""
-    file = os.open(path, os.O_WRONLY | _CAREFULLY)
+def publish(path: str, key: EntryKeys, body: EntryBody) -> None:
+    """Fill a reserved file. This never creates one, so it cannot bring back an entry that was evicted."""
+    file = os.open(path, _WRITE_FLAGS)
     try:
-        for part in (*body.parts, _trailer(key, *body.parts)):
+        for part in (*body.parts, _trailer(key, body.parts)):
             written = os.write(file, part)
             while written < len(part):
                 written += os.write(file, memoryview(part)[written:])
@@ -117,41 +136,35 @@ def publish(path: str, key: Key, body: EntryBody) -> None:
         os.close(file)
 
 
-def new_buffer(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data
-
-
-def read(path: str, key: Key, allocate: Allocator | None) -> Body | None:
-    """Return the body, or None if it is not published yet. It is `bytes`, or lies in `allocate`'s memory."""
-    file = os.open(path, os.O_RDONLY | _CAREFULLY)
+def read(path: str, key: EntryKeys, allocate: Allocator) -> Buffer | None:
+    """Return an entry's body, or None if it is not published yet. Pixels go into `allocate(file_size)`."""
+    file = os.open(path, _READ_FLAGS)
     try:
         size = os.fstat(file).st_size
         if not size:
             return None
-        if not 0 <= (body_size := size - TRAILER_BYTES) <= MOST_BYTES:
-            raise Damaged
-        body: Body
-        if allocate:
+        if not 0 <= (body_size := size - TRAILER_BYTES) <= MAX_BODY_BYTES:
+            raise CorruptEntryError
+        body: Buffer
+        if key.recipe:
             buffer = allocate(size)[:size]
-            count = (
-                os.readv(file, (buffer,)) if _HAS_READV else io.FileIO(file, closefd=False).readinto(buffer)
-            )
-            body, trailer = buffer[:body_size], buffer[body_size:count].tobytes()
+            end = os.readv(file, (buffer,)) if _HAS_READV else io.FileIO(file, closefd=False).readinto(buffer)
+            body, trailer = buffer[:body_size], buffer[body_size:end].tobytes()
         else:
             body, trailer = os.read(file, body_size), os.read(file, TRAILER_BYTES)
     finally:
         os.close(file)
-    if trailer == _trailer(key, body):
+    if trailer == _trailer(key, (body,)):
         return body
     if any(trailer):
-        raise Damaged
+        raise CorruptEntryError
     return None
 
 
 def is_published(path: str) -> bool:
-    """Without reading or checking the body."""
+    """Return whether an entry has been written to its end, without reading or checking its body."""
     try:
-        with io.FileIO(os.open(path, os.O_RDONLY | _CAREFULLY)) as file:
+        with io.FileIO(os.open(path, _READ_FLAGS)) as file:
             file.seek(-TRAILER_BYTES, os.SEEK_END)
             return file.read(len(_MAGIC)) == _MAGIC
     except OSError:
@@ -159,9 +172,9 @@ def is_published(path: str) -> bool:
 
 
 def read_ahead(path: str) -> bool:
-    """Whether the file is there. The system starts to read it, so that a batch waits for the disk once."""
+    """Return whether a file exists, and have the OS start to read it, so a batch waits for the disk once."""
     try:
-        file = os.open(path, os.O_RDONLY | _CAREFULLY)
+        file = os.open(path, _READ_FLAGS)
         try:
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
@@ -172,7 +185,7 @@ def read_ahead(path: str) -> bool:
     return True
 
 
-def _trailer(key: Key, *parts: Body) -> bytes:
+def _trailer(key: EntryKeys, parts: Iterable[Buffer]) -> bytes:
     checksum = xxh3_128(key.identity)
     for part in parts:
         checksum.update(part)

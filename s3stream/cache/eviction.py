@@ -1,59 +1,63 @@
-"""Making room, a step at a time, so that the lock is never held for long.
+"""Eviction, in small steps, so that a tier's lock is never held for long.
 
-First go the entries that no dataset lists, and overwritten versions. Then the closed dataset that was
-used longest ago is forgotten, which leaves its entries unlisted. Last go spare copies. How far that has
-come is in the books, so a tier that is full of open datasets says so at once.
+1. Unused entries go: those that no manifest lists, and versions that were overwritten.
+2. The manifest of the least recently used closed dataset goes, which makes its entries unused.
+3. Redundant copies go: those whose loss costs no GET.
+
+The progress is saved in the tier's metadata, so a tier that is full of open datasets says so at once.
 """
-
-from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
 
-from s3stream.cache import entry, policy, roster
-from s3stream.cache.folder import Books
-from s3stream.cache.roster import SHARDS
+from s3stream.cache import entry, manifest, policy
+from s3stream.cache.entry import SHARDS
+from s3stream.cache.metadata import TierMetadata
 
 
-def step(books: Books, down_to: int, is_spare: Callable[[str], bool] | None) -> bool:
-    """Towards `down_to` bytes. False once nothing more may go. Without `is_spare`, copies stay."""
-    progress = books.progress
-    if progress.doubted:
-        books.count(progress.doubted[0])
-    elif progress.swept < len(SHARDS):
-        swept = progress.swept
-        if _delete(books, _unwanted(books, SHARDS[swept]), down_to):
-            progress.swept = swept + 1
-    elif books.closed:
-        books.delete_roster(books.closed[-1])
-    elif is_spare and progress.thinned < len(SHARDS):
-        progress.crowded = True
-        finished = _delete(books, filter(is_spare, books.folder.names(SHARDS[progress.thinned])), down_to)
-        progress.thinned += finished
+def step(metadata: TierMetadata, target_bytes: int, is_redundant: Callable[[str], bool] | None) -> bool:
+    """Take one step towards `target_bytes`, or return False if nothing more may be evicted.
+
+    Without `is_redundant`, redundant copies stay.
+    """
+    state = metadata.eviction
+    if state.shards_to_recount:
+        metadata.recount(state.shards_to_recount[0])
+    elif (done := state.shards_without_unused) < len(SHARDS):
+        if _delete(metadata, _unused_entries(metadata, SHARDS[done]), target_bytes):
+            state.shards_without_unused = done + 1
+    elif closed := metadata.closed_manifests:
+        metadata.delete_manifest(closed[-1])
+    elif is_redundant and (done := state.shards_without_copies) < len(SHARDS):
+        state.is_evicting_copies = True
+        if _delete(metadata, filter(is_redundant, metadata.folder.entry_names(SHARDS[done])), target_bytes):
+            state.shards_without_copies = done + 1
     else:
         return False
     return True
 
 
-def _unwanted(books: Books, shard: str) -> Iterable[str]:
-    names = books.folder.names(shard)
-    if len(names) != books.entries_in(shard):
-        books.doubt(shard)
+def _unused_entries(metadata: TierMetadata, shard: str) -> Iterable[str]:
+    names = metadata.folder.entry_names(shard)
+    if len(names) != metadata.entries_in(shard):
+        metadata.recount_later(shard)
     if not names:
         return names
-    members = {
-        name: roster.members(books.folder.roster(name), shard) for name in {*books.opened, *books.rosters}
-    }
-    opened, closed = ([members[name] for name in group] for group in (books.opened, books.closed))
-    for name in [name for name in books.rosters if members[name].forms is None]:
-        books.delete_roster(name)  # It is damaged. If it is open, its dataset writes it again.
-    return itertools.compress(names, policy.unwanted(entry.parse(names), opened, closed))
+
+    def read(name: str) -> manifest.ManifestShard:
+        listed = manifest.read_shard(metadata.folder.manifest_path(name), shard)
+        if listed.forms is None and name in metadata.manifests:
+            metadata.delete_manifest(name)  # It is corrupt. An open dataset writes its manifest again.
+        return listed
+
+    opened, closed = list(map(read, metadata.open_manifests)), list(map(read, metadata.closed_manifests))
+    return itertools.compress(names, policy.unused(entry.parse_names(names), opened, closed))
 
 
-def _delete(books: Books, names: Iterable[str], down_to: int) -> bool:
-    """True if none of them is left."""
+def _delete(metadata: TierMetadata, names: Iterable[str], target_bytes: int) -> bool:
+    """Delete entries until the tier has shrunk to `target_bytes`, and return whether all were deleted."""
     for name in names:
-        if books.used <= down_to:
+        if metadata.used_bytes <= target_bytes:
             return False
-        books.delete(name)
+        metadata.delete(name)
     return True

@@ -1,6 +1,4 @@
-"""A lease says that a dataset is open. It is a locked file, so it ends when its process does, however."""
-
-from __future__ import annotations
+"""Leases, which tell other processes that a dataset is open, so that they do not evict its entries."""
 
 import contextlib
 import re
@@ -10,38 +8,43 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from s3stream.cache.policy import Demand
+from s3stream.cache.policy import SpaceNeeded
 
-_NAME = re.compile(r"([0-9a-f]{32})-(\d+)-(\d+)-(\d+)-[0-9a-f]{16}\.lease")
+_FILE_NAME = re.compile(r"([0-9a-f]{32})-(\d+)-(\d+)-(\d+)-[0-9a-f]{16}\.lease")
 
 
-class Terms(NamedTuple):
-    """They are spelt in the file's name, as a lock file cannot be read everywhere."""
+class LeaseInfo(NamedTuple):
+    """What a lease says about its dataset. It is in the file's name, as Windows cannot read a locked file."""
 
-    roster: str
+    manifest_name: str
     budget: int
-    demand: Demand
+    space: SpaceNeeded
 
-
-def terms_of(name: str) -> Terms | None:
-    match = _NAME.fullmatch(name)
-    return Terms(match[1], int(match[2]), Demand(int(match[3]), int(match[4]))) if match else None
+    def __str__(self) -> str:
+        return f"{self.manifest_name}-{self.budget}-{self.space.size}-{self.space.rows}"
 
 
 class Lease:
-    def __init__(self, folder: Path, terms: Terms) -> None:
-        words = (terms.roster, terms.budget, *terms.demand, secrets.token_hex(8))
-        self.path = folder / f"{'-'.join(map(str, words))}.lease"
+    """A locked file that marks a dataset as open. The OS unlocks it when the process ends, even by a kill."""
+
+    def __init__(self, folder: Path, info: LeaseInfo) -> None:
+        self.path = folder / f"{info}-{secrets.token_hex(8)}.lease"
         self._lock = FileLock(self.path, timeout=0, thread_local=False)
         self._lock.acquire()
 
-    def end(self) -> None:
+    def release(self) -> None:
         self._lock.release()
         with contextlib.suppress(OSError):
             self.path.unlink()
 
 
-def remove_if_abandoned(path: Path) -> bool:
+def parse_file_name(name: str) -> LeaseInfo | None:
+    match = _FILE_NAME.fullmatch(name)
+    return LeaseInfo(match[1], int(match[2]), SpaceNeeded(int(match[3]), int(match[4]))) if match else None
+
+
+def remove_if_stale(path: Path) -> bool:
+    """Delete a lease's file if no process has it locked, and return whether it was deleted."""
     try:
         with FileLock(path, timeout=0):
             pass

@@ -1,6 +1,4 @@
-"""Looking at a tier and emptying it, beside running jobs."""
-
-from __future__ import annotations
+"""Functions that inspect or clear a cache tier. They are safe to call while jobs use the tier."""
 
 import contextlib
 import logging
@@ -9,123 +7,122 @@ from typing import NamedTuple
 
 import numpy as np
 
-from s3stream.cache import entry, policy, roster
-from s3stream.cache.folder import PATIENCE_SECONDS, Books, Folder
-from s3stream.cache.roster import SHARDS
+from s3stream.cache import entry, manifest, policy
+from s3stream.cache.folder import LOCK_TIMEOUT, Folder
+from s3stream.cache.metadata import TierMetadata, lock_tier
 
 log = logging.getLogger("s3stream")
 
 
-class FormUse(NamedTuple):
-    form: str
-    """Either "bytes" or "pixels", for programs."""
+class FormUsage(NamedTuple):
+    """The number of entries that a dataset has in one form."""
+
+    form: str  # Either "bytes" or "pixels".
     description: str
     entries: int
 
 
-class DatasetUse(NamedTuple):
+class DatasetUsage(NamedTuple):
+    """What a cache tier holds for one dataset."""
+
     source: str
     objects: int
-    forms: list[FormUse]
-    """Empty where the budget left no room to list the dataset's objects."""
+    forms: list[FormUsage]  # Empty if the budget left no room to list the dataset's objects.
     is_open: bool
     last_used: float
 
 
-class Usage(NamedTuple):
+class TierUsage(NamedTuple):
+    """How full a cache tier is."""
+
     entries: int
     bytes: int
-    budget: int | None
-    """The largest among the running jobs'."""
+    budget: int | None  # The largest budget among the running jobs.
 
 
-def usage(folder: Folder) -> Usage:
+def usage(folder: Folder) -> TierUsage:
     if not folder.is_private():
-        return Usage(0, 0, None)
-    with _counted(folder) as books:
-        budgets = [terms.budget for terms in books.leases.values()]
-        return Usage(books.entries, books.used, max(budgets, default=None))
+        return TierUsage(0, 0, None)
+    with _lock_and_count(folder) as metadata:
+        return TierUsage(metadata.entries, metadata.used_bytes, metadata.budget or None)
 
 
-def datasets(folder: Folder) -> tuple[list[DatasetUse], int]:
-    """The most recently used first, and how many entries none lists. A shared entry counts for each."""
+def datasets(folder: Folder) -> tuple[list[DatasetUsage], int]:
+    """Return a tier's datasets, the most recently used first, and the number of entries that none lists.
+
+    An entry that several datasets share is counted for all of them.
+    """
     if not folder.is_private():
         return [], 0
-    with _counted(folder) as books:
-        opened, last_used = books.opened, books.rosters
-    found = {}
-    for name in [*sorted(opened & last_used.keys()), *books.closed]:
-        if header := roster.header_of(folder.roster(name)):
-            found[name] = header, dict.fromkeys(header.forms, 0)
+    with _lock_and_count(folder) as metadata:
+        opened, last_used = metadata.open_manifests, metadata.manifests
+    names = [*sorted(opened & last_used.keys()), *metadata.closed_manifests]
+    headers = {name: header for name in names if (header := manifest.read_header(folder.manifest_path(name)))}
+    counts = {name: dict.fromkeys(header.forms, 0) for name, header in headers.items() if header.offsets}
     unlisted = 0
-    for shard in SHARDS:
-        names = entry.parse(folder.names(shard))
-        by_any = np.zeros(len(names.forms), bool)
-        for name, (_, counts) in found.items():
-            listed = policy.listed_by(names, roster.members(folder.roster(name), shard))
-            by_any |= listed
-            for form in counts:
-                counts[form] += int((names.forms[listed] == form).sum())
-        unlisted += int((~by_any).sum())
-    return [
-        DatasetUse(
-            header.title,
-            header.rows,
-            [
-                FormUse("pixels" if form else "bytes", header.forms[form], count)
-                for form, count in counts.items()
-                if header.starts
-            ],
-            name in opened,
-            last_used[name],
-        )
-        for name, (header, counts) in found.items()
-    ], unlisted
+    for shard in entry.SHARDS:
+        entries = entry.parse_names(folder.entry_names(shard))
+        listed_by_any = np.zeros(len(entries.forms), bool)
+        for name, count_by_form in counts.items():
+            listed = policy.listed_by(entries, manifest.read_shard(folder.manifest_path(name), shard))
+            listed_by_any |= listed
+            for form in count_by_form:
+                count_by_form[form] += int((entries.forms[listed] == form).sum())
+        unlisted += int((~listed_by_any).sum())
+    usages = []
+    for name, header in headers.items():
+        forms = [
+            FormUsage("pixels" if form else "bytes", header.forms[form], count)
+            for form, count in counts.get(name, {}).items()
+        ]
+        usages.append(DatasetUsage(header.title, header.rows, forms, name in opened, last_used[name]))
+    return usages, unlisted
 
 
-def clear(folder: Folder) -> Usage:
-    """Returns what was deleted. Running jobs keep their leases, and fill it again."""
+def clear(folder: Folder) -> TierUsage:
+    """Delete all entries, and return what was there. Running jobs keep their leases, and refill the tier."""
     before = usage(folder)
     if folder.is_private():
-        for shard in SHARDS:
-            with folder.locked() as books:
-                books.empty(shard)
-        _remove_if_unused(folder)
+        for shard in entry.SHARDS:
+            with lock_tier(folder) as metadata:
+                metadata.clear(shard)
+        _remove_if_unused(folder, LOCK_TIMEOUT)
     return before
 
 
-def free_unused_ram(own: Folder | None = None) -> None:
-    """Of any `dir`: after a crash, the next job of this user may be the only one to come by.
+def free_unused_ram(just_closed: Folder | None = None) -> None:
+    """Remove this user's RAM tiers that no process has open, including those that a killed job left.
 
-    A tier that is locked is in use, so only the one that this process has left is waited for.
+    A locked tier is in use, so this waits only for the lock of the one that this process has `just_closed`.
     """
     for folder in Folder.all_in_ram():
         try:
             if folder.is_private():
-                _remove_if_unused(folder, patience=2 if own and own.path == folder.path else 0.02)
+                _remove_if_unused(folder, 2 if just_closed and just_closed.path == folder.path else 0.02)
         except OSError:
             log.debug("Could not free a RAM tier", exc_info=True)
 
 
-def _remove_if_unused(folder: Folder, patience: float = PATIENCE_SECONDS) -> None:
-    with folder.locked(patience) as books:
-        books.call_the_roll(now=True)
-        if books.leases:
+def _remove_if_unused(folder: Folder, timeout: float) -> None:
+    with lock_tier(folder, timeout) as metadata:
+        metadata.check_leases(force=True)
+        if metadata.leases:
             return
-        for shard in SHARDS:
-            books.empty(shard)
-        for name in books.closed:
-            books.delete_roster(name)
-        books.save()
+        for shard in entry.SHARDS:
+            metadata.clear(shard)
+        for name in metadata.closed_manifests:
+            metadata.delete_manifest(name)
+        metadata.save()
         folder.remove()
 
 
 @contextlib.contextmanager
-def _counted(folder: Folder) -> Iterator[Books]:
+def _lock_and_count(folder: Folder) -> Iterator[TierMetadata]:
+    """Yield a tier's metadata once every shard is counted. The lock is released between shards."""
     while True:
-        with folder.locked() as books:
-            books.call_the_roll(now=True)
-            if not books.uncounted:
-                yield books
+        with lock_tier(folder) as metadata:
+            metadata.check_leases(force=True)
+            if not metadata.uncounted_shards:
+                yield metadata
                 return
-            books.count(books.uncounted.pop())
+            metadata.recount(metadata.uncounted_shards.pop())

@@ -1,6 +1,4 @@
-"""How much to cache, where, and in which form."""
-
-from __future__ import annotations
+"""The public `Cache` settings: how much to cache, where, and in which form."""
 
 import os
 import re
@@ -22,15 +20,18 @@ _BUDGET = re.compile(r"\s*(\d{1,19}(?:\.\d{1,19})?)\s*(?:([kmgtp])(i?))?b?\s*", 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Cache:
-    """Budgets for the whole machine: every worker, rank and job of this user with the same `dir` shares them.
+    """Sets how much a dataset caches in RAM, on disk and on the GPU.
+
+    The RAM and disk budgets are for the whole machine: all your workers, ranks and jobs with the same `dir`
+    share them. Each budget is a number of bytes, or a size such as "16GB" or "1.5 TiB". 0 turns the tier off.
 
     Args:
-        ram: Bytes, or a size such as "16GB" or "1.5 TiB". 0 turns the tier off. Freed with its last user.
-        disk: Likewise. It outlives the job.
-        gpu: Likewise, but for each GPU of each process. It needs `short_side` and our DataLoader.
-        dir: The disk tier goes in a private folder below it. By default, the user's cache folder.
-        store: "bytes" keeps objects as they are, "pixels" what decoding, `short_side` and `preprocess`
-            make of them, and "auto" keeps pixels wherever that costs no further GET.
+        ram: The budget in memory. It is freed when the last dataset that uses it is closed.
+        disk: The budget on disk. Its entries remain for later jobs.
+        gpu: The budget on each GPU, for each process. It needs `short_side` and s3stream's DataLoader.
+        dir: The folder below which the disk tier is kept. By default, the user's cache folder.
+        store: "bytes" caches the objects as they are. "pixels" caches the result of decoding, `short_side`
+            and `preprocess`. "auto" caches pixels if they fit, and otherwise bytes.
     """
 
     ram: int
@@ -50,13 +51,8 @@ class Cache:
     ) -> None:
         if store not in ("auto", "bytes", "pixels"):
             raise UsageError(f'store must be "auto", "bytes" or "pixels", not {store!r}.')
-        vars(self).update(
-            ram=budget(ram, "ram"),
-            disk=budget(disk, "disk"),
-            gpu=budget(gpu, "gpu"),
-            dir=folder(dir),
-            store=store,
-        )
+        budgets = {"ram": budget(ram, "ram"), "disk": budget(disk, "disk"), "gpu": budget(gpu, "gpu")}
+        vars(self).update(budgets, dir=folder(dir), store=store)
 
     def __repr__(self) -> str:
         budgets = f"ram={format_size(self.ram)!r}, disk={format_size(self.disk)!r}"
@@ -65,12 +61,13 @@ class Cache:
 
 
 def budget(value: object, name: str) -> int:
+    """Parse a budget into bytes. `name` is the argument's name, for the error message."""
     if isinstance(value, str) and (match := _BUDGET.fullmatch(value)):
         power = "_kmgtp".index((match[2] or "_").lower())
         size = Decimal(match[1]) * (1024 if match[3] else 1000) ** power
         if power or size % 1 == 0:
             return int(size)
-    # A fraction of a byte was probably meant as a share of the machine.
+    # A number between 0 and 1 is refused, because it was probably meant as a share of the machine.
     if value is not True and isinstance(value, Real) and (value == 0 or 1 <= float(value) < 2**63):
         return int(float(value))
     raise UsageError(
@@ -80,7 +77,7 @@ def budget(value: object, name: str) -> int:
 
 
 def folder(path: object) -> Path:
-    """Absolute and free of links, so that every way to spell it shares one RAM tier."""
+    """Return the cache's `dir` as an absolute path without links, so all spellings share one RAM tier."""
     if path is None:
         path = platformdirs.user_cache_path("s3stream", appauthor=False)
     text = os.fspath(path) if isinstance(path, os.PathLike) else path

@@ -1,6 +1,4 @@
-"""What to keep, and in which form. No I/O."""
-
-from __future__ import annotations
+"""The rules for what the cache keeps, and in which form. Nothing here does I/O."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,86 +7,82 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from s3stream.cache.entry import TRAILER_BYTES, VERSION_BITS, Marks, Names
-from s3stream.cache.roster import Members
-
-Mask = NDArray[np.bool_]
+from s3stream.cache.entry import ETAG_BITS, TRAILER_BYTES, ObjectIds, ParsedNames
+from s3stream.cache.manifest import ManifestShard
 
 BLOCK = 4096
-_FOLDER_BYTES = 20 * BLOCK
-_BYTES_PER_ROW = 96  # In its shard's folder, and in the roster.
+_OVERHEAD_PER_TIER = 20 * BLOCK
+_OVERHEAD_PER_ROW = 96  # A row takes this much in its shard's directory and in the manifest.
 
 
-class Demand(NamedTuple):
-    """What an open dataset may come to hold, before any share of what is left over."""
+class SpaceNeeded(NamedTuple):
+    """The bytes that a dataset needs to cache all of its rows, and the number of those rows."""
 
     size: int
     rows: int
 
 
-class Outlook(NamedTuple):
-    """What the open datasets leave each other in a tier."""
+class Headroom(NamedTuple):
+    """The space that is left in a tier if all open datasets are fully cached."""
 
-    surplus: int
-    recipes: int
-    """How many different forms they read. Each may keep its own pixels of one object."""
+    bytes_per_row: int  # Negative if they do not fit.
+    recipes: int  # How many different forms they read. Each form may have its own pixels of one object.
 
 
 def footprint(body_bytes: int) -> int:
+    """Return the space that an entry with a body of this size takes on disk."""
     return -(-(body_bytes + TRAILER_BYTES) // BLOCK) * BLOCK
 
 
-def demand(sizes: NDArray[np.int64], at_least: int = 0) -> Demand:
-    """Of objects with these sizes, if each is granted `at_least`."""
+def space_needed(sizes: NDArray[np.int64], at_least: int) -> SpaceNeeded:
+    """Return the space for objects of these sizes, counting each as `at_least` bytes or more."""
     blocks = (np.maximum(sizes, at_least) + (TRAILER_BYTES + BLOCK - 1)) // BLOCK
-    return Demand(int(blocks.sum()) * BLOCK, len(sizes))
+    return SpaceNeeded(int(blocks.sum()) * BLOCK, len(sizes))
 
 
-def surplus(budget: int, demands: Iterable[Demand]) -> int:
-    """What is left for each row once all demands are met. Negative if they cannot be."""
-    size, rows = map(sum, zip(*demands, Demand(_FOLDER_BYTES, 0), strict=True))
-    return (budget - size) // max(rows, 1) - _BYTES_PER_ROW
+def headroom(budget: int, datasets: Iterable[SpaceNeeded], recipes: int = 1) -> Headroom:
+    size, rows = map(sum, zip(*datasets, SpaceNeeded(_OVERHEAD_PER_TIER, 0), strict=True))
+    return Headroom((budget - size) // max(rows, 1) - _OVERHEAD_PER_ROW, recipes)
 
 
-def room_for_pixels(size: int, typical_pixels: int, outlook: Outlook) -> float:
-    """The most that the pixels of an object of `size` may take, so that no other row is left without a place.
+def max_pixel_bytes(object_size: int, typical_pixel_bytes: int, headroom: Headroom) -> float:
+    """Return the most space that one object's pixels may take without pushing another row out.
 
-    An image's shape is unknown until it has been fetched, so no estimate could promise that.
+    The limit is for each row, because an image's shape is unknown until it has been fetched.
     """
-    if outlook.surplus >= 0:
-        return footprint(max(size, typical_pixels)) + outlook.surplus
-    recipes = max(outlook.recipes, 1)
-    return footprint(size) // recipes if size >= typical_pixels * recipes else -math.inf
+    if headroom.bytes_per_row >= 0:
+        return footprint(max(object_size, typical_pixel_bytes)) + headroom.bytes_per_row
+    recipes = max(headroom.recipes, 1)
+    return footprint(object_size) // recipes if object_size >= typical_pixel_bytes * recipes else -math.inf
 
 
-def unwanted(names: Names, opened: Sequence[Members], closed: Sequence[Members]) -> Mask:
-    """The entries that no dataset lists, or only closed ones that a later one knows to be overwritten.
+def unused(
+    names: ParsedNames, opened: Sequence[ManifestShard], closed: Sequence[ManifestShard]
+) -> NDArray[np.bool_]:
+    """Return a mask of the entries that no dataset needs. `closed` starts with the most recently used.
 
-    `closed` begins with the most recently used.
+    A closed dataset does not need an entry if a more recent one lists another version of the same object.
     """
-    wanted = np.zeros(len(names.marks), bool)
-    overwritten = wanted.copy()
-    for number, members in enumerate([*opened, *closed]):
+    needed = np.zeros(len(names.forms), bool)
+    overwritten = needed.copy()
+    for number, shard in enumerate([*opened, *closed]):
         is_open = number < len(opened)
-        if members.marks is not None:
-            listed = _among(names.marks, members.marks)
-            wanted |= listed & np.isin(names.forms, members.forms or []) & (is_open | ~overwritten)
-            shift = np.uint64(VERSION_BITS)
-            overwritten |= ~listed & _among(names.marks >> shift, members.marks >> shift)
+        if shard.object_ids is not None:
+            listed = _isin_sorted(names.object_ids, shard.object_ids)
+            needed |= listed & np.isin(names.forms, shard.forms or []) & (is_open | ~overwritten)
+            shift = np.uint64(ETAG_BITS)
+            overwritten |= ~listed & _isin_sorted(names.object_ids >> shift, shard.object_ids >> shift)
         elif is_open:
-            wanted |= True if members.forms is None else np.isin(names.forms, members.forms)
-    return ~wanted
+            needed |= True if shard.forms is None else np.isin(names.forms, shard.forms)
+    return ~needed
 
 
-def listed_by(names: Names, members: Members) -> Mask:
-    """The entries that a roster names one by one."""
-    if members.marks is None:
-        return np.zeros(len(names.marks), bool)
-    return _among(names.marks, members.marks) & np.isin(names.forms, members.forms or [])
+def listed_by(names: ParsedNames, shard: ManifestShard) -> NDArray[np.bool_]:
+    """Return a mask of the entries whose object ID and form are both in a manifest."""
+    return _isin_sorted(names.object_ids, shard.object_ids) & np.isin(names.forms, shard.forms or [])
 
 
-def _among(values: Marks, ordered: Marks) -> Mask:
-    if not len(ordered):
+def _isin_sorted(values: ObjectIds, ordered: ObjectIds | None) -> NDArray[np.bool_]:
+    if ordered is None or not len(ordered):
         return np.zeros(len(values), bool)
-    found: Mask = ordered[np.searchsorted(ordered, values).clip(max=len(ordered) - 1)] == values
-    return found
+    return np.asarray(ordered[np.searchsorted(ordered, values).clip(max=len(ordered) - 1)] == values)

@@ -1,116 +1,123 @@
-"""One process's use of the cache for one dataset. Whatever goes wrong here is a miss and one warning."""
-
-from __future__ import annotations
+"""The interface through which a dataset reads and fills the cache."""
 
 import contextlib
 import logging
 import multiprocessing.util
-import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
 
+import numpy as np
 from filelock import Timeout
 
 from s3stream.cache import entry, maintenance, policy
-from s3stream.cache.entry import Allocator, Body, EntryBody
+from s3stream.cache.dataset_entries import DatasetEntries
+from s3stream.cache.entry import Allocator, Buffer, EntryBody, EntryKeys
 from s3stream.cache.folder import Folder
 from s3stream.cache.options import Cache
-from s3stream.cache.plan import EntryKeys, Plan
-from s3stream.cache.tier import Offer, Tier
-from s3stream.cache.writer import Writer
+from s3stream.cache.tier import CacheTier
+from s3stream.cache.writer import BackgroundWriter, WriteRequest
 from s3stream.errors import S3StreamWarning, printable
 from s3stream.stats import SharedCounters
 
 log = logging.getLogger("s3stream")
 
-Pack = Callable[[], EntryBody | None]
+# Returns the entry body of an object's decoded pixels, or None if they cannot be serialized.
+PixelSerializer = Callable[[], EntryBody | None]
 
-_FLUSH_SECONDS = 30.0
-_SECONDS_AFTER_A_REFUSAL = 1.0
+RECENT_WRITES_TIMEOUT = 0.25
+_FLUSH_TIMEOUT = 30.0
+_PAUSE_AFTER_REJECTION = 1.0  # For this many seconds, no hits are copied to a tier that rejected a write.
 
 
-class CacheHit(NamedTuple):
-    body: Body
-    """`bytes` for an object as it is stored; writable memory of its own for pixels."""
+@dataclass(slots=True)
+class CacheHit:
+    """An entry that was read from the cache."""
+
+    body: Buffer  # Writable memory for pixels, and `bytes` for an object as it is stored.
     is_pixels: bool
-    tier: Tier | None
-    """None while it is still queued."""
-    after_damage: bool = False
+    tier: CacheTier | None  # None if the entry still waits to be written.
+    needs_repair: bool = False  # Another entry of the same object was corrupt.
 
 
 class CacheSession:
-    def __init__(self, cache: Cache, plan: Plan, counters: SharedCounters) -> None:
-        self._plan, self._counters = plan, counters
-        self.keys = plan.keys
-        self.rejected = 0
-        """Objects that this process fetched and found no room for."""
-        self.disk = self._tier(Folder.on_disk(cache.dir), cache.disk, None)
-        self.ram = self._tier(Folder.in_ram(cache.dir), cache.ram, self.disk.folder if self.disk else None)
-        if self.ram:
-            self.ram.is_freed_with_its_users = True
-        self._smallest_pixels = 0
-        """Of those that this process has packed."""
-        self.tiers = [tier for tier in (self.ram, self.disk) if tier]
-        self._trusted: list[Tier] = []
-        self._check_ownership()
-        self._writer = Writer(self._write, self._look_after_leases)
-        # A worker ends without running `atexit`, but it does run these.
-        self._at_exit = multiprocessing.util.Finalize(None, self._close, exitpriority=10)
+    """One process's access to the cache for one dataset. Any cache problem is a miss and one warning."""
 
-    def join(self) -> None:
-        """Mark the dataset as open, until `close`."""
+    def __init__(self, cache: Cache, dataset: DatasetEntries, counters: SharedCounters) -> None:
+        self._dataset, self._counters = dataset, counters
+        self.keys = dataset.keys
+        self.rejected = 0  # The number of objects that this process fetched and found no room for.
+        self._smallest_pixels = 0  # The size of the smallest pixel entry that this process has made.
+        self.ram = self.disk = None
+        if cache.disk:
+            self.disk = CacheTier(Folder.on_disk(cache.dir), cache.disk, dataset, self._warn)
+        if cache.ram:
+            self.ram = CacheTier(Folder.in_ram(cache.dir), cache.ram, dataset, self._warn)
+            self.ram.is_ram, self.ram.backing = True, self.disk.folder if self.disk else None
+        self.tiers = [tier for tier in (self.ram, self.disk) if tier]
+        self._update_search_order()
+        self._writer = BackgroundWriter(self._write, self._reopen_tiers)
+        # A worker process exits without running `atexit` functions, but it does run these finalizers.
+        self._finalizer = multiprocessing.util.Finalize(None, self._close, exitpriority=10)
+
+    def take_leases(self) -> None:
+        """Mark the dataset as open until `close`, which protects its entries from eviction."""
         for tier in self.tiers:
-            with self._forgiving(tier):
-                tier.join()
-        self._check_ownership()
+            with self._errors_as_warnings(tier):
+                tier.open()
+        self._update_search_order()
 
     def expects_hit(self, keys: EntryKeys) -> bool:
-        if self._writer.queued(keys.data.name):
+        """Return whether the cache has a file for the object. `read` can still find that it is unusable."""
+        if keys.name in self._writer.queue:
             return True
-        for tier, key in self._places(keys):
-            path = tier.folder.entry(key.name)
-            if os.access(path, os.F_OK) if tier is self.ram else entry.read_ahead(path):
+        for tier, is_fallback in self._search_order:
+            name = keys.data.name if is_fallback else keys.name
+            if tier.folder.has(name) if tier.is_ram else entry.read_ahead(tier.folder.entry(name)):
                 return True
         return False
 
     def read(self, keys: EntryKeys, allocate: Allocator | None = None) -> CacheHit | None:
-        allocate = allocate or entry.new_buffer
-        if queued := self._writer.queued(keys.data.name):
+        """Return the object's cached pixels, or else its cached bytes, or None for a miss.
+
+        Pixels are read into the start of `allocate(size)`, which is called once for each file that is tried.
+        """
+        allocate = allocate or _new_buffer
+        if queued := self._writer.queue.get(keys.name):
             if queued.pixels is not None:
                 return CacheHit(queued.pixels.copy_into(allocate(queued.pixels.size)), True, None)
             return CacheHit(queued.data or b"", False, None)
-        damaged = False
-        for tier, key in self._places(keys):
+        needs_repair = False
+        for tier, is_fallback in self._search_order:
+            key = keys.data if is_fallback else keys
             try:
-                body = entry.read(tier.folder.entry(key.name), key, allocate if key is keys.pixels else None)
+                if (body := entry.read(tier.folder.entry(key.name), key, allocate)) is not None:
+                    return CacheHit(body, bool(key.recipe), tier, needs_repair)
             except FileNotFoundError:
-                continue
-            except (entry.Damaged, OSError) as error:
-                damaged, cause = True, "it is damaged" if isinstance(error, entry.Damaged) else error.strerror
-                self._complain(tier.folder, f"has an entry that cannot be used ({cause}), and replaces it")
-                continue
-            if body is not None:
-                return CacheHit(body, key is keys.pixels, tier, damaged)
+                pass
+            except (entry.CorruptEntryError, OSError) as error:
+                needs_repair, cause = True, getattr(error, "strerror", "it is damaged")
+                self._warn(tier.folder, f"has an entry that cannot be used ({cause}), and replaces it")
         return None
 
-    def record_hit(self, keys: EntryKeys, hit: CacheHit, serialize: Pack | None) -> None:
-        """Count the hit, and copy it to any tier that would gain by it. `pack` gives the pixels of bytes."""
-        self._counters.add("ram_hits" if (hit.tier or self.tiers[0]) is self.ram else "disk_hits")
-        if hit.tier and (hit.after_damage or any(self._would_gain(tier, keys, hit) for tier in self.tiers)):
+    def record_hit(self, keys: EntryKeys, hit: CacheHit, serialize: PixelSerializer | None) -> None:
+        """Count a hit, and copy it to the tiers that would benefit. Call this before `hit.body` changes."""
+        self._counters.add("ram_hits" if (hit.tier or self.tiers[0]).is_ram else "disk_hits")
+        if hit.tier and (hit.needs_repair or self._should_copy(keys, hit.tier, hit.is_pixels)):
             body = bytes(hit.body)
             pixels, data = (EntryBody(body), None) if hit.is_pixels else (serialize and serialize(), body)
-            self._add(Offer(keys, pixels, data, hit.after_damage))
+            self._enqueue(WriteRequest(keys, pixels, data, overwrite=hit.needs_repair))
 
-    def add(self, keys: EntryKeys, data: bytes, serialize: Pack | None) -> None:
-        """What has come from the store, and has been decoded."""
-        least = min(len(data), self._smallest_pixels) if serialize else len(data)
-        if all(tier.is_too_full_for(least) and not tier.has(keys) for tier in self.tiers):
+    def add(self, keys: EntryKeys, data: bytes, serialize: PixelSerializer | None) -> None:
+        """Cache an object that has been fetched from the store and decoded without an error."""
+        smallest = min(len(data), self._smallest_pixels) if serialize else len(data)
+        if all(
+            tier.is_too_full_for(smallest) and not tier.folder.can_serve(keys.name) for tier in self.tiers
+        ):
             self.rejected += 1
         else:
-            self._add(Offer(keys, serialize and serialize(), data, True))
+            self._enqueue(WriteRequest(keys, serialize and serialize(), data, overwrite=True))
 
     keep = add
 
@@ -118,84 +125,96 @@ class CacheSession:
         return self.keys([row])[0]
 
     def is_warm(self, keys: EntryKeys) -> bool:
-        """Reading the row would add nothing to the cache."""
-        for tier, key in self._places(keys):
+        """Return whether the object is cached so well that reading it would add nothing to any tier."""
+        for tier, is_fallback in self._search_order:
+            key = keys.data if is_fallback else keys
             if entry.is_published(tier.folder.entry(key.name)):
-                hit = CacheHit(b"", key is keys.pixels, tier)
-                return not any(self._would_gain(each, keys, hit) for each in self.tiers)
+                return not self._should_copy(keys, tier, bool(key.recipe))
         return False
 
     def wait_for_recent_writes(self) -> None:
-        self._writer.settle()
+        """Wait briefly for a batch's last entries to be written, as another worker may read them next."""
+        self._writer.wait_for_new_entries(RECENT_WRITES_TIMEOUT)
 
     def flush(self) -> None:
-        self._writer.flush(_FLUSH_SECONDS)
+        self._writer.flush(_FLUSH_TIMEOUT)
 
     def close(self) -> None:
-        self._at_exit()
+        self._finalizer()
 
     def _close(self) -> None:
-        self._writer.close(_FLUSH_SECONDS)
-        leased_ram = self.ram.folder if self.ram and self.ram.has_lease else None
+        self._writer.close(_FLUSH_TIMEOUT)
+        leased_ram = self.ram.folder if self.ram and self.ram.lease else None
         for tier in self.tiers:
-            tier.leave()
+            tier.release_lease()
         if leased_ram:
             maintenance.free_unused_ram(leased_ram)
 
-    def _tier(self, folder: Folder, budget: int, backing: Folder | None) -> Tier | None:
-        return Tier(folder, budget, self._plan, backing, partial(self._complain, folder)) if budget else None
+    def _update_search_order(self) -> None:
+        """List where to look for an object, as (tier, whether to fall back from its pixels to its bytes)."""
+        trusted = [tier for tier in self.tiers if tier.folder.is_private()]
+        # Reading pixels from the disk is quicker than decoding bytes from RAM.
+        fallbacks = (False, True) if self._dataset.keeps_pixels else (False,)
+        self._search_order = [(tier, is_fallback) for is_fallback in fallbacks for tier in trusted]
 
-    def _places(self, keys: EntryKeys) -> list[tuple[Tier, entry.Key]]:
-        """Pixels from the disk come quicker than bytes from RAM can be decoded."""
-        return [(tier, key) for key in (keys.pixels, keys.data) if key for tier in self._trusted]
-
-    def _would_gain(self, tier: Tier, keys: EntryKeys, hit: CacheHit) -> bool:
-        if time.monotonic() < tier.refused_at + _SECONDS_AFTER_A_REFUSAL:
-            return False
-        if not hit.is_pixels and self._plan.room_for_pixels(keys.size, tier.outlook) > self._smallest_pixels:
-            return True
-        return tier is not hit.tier and (tier is self.ram or not tier.has(keys))
-
-    def _add(self, offer: Offer) -> None:
-        if offer.pixels is not None:
-            size = policy.footprint(offer.pixels.size) - policy.BLOCK + 1
-            self._smallest_pixels = min(self._smallest_pixels or size, size)
-        if max(offer.sizes) > entry.MOST_BYTES:
-            self._complain(self.tiers[-1].folder, "skips an entry of more than 2 GB")
-        elif not self._writer.add(offer):
-            self._complain(self.tiers[-1].folder, "has stopped taking writes")
-
-    def _write(self, offers: list[Offer]) -> None:
-        homeless = len(offers)
-        for tier in reversed(self.tiers):  # The disk first, as that makes the copy in RAM a spare one.
-            with self._forgiving(tier):
-                homeless = min(homeless, tier.put(offers))
-        self.rejected += homeless
-        self._check_ownership()
-
-    def _look_after_leases(self) -> None:
+    def _should_copy(self, keys: EntryKeys, source: CacheTier, is_pixels: bool) -> bool:
+        """Return whether a tier lacks an entry that was found in `source`, or has room for its pixels."""
         for tier in self.tiers:
-            with self._forgiving(tier):
-                tier.rejoin_if_need_be()
+            wants_pixels = (
+                not is_pixels
+                and self._dataset.max_pixel_bytes(keys.size, tier.headroom) > self._smallest_pixels
+            )
+            if tier is source and not wants_pixels:
+                continue
+            is_paused = time.monotonic() < tier.last_rejection + _PAUSE_AFTER_REJECTION
+            if not is_paused and (wants_pixels or tier.is_ram or not tier.folder.can_serve(keys.name)):
+                return True
+        return False
 
-    def _check_ownership(self) -> None:
-        self._trusted = [tier for tier in self.tiers if tier.folder.is_private()]
+    def _enqueue(self, request: WriteRequest) -> None:
+        if request.pixels is not None:
+            size = policy.footprint(request.pixels.size) - policy.BLOCK + 1
+            self._smallest_pixels = min(self._smallest_pixels or size, size)
+        if max(request.sizes) > entry.MAX_BODY_BYTES:
+            self._warn(self.tiers[-1].folder, "skips an entry of more than 2 GB")
+        elif not self._writer.add(request):
+            self._warn(self.tiers[-1].folder, "has stopped taking writes")
+
+    def _write(self, requests: list[WriteRequest]) -> None:
+        rejected = len(requests)
+        for tier in reversed(self.tiers):  # The disk comes first, which makes the copy in RAM redundant.
+            with self._errors_as_warnings(tier):
+                rejected = min(rejected, tier.write(requests))
+        self.rejected += rejected
+        self._update_search_order()
+
+    def _reopen_tiers(self) -> None:
+        for tier in self.tiers:
+            with self._errors_as_warnings(tier):
+                tier.reopen_if_needed()
 
     @contextlib.contextmanager
-    def _forgiving(self, tier: Tier) -> Iterator[None]:
+    def _errors_as_warnings(self, tier: CacheTier) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            tier.refused_at = time.monotonic()
+            tier.last_rejection = time.monotonic()
             log.debug("The cache in %s failed", printable(str(tier.folder.path)), exc_info=True)
             cause = getattr(error, "strerror", None) or repr(error)
-            cause = "another process does not give up its lock" if isinstance(error, Timeout) else cause
-            self._complain(tier.folder, f"cannot be written ({cause})")
+            cause = "another process does not release its lock" if isinstance(error, Timeout) else cause
+            self._warn(tier.folder, f"cannot be written ({cause})")
 
-    def _complain(self, folder: Folder, what: str) -> None:
-        message = printable(f"The cache in {folder.path} {what}. What it lacks comes from S3.")
+    def _warn(self, folder: Folder, problem: str) -> None:
+        """Give a warning, once for each dataset and tier among all processes."""
+        message = printable(
+            f"The cache in {folder.path} {problem}. Objects that are not cached come from S3."
+        )
         if self._counters.note(f"cache-{folder.path.name}"):
             try:
                 warnings.warn(message, S3StreamWarning, stacklevel=1)
-            except S3StreamWarning:  # A filter has made it an error, and this may be the writer's thread.
+            except S3StreamWarning:  # A filter has made it an error, which must not end the writer's thread.
                 log.warning("%s", message)
+
+
+def _new_buffer(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data  # Unlike a bytearray, it is not filled with zeros first.

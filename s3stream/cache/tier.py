@@ -1,6 +1,4 @@
-"""One process's share in one tier, for one dataset: its lease, and its writes. Reading needs neither."""
-
-from __future__ import annotations
+"""Admission to a cache tier: which entries are written, and how room is made for them."""
 
 import contextlib
 import math
@@ -8,289 +6,263 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Literal, NamedTuple
 
-from s3stream.cache import entry, eviction, policy, roster
+from s3stream.cache import entry, eviction, manifest, policy
 from s3stream.cache.capacity import spare_disk
-from s3stream.cache.entry import EntryBody, Key, Marks
-from s3stream.cache.folder import EMPTY_BYTES, PATIENCE_SECONDS, Books, Folder
-from s3stream.cache.leases import Lease, Terms
+from s3stream.cache.dataset_entries import DatasetEntries
+from s3stream.cache.entry import EntryBody, EntryKeys, ObjectIds
+from s3stream.cache.folder import LOCK_TIMEOUT, Folder
+from s3stream.cache.leases import Lease, LeaseInfo
+from s3stream.cache.metadata import EMPTY_TIER_BYTES, TierMetadata, lock_tier
 from s3stream.cache.options import format_size
-from s3stream.cache.plan import EntryKeys, Plan
+from s3stream.cache.writer import WriteRequest
 
-_TURN_SECONDS = 0.2
-_SECONDS_TAKEN_FOR_FULL = 10.0
-_CLOSED_ROSTERS = 64
+_MAX_SECONDS_LOCKED = 0.2
+_SECONDS_ASSUMED_FULL = 10.0
+_MAX_CLOSED_MANIFESTS = 64
 
-
-class Offer(NamedTuple):
-    slot: EntryKeys
-    pixels: EntryBody | None
-    data: bytes | None
-    replaces: bool
-    """Whatever lies under these names is of no use."""
-
-    @property
-    def sizes(self) -> tuple[int, int]:
-        return self.pixels.size if self.pixels else 0, len(self.data or b"")
+_NewEntry = tuple[EntryKeys, EntryBody]
 
 
-class _Grant(NamedTuple):
-    key: Key
-    body: EntryBody
+class _LastSeenFull(NamedTuple):
+    """The state of a cache tier when it last had no room for an entry."""
+
+    free_bytes: int
+    time: float
+    folder_mtime: int  # It changes when a dataset opens or closes, and when the cache is cleared.
 
 
-class _Full(NamedTuple):
-    room: int
-    at: float
-    stamp: int
-    """Of the folder. It changes when a dataset opens or closes, and when the cache is cleared."""
+class CacheTier:
+    """Holds one dataset's lease on the RAM or disk tier, and writes its entries there. Reads need neither.
 
-
-class Tier:
-    """Its methods raise OSError. `backing` is the tier below: what that holds is a spare copy here."""
+    Its methods can raise OSError. `warn` is called with the folder and a description of a problem.
+    """
 
     def __init__(
-        self, folder: Folder, budget: int, plan: Plan, backing: Folder | None, complain: Callable[[str], None]
+        self, folder: Folder, budget: int, dataset: DatasetEntries, warn: Callable[[Folder, str], None]
     ) -> None:
-        self.folder, self._plan, self._backing, self._complain = folder, plan, backing, complain
-        self.terms = Terms(plan.roster.name, budget, plan.demand)
-        self.outlook = plan.outlook_alone(budget)
-        """As last seen under the lock."""
-        self.refused_at = -math.inf
-        self._full: _Full | None = None
-        self._joins_left = 0
-        self.is_freed_with_its_users = False
-        self.expects_lease = False
-        """A lease on these terms should be there: this process's own, or its parent's."""
-        self._lease: Lease | None = None
-        self._patience = PATIENCE_SECONDS
+        self.folder, self._dataset, self._warn = folder, dataset, warn
+        self.is_ram = False
+        self.backing: Folder | None = None  # The tier below. What that holds is a redundant copy here.
+        self.headroom = policy.headroom(budget, [dataset.space])  # As last seen under the lock.
+        self.last_rejection = -math.inf  # The time at which a write last failed or found no room.
+        self.lease: Lease | None = None
+        self.expects_lease = False  # This process or its parent has taken a lease, which should still exist.
+        self._lease_info = LeaseInfo(dataset.manifest_name, budget, dataset.space)
+        self._manifest_path = folder.manifest_path(dataset.manifest_name)
+        self._last_full: _LastSeenFull | None = None
+        self._open_tries_left = 0
+        self._lock_timeout = LOCK_TIMEOUT
 
-    @property
-    def has_lease(self) -> bool:
-        return self._lease is not None
+    def open(self, tries: int = 3) -> None:
+        """Take a lease and write the manifest. After a failure, `reopen_if_needed` makes the other tries."""
+        self._open_tries_left = tries - 1
+        header = manifest.read_header(self._manifest_path) if self.folder.is_private() else None
+        ids = None if header and header.offsets else self._object_ids()  # Slow, so not under the lock.
+        with lock_tier(self.folder, self._lock_timeout) as metadata:
+            metadata.check_leases(force=True)
+            self._take_lease(metadata)
+            if ids is not None or self._dataset.manifest_name not in metadata.manifests:
+                self._write_manifest(metadata, ids)
+            os.utime(self._manifest_path)
+            for name in metadata.closed_manifests[_MAX_CLOSED_MANIFESTS:]:
+                metadata.delete_manifest(name)
+            self._update_limit(metadata)
+        self._open_tries_left = 0
 
-    def outlook_now(self) -> policy.Outlook:
-        """Datasets that were opened after this one count too."""
+    def reopen_if_needed(self) -> None:
+        """Retry a failed `open`, or replace a deleted lease. A deleted folder is not created again."""
+        if self._open_tries_left:
+            self.open(self._open_tries_left)
+        elif self.lease and not self.lease.path.exists() and self.folder.is_private():
+            self.open()
+
+    def release_lease(self) -> None:
+        lease, self.lease = self.lease, None
+        if lease:
+            lease.release()
+            with contextlib.suppress(OSError):
+                os.utime(self._manifest_path)
+
+    def current_headroom(self) -> policy.Headroom:
+        """Return the headroom, counting also the datasets that were opened after this one."""
         with contextlib.suppress(OSError):
-            if self._lease and self._lease.path.exists():
-                with self.folder.locked(1) as books:
-                    self._limit(books)
-        return self.outlook
+            if self.lease and self.lease.path.exists():
+                with lock_tier(self.folder, timeout=1) as metadata:
+                    self._update_limit(metadata)
+        return self.headroom
 
     def is_too_full_for(self, size: int) -> bool:
-        """Without the lock, for which the workers of a full cache would otherwise queue all epoch."""
-        full = self._full
-        if full is None or size <= full.room or time.monotonic() > full.at + _SECONDS_TAKEN_FOR_FULL:
+        """Return whether `size` is known not to fit. It takes no lock, or workers would queue all epoch."""
+        full = self._last_full
+        if full is None or size <= full.free_bytes or time.monotonic() > full.time + _SECONDS_ASSUMED_FULL:
             return False
         try:
-            return os.stat(self.folder.path).st_mtime_ns == full.stamp
+            return os.stat(self.folder.path).st_mtime_ns == full.folder_mtime
         except OSError:
             return False
 
-    def join(self, tries: int = 3) -> None:
-        self._joins_left = tries - 1
-        header = roster.header_of(self._roster_path) if self.folder.is_private() else None
-        marks = None if header and header.starts else self._marks()  # Slow, so not under the lock.
-        with self.folder.locked(self._patience) as books:
-            books.call_the_roll(now=True)
-            self._take_lease(books)
-            if marks is not None or self.terms.roster not in books.rosters:
-                self._enrol(books, marks)
-            os.utime(self._roster_path)
-            for name in books.closed[_CLOSED_ROSTERS:]:
-                books.delete_roster(name)
-            self._limit(books)
-        self._joins_left = 0
-
-    def rejoin_if_need_be(self) -> None:
-        """After a deletion, only once the folder is back: its owner may have wanted it gone."""
-        if self._joins_left:
-            self.join(self._joins_left)
-        elif self._lease and not self._lease.path.exists() and self.folder.is_private():
-            self.join()
-
-    def leave(self) -> None:
-        lease, self._lease = self._lease, None
-        if lease:
-            lease.end()
-            with contextlib.suppress(OSError):
-                os.utime(self._roster_path)
-
-    def put(self, offers: Iterable[Offer]) -> int:
-        """Returns how many found no place, neither here nor below."""
-        waiting, homeless = deque(offers), 0
+    def write(self, requests: Iterable[WriteRequest]) -> int:
+        """Write the entries that fit, and return how many objects are in neither this tier nor the next."""
+        waiting, rejected = deque(requests), 0
         while waiting:
-            patience, self._patience = self._patience, 0.1  # Once the lock seems stuck, we only knock.
-            with self.folder.locked(patience) as books:
-                self._patience = PATIENCE_SECONDS
-                grants, refused = self._take_turn(books, waiting)
-            homeless += refused
-            for key, body in grants:
-                with contextlib.suppress(FileNotFoundError):  # Cleared meanwhile.
+            # After one timeout, later writes wait only briefly, until the lock is obtained again.
+            timeout, self._lock_timeout = self._lock_timeout, 0.1
+            with lock_tier(self.folder, timeout) as metadata:
+                self._lock_timeout = LOCK_TIMEOUT
+                admitted, newly_rejected = self._admit_some(metadata, waiting)
+            rejected += newly_rejected
+            for key, body in admitted:
+                with contextlib.suppress(FileNotFoundError):  # The tier was cleared meanwhile.
                     entry.publish(self.folder.entry(key.name), key, body)
-            if waiting and not grants:
-                time.sleep(0.005)  # Others poll for the lock.
-        return homeless
+            if waiting and not admitted:
+                time.sleep(0.005)  # Other processes poll for the lock, and need a chance to get it.
+        return rejected
 
-    def has(self, slot: EntryKeys) -> bool:
-        return _holds(self.folder, (slot.pixels or slot.data).name)
-
-    def _take_turn(self, books: Books, waiting: deque[Offer]) -> tuple[list[_Grant], int]:
-        ends = time.monotonic() + _TURN_SECONDS
-        self._stay(books)
-        if books.uncounted:
-            while books.uncounted and time.monotonic() < ends:
-                books.count(books.uncounted.pop())
+    def _admit_some(
+        self, metadata: TierMetadata, waiting: deque[WriteRequest]
+    ) -> tuple[list[_NewEntry], int]:
+        """Reserve files for the first requests. Return the entries to publish, and the number rejected."""
+        deadline = time.monotonic() + _MAX_SECONDS_LOCKED
+        self._ensure_registered(metadata)
+        if metadata.uncounted_shards:
+            while metadata.uncounted_shards and time.monotonic() < deadline:
+                metadata.recount(metadata.uncounted_shards.pop())
             return [], 0
-        limit, grants, homeless = self._limit(books), [], 0
-        # If the lock's file is deleted, two may hold "the" lock for a turn. Small turns keep that harmless.
-        allowance = limit // 50
-        while waiting and allowance >= 0 and time.monotonic() < ends:
-            offer = waiting[0]
-            grant = self._choose(offer)
-            place = self._find_place(books, grant, limit) if grant else "none"
-            if place == "later":
+        limit, admitted, rejected = self._update_limit(metadata), [], 0
+        # If the lock's file is deleted, two processes can hold the lock. A small quota keeps that harmless.
+        quota = limit // 50
+        while waiting and quota >= 0 and time.monotonic() < deadline:
+            request = waiting[0]
+            chosen = self._choose_form(request)
+            outcome = self._reserve(metadata, *chosen, limit) if chosen else "rejected"
+            if outcome == "retry":
                 continue
             waiting.popleft()
-            if grant is None or place == "none":
-                homeless += not self.has(offer.slot) and not self._is_backed(offer.slot)
-            elif (
-                place == "new" or offer.replaces or not entry.is_published(self.folder.entry(grant.key.name))
+            if chosen is None or outcome == "rejected":
+                rejected += not (self.folder.can_serve(request.key.name) or self._is_backed(request.key.name))
+                continue
+            key, body = chosen
+            if (
+                outcome == "created"
+                or request.overwrite
+                or not entry.is_published(self.folder.entry(key.name))
             ):
-                grants.append(grant)
-                allowance -= grant.body.size
-        return grants, homeless
+                admitted.append(chosen)
+                quota -= body.size
+        return admitted, rejected
 
-    def _find_place(self, books: Books, grant: _Grant, limit: int) -> Literal["new", "old", "later", "none"]:
-        """Reserve a file, find one that is reserved, or take one step towards making room."""
-        name = grant.key.name
-        if self._is_reserved(books, grant):
-            return "old"
-        cost = books.cost(name, grant.body.size)
-        fits = books.used + cost <= limit
-        is_spare = (books.progress.crowded or not fits) and self._is_spare(name)
-        if cost + EMPTY_BYTES > _budget(books):
-            self._complain(
-                f"has a budget of {format_size(_budget(books))}, and skips an entry of {format_size(cost)}"
-            )
-        elif is_spare and books.progress.crowded:
+    def _choose_form(self, request: WriteRequest) -> _NewEntry | None:
+        key = request.key
+        if key.recipe and request.pixels is not None:
+            limit = self._dataset.max_pixel_bytes(key.size, self.headroom)
+            if policy.footprint(request.pixels.size) <= limit or self._is_backed(key.name):
+                return key, request.pixels
+        return None if request.data is None else (key.data, EntryBody(request.data))
+
+    def _reserve(
+        self, metadata: TierMetadata, key: EntryKeys, body: EntryBody, limit: int
+    ) -> Literal["created", "exists", "retry", "rejected"]:
+        """Reserve a file for an entry, find one that is reserved, or take one step of eviction."""
+        if self._has_reusable_file(metadata, key.name, body.size + entry.TRAILER_BYTES):
+            return "exists"
+        needed, budget = metadata.space_for(key.name, body.size), metadata.budget
+        fits, is_evicting_copies = metadata.used_bytes + needed <= limit, metadata.eviction.is_evicting_copies
+        is_copy = (is_evicting_copies or not fits) and self._is_redundant(key.name)
+        if needed + EMPTY_TIER_BYTES > budget:
+            problem = f"has a budget of {format_size(budget)}, and skips an entry of {format_size(needed)}"
+            self._warn(self.folder, problem)
+        elif is_copy and is_evicting_copies:
             pass
         elif fits:
             try:
-                books.reserve(name, grant.body.size)
-                if books.progress.crowded and self._is_superseded(entry.in_form(name, entry.BYTES)):
-                    books.delete(entry.in_form(name, entry.BYTES))
-                return "new"
-            except OSError as error:  # A quota, or no inode is left. The turn's other entries still count.
-                self._complain(f"cannot be written ({error.strerror})")
-        # A little more than is needed, as each step lists a shard.
-        elif eviction.step(books, limit - cost - limit // 256, None if is_spare else self._is_spare):
-            return "later"
+                # Where free space sets the limit, the file must take its blocks now. Otherwise other writers
+                # would count them as free until it is published, and together fill the disk.
+                metadata.reserve(key.name, body.size, allocate_blocks=limit < budget)
+                if is_evicting_copies and self._is_superseded(key.data.name):
+                    metadata.delete(key.data.name)
+                return "created"
+            except OSError as error:  # A quota is reached, or no inode is left. Other entries still count.
+                self._warn(self.folder, f"cannot be written ({error.strerror})")
+        # Evict a little more than is needed, because each step lists a shard.
+        elif eviction.step(metadata, limit - needed - limit // 256, None if is_copy else self._is_redundant):
+            return "retry"
         else:
-            if limit < _budget(books):
-                self._complain("stops growing, as its disk is nearly full")
-            if not is_spare:
-                self._full = _Full(
-                    limit - books.used, time.monotonic(), os.stat(self.folder.path).st_mtime_ns
-                )
-        self.refused_at = time.monotonic()
-        return "none"
+            if limit < budget:
+                self._warn(self.folder, "stops growing, as its disk is nearly full")
+            if not is_copy:
+                mtime = os.stat(self.folder.path).st_mtime_ns
+                self._last_full = _LastSeenFull(limit - metadata.used_bytes, time.monotonic(), mtime)
+        self.last_rejection = time.monotonic()
+        return "rejected"
 
-    def _choose(self, offer: Offer) -> _Grant | None:
-        slot = offer.slot
-        if slot.pixels and offer.pixels is not None:
-            room = self._plan.room_for_pixels(slot.size, self.outlook)
-            if policy.footprint(offer.pixels.size) <= room or self._is_backed(slot):
-                return _Grant(slot.pixels, offer.pixels)
-        return None if offer.data is None else _Grant(slot.data, EntryBody(offer.data))
-
-    def _is_reserved(self, books: Books, grant: _Grant) -> bool:
-        """By a process that was killed, or is writing the same right now; or for an entry now damaged."""
-        name, size = grant.key.name, grant.body.size + entry.TRAILER_BYTES
+    def _has_reusable_file(self, metadata: TierMetadata, name: str, size: int) -> bool:
+        """Return whether the entry's file exists with the right size. A file of another size is deleted."""
         try:
             if os.lstat(self.folder.entry(name)).st_size == size:
-                return True
+                return True  # It may be corrupt, left by a killed process, or being written by another one.
         except FileNotFoundError:
             return False
-        books.delete(name, at_most=size)
-        books.doubt(name[0])
+        metadata.delete(name, max_size=size)
+        metadata.recount_later(name[0])
         return False
 
-    def _is_backed(self, slot: EntryKeys) -> bool:
-        return self._backing is not None and _holds(self._backing, (slot.pixels or slot.data).name)
+    def _is_backed(self, name: str) -> bool:
+        return self.backing is not None and self.backing.can_serve(name)
 
-    def _is_spare(self, name: str) -> bool:
-        """Losing it would cost no GET. Of pixels and their bytes, one is spare."""
-        as_bytes = entry.in_form(name, entry.BYTES)
-        if self._is_superseded(as_bytes) if name == as_bytes else self._has_bytes_to_fall_back_on(as_bytes):
-            return True
-        return self._backing is not None and _holds(self._backing, name)
+    def _is_redundant(self, name: str) -> bool:
+        """Return whether losing an entry would cost no GET. Of an object's pixels and bytes, one is so."""
+        if name == (bytes_name := entry.with_form(name)):
+            return self._is_superseded(name) or self._is_backed(name)
+        return (not self._pixels_suffice() and self.folder.has(bytes_name)) or self._is_backed(name)
 
-    def _is_superseded(self, as_bytes: str) -> bool:
-        """These bytes are here beside their pixels, which are all that any open dataset needs."""
-        return self._pixels_suffice and all(
-            os.access(self.folder.entry(name), os.F_OK)
-            for name in (as_bytes, entry.in_form(as_bytes, self._plan.form))
-        )
+    def _is_superseded(self, bytes_name: str) -> bool:
+        """Return whether the tier has an object's bytes and pixels, and the bytes are no longer needed."""
+        pixels_name = entry.with_form(bytes_name, self._dataset.form)
+        return self._pixels_suffice() and self.folder.has(bytes_name) and self.folder.has(pixels_name)
 
-    def _has_bytes_to_fall_back_on(self, as_bytes: str) -> bool:
-        return not self._pixels_suffice and os.access(self.folder.entry(as_bytes), os.F_OK)
-
-    @property
     def _pixels_suffice(self) -> bool:
-        return self._plan.pixels is not None and self.outlook.recipes == 1
+        """Return whether every open dataset reads the same form of pixels as this one."""
+        return self._dataset.keeps_pixels and self.headroom.recipes == 1
 
-    def _limit(self, books: Books) -> int:
-        limit = max(min(_budget(books), books.used + spare_disk(self.folder.path)), 0)
-        demands = {terms.roster: terms.demand for terms in books.leases.values()}
-        recipes = len({roster.forms_in(name) for name in demands})
-        self.outlook = policy.Outlook(policy.surplus(limit, demands.values()), recipes)
+    def _update_limit(self, metadata: TierMetadata) -> int:
+        """Update `headroom`, and return the tier's size limit: its budget, or less if the disk is smaller."""
+        limit = max(min(metadata.budget, metadata.used_bytes + spare_disk(self.folder.path)), 0)
+        spaces = {lease.manifest_name: lease.space for lease in metadata.leases.values()}
+        self.headroom = policy.headroom(limit, spaces.values(), len(set(map(manifest.forms_hash, spaces))))
         return limit
 
-    def _stay(self, books: Books) -> None:
-        """Workers live on their parent's lease, and take their own only if that has gone."""
-        books.call_the_roll(now=False)
-        if self.terms not in books.leases.values():
+    def _ensure_registered(self, metadata: TierMetadata) -> None:
+        """Restore the lease and the manifest if they are gone. Until then a worker uses its parent's."""
+        metadata.check_leases(force=False)
+        if self._lease_info not in metadata.leases.values():
             if self.expects_lease:
-                self._complain("was deleted, and starts empty again")
-            elif self.is_freed_with_its_users and not self._joins_left:
-                self._complain(
-                    "is freed whenever the workers end, as the dataset was closed. Make a new dataset"
-                )
-            self._take_lease(books)
-        if self.terms.roster not in books.rosters:
-            self._enrol(books, self._marks())
+                self._warn(self.folder, "was deleted, and starts empty again")
+            elif self.is_ram and not self._open_tries_left:
+                problem = "is freed whenever the workers end, as the dataset was closed. Make a new dataset"
+                self._warn(self.folder, problem)
+            self._take_lease(metadata)
+        if self._dataset.manifest_name not in metadata.manifests:
+            self._write_manifest(metadata, self._object_ids())
 
-    def _take_lease(self, books: Books) -> None:
-        self.leave()
-        self._lease, self.expects_lease = Lease(self.folder.path, self.terms), True
-        books.leases[self._lease.path.name] = self.terms
-        books.call_the_roll(now=False)
+    def _take_lease(self, metadata: TierMetadata) -> None:
+        self.release_lease()
+        self.lease, self.expects_lease = Lease(self.folder.path, self._lease_info), True
+        metadata.leases[self.lease.path.name] = self._lease_info
+        metadata.check_leases(force=False)
 
-    def _marks(self) -> Marks | None:
-        return self._plan.roster.marks() if 8 * self._plan.roster.rows <= self.terms.budget // 4 else None
+    def _object_ids(self) -> ObjectIds | None:
+        """Return the IDs for the manifest, or None if they would take over a quarter of the budget."""
+        fits = 8 * self._dataset.manifest.rows <= self._lease_info.budget // 4
+        return self._dataset.sorted_object_ids() if fits else None
 
-    def _enrol(self, books: Books, marks: Marks | None) -> None:
-        budget = _budget(books)
-        # Closed datasets will make way at the first write, which they cannot without the marks.
-        room = budget if books.closed else max(budget - books.used, 0) + max(budget // 50, policy.BLOCK)
-        roster.write(
-            self._roster_path, self._plan.roster, marks if 8 * self._plan.roster.rows <= room else None
-        )
-        books.count_roster(self.terms.roster)
-        books.progress.swept = 0
-
-    @property
-    def _roster_path(self) -> Path:
-        return self.folder.roster(self.terms.roster)
-
-
-def _budget(books: Books) -> int:
-    return max((terms.budget for terms in books.leases.values()), default=0)
-
-
-def _holds(folder: Folder, name: str) -> bool:
-    """That entry, or the bytes that it can be made from."""
-    return any(os.access(folder.entry(each), os.F_OK) for each in {name, entry.in_form(name, entry.BYTES)})
+    def _write_manifest(self, metadata: TierMetadata, ids: ObjectIds | None) -> None:
+        room = budget = metadata.budget
+        # Closed datasets make room at the first write, but only if this manifest has its IDs.
+        if not metadata.closed_manifests:
+            room = max(budget - metadata.used_bytes, 0) + max(budget // 50, policy.BLOCK)
+        fits = ids is not None and ids.nbytes <= room
+        manifest.write(self._manifest_path, self._dataset.manifest, ids if fits else None)
+        metadata.count_manifest(self._dataset.manifest_name)
+        metadata.eviction.shards_without_unused = 0

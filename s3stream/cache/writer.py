@@ -1,112 +1,118 @@
-"""The thread that takes cache writes off the batch's path, and the bounded queue before it."""
-
-from __future__ import annotations
+"""The thread that writes cache entries, so that batches do not wait for the disk."""
 
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
-from s3stream.cache.tier import Offer
+from s3stream.cache.entry import EntryBody, EntryKeys
 
-MAX_QUEUED_BYTES = 64 << 20
-"""Per dataset and process."""
-_GATHER_SECONDS = 0.25  # Each turn at the lock costs about a millisecond, so entries go in groups.
-_IDLE_SECONDS = 2.0
-_ROOM_SECONDS = 5.0
-_SETTLE_SECONDS = 0.25
+MAX_QUEUED_BYTES = 64 << 20  # For each dataset and process.
+_GROUPING_DELAY = 0.25  # Taking a tier's lock costs about a millisecond, so entries are written in groups.
+_IDLE_INTERVAL = 2.0
+_FULL_QUEUE_TIMEOUT = 5.0
 
 
-class Writer:
-    """`write` and `idle` run on the thread, and must not raise."""
+class WriteRequest(NamedTuple):
+    """A request to cache one object. Each tier chooses whether it stores the pixels or the bytes."""
 
-    def __init__(self, write: Callable[[list[Offer]], None], idle: Callable[[], None]) -> None:
-        self._write, self._idle = write, idle
+    key: EntryKeys
+    pixels: EntryBody | None
+    data: bytes | None
+    overwrite: bool  # The cache had no usable entry, so any existing file is to be replaced.
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.pixels.size if self.pixels else 0, len(self.data or b"")
+
+    @property
+    def queued_bytes(self) -> int:
+        return sum(self.sizes) + 1024
+
+
+class BackgroundWriter:
+    """A bounded queue of write requests, and the thread that passes them to `write` in groups.
+
+    `on_idle` is called every few seconds while the queue is empty. Neither function may raise.
+    """
+
+    def __init__(self, write: Callable[[list[WriteRequest]], None], on_idle: Callable[[], None]) -> None:
+        self._write, self._on_idle = write, on_idle
         self._changed = threading.Condition()
-        self._queued: dict[str, Offer] = {}
-        """An offer stays here until it is written, so that this process can read it meanwhile."""
-        self._bytes = 0
-        self._hurry = self._closing = False
-        self._lagging = self._stuck = False
-        """Someone has waited in vain: for the queue to empty; for it to move at all."""
+        # By entry name. A request stays here until it is written, so this process can read it meanwhile.
+        self.queue: dict[str, WriteRequest] = {}
+        self._queued_bytes = 0
+        self._is_urgent = self._is_closing = False
+        self._is_lagging = False  # A wait for an empty queue has timed out.
+        self._is_stuck = False  # A wait for room in the queue has timed out.
         self._thread = threading.Thread(target=self._run, name="s3stream-cache", daemon=True)
         self._thread.start()
 
-    def queued(self, name: str) -> Offer | None:
-        return self._queued.get(name)
-
-    def add(self, offer: Offer) -> bool:
-        """Waits for room, since a dropped entry costs a GET. False where the disk does not move at all."""
-        name, weight = offer.slot.data.name, _weigh(offer)
+    def add(self, request: WriteRequest) -> bool:
+        """Queue a request, or return False if the disk is stuck. It waits for room, as a miss costs a GET."""
 
         def has_room() -> bool:
-            return not self._queued or self._bytes + weight <= MAX_QUEUED_BYTES
+            return not self.queue or self._queued_bytes + request.queued_bytes <= MAX_QUEUED_BYTES
 
         with self._changed:
-            if self._closing:
+            if self._is_closing:
                 return True
-            if not has_room() and not self._wait(has_room, 0 if self._stuck else _ROOM_SECONDS):
-                self._stuck = True
+            if not has_room() and not self._wait_for(has_room, 0 if self._is_stuck else _FULL_QUEUE_TIMEOUT):
+                self._is_stuck = True
                 return False
-            if earlier := self._queued.get(name):
-                if not offer.replaces:
+            if earlier := self.queue.get(request.key.name):
+                if not request.overwrite:
                     return True
-                self._bytes -= _weigh(earlier)
-            self._queued[name] = offer
-            self._bytes += weight
-            self._hurry |= self._bytes > MAX_QUEUED_BYTES // 2
-            if self._hurry or len(self._queued) == 1:
+                self._queued_bytes -= earlier.queued_bytes
+            self.queue[request.key.name] = request
+            self._queued_bytes += request.queued_bytes
+            self._is_urgent |= self._queued_bytes > MAX_QUEUED_BYTES // 2
+            if self._is_urgent or len(self.queue) == 1:
                 self._changed.notify_all()
         return True
 
-    def settle(self) -> None:
-        """Give the last few entries of a batch a moment, as another worker may want them next.
-
-        A disk that needs longer is not waited for again until it has caught up.
-        """
+    def wait_for_new_entries(self, timeout: float) -> None:
+        """Wait for queued objects that no tier has yet. After a timeout, do not wait until all are done."""
         with self._changed:
-            if not self._lagging and any(offer.replaces for offer in self._queued.values()):
-                self._lagging = not self._wait(lambda: not self._queued, _SETTLE_SECONDS)
+            if not self._is_lagging and any(request.overwrite for request in self.queue.values()):
+                self._is_lagging = not self._wait_for(lambda: not self.queue, timeout)
 
-    def flush(self, seconds: float) -> None:
+    def flush(self, timeout: float) -> None:
         with self._changed:
-            self._wait(lambda: not self._queued, seconds)
+            self._wait_for(lambda: not self.queue, timeout)
 
-    def close(self, seconds: float) -> None:
-        """Write what is queued, and end the thread."""
+    def close(self, timeout: float) -> None:
+        """Write what is queued, and stop the thread."""
         with self._changed:
-            self._closing = True
+            self._is_closing = True
             self._changed.notify_all()
-        if threading.current_thread() is not self._thread:  # Garbage collection can bring us here on it.
-            self._thread.join(seconds)
+        if threading.current_thread() is not self._thread:  # Garbage collection can call this on the thread.
+            self._thread.join(timeout)
 
-    def _wait(self, until: Callable[[], bool], seconds: float) -> bool:
-        self._hurry = True
+    def _wait_for(self, condition: Callable[[], bool], timeout: float) -> bool:
+        self._is_urgent = True
         self._changed.notify_all()
-        return self._changed.wait_for(until, seconds)
+        return self._changed.wait_for(condition, timeout)
 
     def _run(self) -> None:
         while True:
             with self._changed:
-                if self._changed.wait_for(lambda: self._queued or self._closing, _IDLE_SECONDS):
-                    self._changed.wait_for(lambda: self._hurry or self._closing, _GATHER_SECONDS)
-                group, self._hurry = dict(self._queued), False
-                if self._closing and not group:
+                if self._changed.wait_for(lambda: self.queue or self._is_closing, _IDLE_INTERVAL):
+                    self._changed.wait_for(lambda: self._is_urgent or self._is_closing, _GROUPING_DELAY)
+                group, self._is_urgent = list(self.queue.values()), False
+                if self._is_closing and not group:
                     return
             if group:
-                self._write(list(group.values()))
-                self._forget(group)
+                self._write(group)
+                self._dequeue(group)
             else:
-                self._idle()
-            del group
+                self._on_idle()
+            del group  # Free the entries' memory before the next wait.
 
-    def _forget(self, group: dict[str, Offer]) -> None:
+    def _dequeue(self, group: list[WriteRequest]) -> None:
         with self._changed:
-            for name, offer in group.items():
-                if self._queued[name] is offer:
-                    self._bytes -= _weigh(self._queued.pop(name))
-            self._stuck = False
-            self._lagging &= bool(self._queued)
+            for request in group:
+                if self.queue[request.key.name] is request:
+                    self._queued_bytes -= self.queue.pop(request.key.name).queued_bytes
+            self._is_stuck = False
+            self._is_lagging &= bool(self.queue)
             self._changed.notify_all()
-
-
-def _weigh(offer: Offer) -> int:
-    return sum(offer.sizes) + 1024

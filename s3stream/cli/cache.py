@@ -1,6 +1,4 @@
-"""s3stream cache info|warm|clear"""
-
-from __future__ import annotations
+"""The commands `s3stream cache info`, `s3stream cache warm` and `s3stream cache clear`."""
 
 import contextlib
 import json
@@ -22,9 +20,7 @@ from s3stream.index.building.build import open_index
 from s3stream.index.building.summary import abbreviate_list
 from s3stream.store import S3Options, StoreFactory
 
-_DIR = click.option(
-    "--dir", "home", metavar="DIR", help="As given to Cache. By default, the user's cache folder."
-)
+_DIR = click.option("--dir", metavar="DIR", help="The Cache's dir. By default, the user's cache folder.")
 
 
 @click.group()
@@ -34,32 +30,29 @@ def cache() -> None:
 
 @cache.command()
 @_DIR
-@click.option("--json", "as_json", is_flag=True, help="Print the same for programs.")
-def info(home: str | None, as_json: bool) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def info(dir: str | None, as_json: bool) -> None:
     """Show what each tier holds, and for which datasets."""
     report = {}
-    for name, tier in _tiers(home).items():
-        with _translating(tier):
+    for name, tier in _tiers(dir).items():
+        with _as_usage_error(tier):
             usage, (datasets, unlisted) = maintenance.usage(tier), maintenance.datasets(tier)
         if as_json:
-            described = [
-                {**use._asdict(), "forms": [each._asdict() for each in use.forms]} for use in datasets
+            items = [
+                {**item._asdict(), "forms": [form._asdict() for form in item.forms]} for item in datasets
             ]
             report[name] = {
                 "path": str(tier.path),
                 **usage._asdict(),
-                "datasets": described,
+                "datasets": items,
                 "unlisted": unlisted,
             }
             continue
-        held = f"{usage.entries:,} entries, {format_size(usage.bytes)}" if usage.entries else "empty"
+        content = f"{usage.entries:,} entries, {format_size(usage.bytes)}" if usage.entries else "empty"
         limit = f", of a budget of {format_size(usage.budget)}" if usage.budget else ""
-        lines = [
-            f"{name}: {held}{limit} ({tier.path})",
-            *(line for use in datasets for line in _describe(use)),
-        ]
+        lines = [f"{name}: {content}{limit} ({tier.path})", *_describe_datasets(datasets)]
         if unlisted:
-            lines.append(f"  {unlisted:,} are left of datasets being evicted. They serve until they go.")
+            lines.append(f"  {unlisted:,} entries remain of evicted datasets. They are used until deleted.")
         click.echo("\n".join(map(printable, lines)))
     if as_json:
         click.echo(json.dumps(report, indent=2))
@@ -67,35 +60,38 @@ def info(home: str | None, as_json: bool) -> None:
 
 @cache.command()
 @_DIR
-def clear(home: str | None) -> None:
-    """Delete all entries, and nothing else. Running jobs carry on, and fill the cache again."""
-    for name, tier in _tiers(home).items():
-        with _translating(tier):
-            gone = maintenance.clear(tier)
-        said = f"deleted {gone.entries:,} entries, {format_size(gone.bytes)}" if gone.entries else "was empty"
-        click.echo(printable(f"{name}: {said} ({tier.path})"))
+def clear(dir: str | None) -> None:
+    """Delete all cache entries, and no other files. Running jobs continue, and fill the cache again."""
+    for name, tier in _tiers(dir).items():
+        with _as_usage_error(tier):
+            before = maintenance.clear(tier)
+        deleted = f"deleted {before.entries:,} entries, {format_size(before.bytes)}"
+        click.echo(printable(f"{name}: {deleted if before.entries else 'was empty'} ({tier.path})"))
     maintenance.free_unused_ram()
 
 
 @cache.command()
 @click.argument("index")
 @_DIR
-@click.option("--disk", metavar="SIZE", help="The budget, such as 200GB. By default, half of the free room.")
+@click.option("--disk", metavar="SIZE", help="The budget, such as 200GB. By default, half of the free space.")
 @click.option(
-    "--short-side", type=click.IntRange(min=1), metavar="PIXELS", help="Keep pixels, shrunk to this."
+    "--short-side",
+    type=click.IntRange(min=1),
+    metavar="PIXELS",
+    help="Cache pixels, resized to this short side.",
 )
 @click.option(
     "--mode",
     type=click.Choice(["RGB", "L", "RGBA", "None"], case_sensitive=False),
     default="RGB",
-    help="As the dataset's. RGB by default.",
+    help="The dataset's mode. RGB by default.",
 )
-@click.option("--exif-transpose", is_flag=True, help="As the dataset's.")
-@click.option("--workers", type=click.IntRange(min=0), metavar="N", help="Processes. By default, one a core.")
+@click.option("--exif-transpose", is_flag=True, help="Apply EXIF rotation, if the dataset does.")
+@click.option("--workers", type=click.IntRange(min=0), metavar="N", help="By default, one for each core.")
 @s3_flags
 def warm(
     index: str,
-    home: str | None,
+    dir: str | None,
     disk: str | None,
     short_side: int | None,
     mode: str,
@@ -103,16 +99,16 @@ def warm(
     workers: int | None,
     s3: S3Options,
 ) -> None:
-    """Fetch INDEX's objects into the disk cache. Run it again to carry on where it stopped.
+    """Fetch INDEX's objects into the disk cache. Run it again to continue where it stopped.
 
-    It keeps the objects' bytes, which serve every dataset. With --short-side it keeps pixels instead, if
-    they fit. Those serve a dataset with the same short_side, mode and exif_transpose.
+    It caches the objects' bytes, which every dataset can use. With --short-side it caches pixels instead, if
+    they fit. Those are used by datasets with the same short_side, mode and exif_transpose.
     """
-    dir = folder(home)
-    room, tier = _budget_for_warming(dir, disk), Folder.on_disk(dir)
-    with _translating(tier), tier.locked():
-        pass  # So that an unusable folder is an error, before anything is fetched.
-    from s3stream.dataset import S3ImageDataset  # Here, since it imports torch.
+    cache_dir = folder(dir)
+    disk_budget, tier = _budget_for_warming(cache_dir, disk), Folder.on_disk(cache_dir)
+    with _as_usage_error(tier), tier.locked():
+        pass  # Report an unusable folder before anything is fetched.
+    from s3stream.dataset import S3ImageDataset  # Imported late, because it imports torch.
 
     opened = open_index(index, StoreFactory(s3))
     with S3ImageDataset(
@@ -121,12 +117,12 @@ def warm(
         mode=None if mode == "None" else mode,
         exif_transpose=exif_transpose,
         short_side=short_side,
-        cache=Cache(disk=room, dir=dir),
+        cache=Cache(disk=disk_budget, dir=cache_dir),
         s3=s3,
     ) as dataset:
         assert dataset._images.cache is not None
         form = dataset._images.cache.describe()
-        with _translating(tier):
+        with _as_usage_error(tier):
             before = maintenance.usage(tier)
             warmed = dataset.warm(workers=workers)
             after = maintenance.usage(tier)
@@ -136,54 +132,49 @@ def warm(
         f"The cache keeps {form}, and takes {format_size(after.bytes)}."
     )
     if short_side and form.startswith("bytes"):
-        click.echo("The pixels would not fit, and bytes save more GETs. --disk gives more room.")
+        click.echo("The pixels would not fit, so bytes were cached. For pixels, give a larger --disk.")
     if (evicted := before.entries + warmed.added - after.entries) > 0:
-        click.echo(f"About {evicted:,} older entries made way. `s3stream cache info` shows what is left.")
+        click.echo(f"About {evicted:,} older entries were evicted. `s3stream cache info` shows the rest.")
     if warmed.left_out:
-        click.echo(f"{warmed.left_out:,} found no place, and will come from S3. --disk gives more room.")
+        click.echo(f"{warmed.left_out:,} objects did not fit, and will come from S3. Give a larger --disk.")
     if warmed.bad:
-        others = " If they are no images, leave out --short-side." * bool(short_side)
+        hint = " If they are not images, leave out --short-side." if short_side else ""
         raise BadSampleError(
-            f"Missing or undecodable ({warmed.bad:,}): {abbreviate_list(dataset.bad_keys())}.{others} "
-            "Index again once the bucket is as it should be."
+            f"Missing or undecodable ({warmed.bad:,}): {abbreviate_list(dataset.bad_keys())}.{hint} "
+            "Fix or delete these objects, and build the index again."
         )
 
 
 def _budget_for_warming(dir: Path, disk: str | None) -> int:
     if disk is not None:
-        if (given := budget(disk, "--disk")) < SMALLEST_BUDGET:
-            raise UsageError(
-                f"--disk {printable(disk)} holds nothing. Give a size with its unit, such as 200GB."
-            )
-        return given
-    if is_remote(dir):
-        raise UsageError(
-            printable(f"{dir} is on no local disk. Give another --dir, or a budget with --disk.")
-        )
-    if (room := safe_disk(dir)) < SMALLEST_BUDGET:
-        raise UsageError(printable(f"The disk of {dir} is full. Give another --dir."))
-    return room
+        size, problem = budget(disk, "--disk"), f"--disk {disk} holds nothing. Give a size such as 200GB."
+    elif is_remote(dir):
+        size, problem = 0, f"{dir} is not on a local disk. Give another --dir, or a budget with --disk."
+    else:
+        size, problem = safe_disk(dir), f"The disk of {dir} is full. Give another --dir."
+    if size < SMALLEST_BUDGET:
+        raise UsageError(printable(problem))
+    return size
 
 
-def _tiers(home: str | None) -> dict[str, Folder]:
-    dir: Path = folder(home)
-    return {"disk": Folder.on_disk(dir), "ram": Folder.in_ram(dir)}
+def _tiers(dir: str | None) -> dict[str, Folder]:
+    return {"disk": Folder.on_disk(folder(dir)), "ram": Folder.in_ram(folder(dir))}
 
 
-def _describe(use: maintenance.DatasetUse) -> Iterator[str]:
-    when = (
-        "in use" if use.is_open else time.strftime("last used %Y-%m-%d %H:%M", time.localtime(use.last_used))
-    )
-    held = [each for each in use.forms if each.entries]
-    if held or use.is_open:
-        yield f"  {use.source}  {use.objects:,} objects, {when}"
-        yield from (f"    {each.entries:,} as {each.description}" for each in held)
+def _describe_datasets(datasets: list[maintenance.DatasetUsage]) -> Iterator[str]:
+    for dataset in datasets:
+        forms = [form for form in dataset.forms if form.entries]
+        if forms or dataset.is_open:
+            last_used = time.strftime("last used %Y-%m-%d %H:%M", time.localtime(dataset.last_used))
+            state = "in use" if dataset.is_open else last_used
+            yield f"  {dataset.source}  {dataset.objects:,} objects, {state}"
+            yield from (f"    {form.entries:,} as {form.description}" for form in forms)
 
 
 @contextlib.contextmanager
-def _translating(tier: Folder) -> Iterator[None]:
+def _as_usage_error(tier: Folder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = error.strerror or "another process does not give up its lock"
+        cause = error.strerror or "another process does not release its lock"
         raise UsageError(printable(f"Cannot use the cache in {tier.path}: {cause}. Check --dir.")) from None
