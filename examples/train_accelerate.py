@@ -1,4 +1,4 @@
-"""ResNet-18 from S3 under Accelerate. The loader stays out of `prepare`: it shards by itself.
+"""Train ResNet-18 from S3 with Accelerate. The loader shards by itself, so `prepare` does not get it.
 
 accelerate launch examples/train_accelerate.py train.parquet
 """
@@ -38,7 +38,7 @@ def main():
         batch_transform=normalize,
     )
     model = torchvision.models.resnet18(num_classes=len(train.classes))
-    model, optimiser = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     accelerator.register_for_checkpointing(loader)
     if arguments.checkpoint.exists():
         accelerator.load_state(arguments.checkpoint, map_location="cpu")
@@ -46,9 +46,9 @@ def main():
     for epoch in range(loader.epoch, arguments.epochs):
         seen = torch.zeros((), dtype=torch.int64, device=accelerator.device)
         for images, labels in loader:
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             accelerator.backward(torch.nn.functional.cross_entropy(model(images), labels))
-            optimiser.step()
+            optimizer.step()
             seen += len(labels)
         accelerator.save_state(arguments.checkpoint)
         accelerator.print(f"epoch {epoch}: {accelerator.reduce(seen).item()} samples")

@@ -1,4 +1,4 @@
-"""ResNet-18 from S3 under Lightning, which keeps the loader's place in its checkpoints.
+"""Train ResNet-18 from S3 with Lightning, which saves the loader's position in its checkpoints.
 
 python examples/train_lightning.py train.parquet --devices 8
 """
@@ -14,13 +14,15 @@ from s3stream.transforms import Normalize, RandomResizedCrop
 
 
 class Classifier(lightning.LightningModule):
+    """A ResNet-18 together with its training data."""
+
     def __init__(self, dataset, batch_size):
         super().__init__()
         self.dataset, self.batch_size = dataset, batch_size
         self.model = torchvision.models.resnet18(num_classes=len(dataset.classes))
 
     def train_dataloader(self):
-        # Made here, as each rank knows its device by now. Lightning leaves the loader's sharding alone.
+        # Create the loader here, where each rank knows its device. Lightning keeps its sharding.
         normalize = Normalize("imagenet")
         return DataLoader(
             self.dataset,

@@ -1,8 +1,8 @@
-"""ResNet-50 from S3 on any number of GPUs, with mixed precision and checkpoints within the epoch.
+"""Train ResNet-50 from S3 on any number of GPUs, with mixed precision and checkpoints within an epoch.
 
     torchrun --nproc-per-node 8 examples/train_resnet50.py train.parquet val.parquet
 
-Run it again, on any number of GPUs, and it carries on from the last checkpoint.
+Run it again, on any number of GPUs, and it resumes from the last checkpoint.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from s3stream import DataLoader, S3ImageDataset, Sampler
 from s3stream.transforms import CenterCrop, Normalize, RandomResizedCrop
 
 
-def parse():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("train")
     parser.add_argument("val")
@@ -25,69 +25,69 @@ def parse():
     parser.add_argument("--batch-size", type=int, default=256, help="on each GPU")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument(
-        "--checkpoint", type=Path, default=Path("resnet50.pt"), help="all machines must see it"
+        "--checkpoint", type=Path, default=Path("resnet50.pt"), help="on storage that all machines share"
     )
-    parser.add_argument("--save-every", type=int, default=500, help="steps")
+    parser.add_argument("--save-every", type=int, default=500, help="steps between checkpoints")
     return parser.parse_args()
 
 
 def main():
-    arguments = parse()
+    arguments = parse_arguments()
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
 
-    data = {"short_side": round(arguments.size / 0.875), "cache": True}
-    train = S3ImageDataset(arguments.train, RandomResizedCrop(arguments.size, flip=True), **data)
-    val = S3ImageDataset(arguments.val, CenterCrop(arguments.size), **data)
-    loading = {"device": device, "batch_transform": Normalize("imagenet", channels_last=True)}
-    train_loader = DataLoader(train, arguments.batch_size, shuffle=True, drop_last=True, **loading)
+    dataset_options = {"short_side": round(arguments.size / 0.875), "cache": True}
+    train = S3ImageDataset(arguments.train, RandomResizedCrop(arguments.size, flip=True), **dataset_options)
+    val = S3ImageDataset(arguments.val, CenterCrop(arguments.size), **dataset_options)
+    loader_options = {"device": device, "batch_transform": Normalize("imagenet", channels_last=True)}
+    train_loader = DataLoader(train, arguments.batch_size, shuffle=True, drop_last=True, **loader_options)
     val_loader = DataLoader(
-        val, arguments.batch_size, sampler=Sampler(val, shuffle=False, pad=False), **loading
+        val, arguments.batch_size, sampler=Sampler(val, shuffle=False, pad=False), **loader_options
     )
 
     model = torchvision.models.resnet50(num_classes=len(train.classes))
     model.to(device, memory_format=torch.channels_last)
-    parallel = torch.nn.parallel.DistributedDataParallel(model)
-    optimiser = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9, weight_decay=1e-4)
+    ddp_model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9, weight_decay=1e-4)
     scaler = torch.amp.GradScaler(enabled=on_gpu)
-    parts = {"model": model, "optimiser": optimiser, "scaler": scaler, "loader": train_loader}
+    stateful = {"model": model, "optimizer": optimizer, "scaler": scaler, "loader": train_loader}
     if arguments.checkpoint.exists():
         for name, state in torch.load(arguments.checkpoint, map_location="cpu").items():
-            parts[name].load_state_dict(state)
+            stateful[name].load_state_dict(state)
 
     def save():
         if dist.get_rank() == 0:
-            draft = arguments.checkpoint.with_suffix(".draft")
-            torch.save({name: part.state_dict() for name, part in parts.items()}, draft)
-            draft.replace(arguments.checkpoint)
+            temporary = arguments.checkpoint.with_suffix(".tmp")
+            torch.save({name: part.state_dict() for name, part in stateful.items()}, temporary)
+            temporary.replace(arguments.checkpoint)
 
     for epoch in range(train_loader.epoch, arguments.epochs):
-        rate = 0.1 * arguments.batch_size * dist.get_world_size() / 256
-        optimiser.param_groups[0]["lr"] = rate * min((epoch + 1) / 5, 1) * 0.1 ** (epoch // 30)
+        base_lr = 0.1 * arguments.batch_size * dist.get_world_size() / 256
+        optimizer.param_groups[0]["lr"] = base_lr * min((epoch + 1) / 5, 1) * 0.1 ** (epoch // 30)
         model.train()
         for step, (images, labels) in enumerate(train_loader, 1):
             with torch.autocast(device.type, enabled=on_gpu):
-                loss = torch.nn.functional.cross_entropy(parallel(images), labels)
-            optimiser.zero_grad()
+                loss = torch.nn.functional.cross_entropy(ddp_model(images), labels)
+            optimizer.zero_grad()
             scaler.scale(loss).backward()
-            scaler.step(optimiser)
+            scaler.step(optimizer)
             scaler.update()
             if step % arguments.save_every == 0:
                 save()
         save()
-        right, seen = validate(model, val_loader, device)
+        correct, seen = validate(model, val_loader, device)
         if dist.get_rank() == 0:
             waited = train_loader.stats().wait_fraction
-            print(f"epoch {epoch}: {right} of {seen} right, {waited:.0%} of the time spent waiting for data")
+            print(f"epoch {epoch}: {correct} of {seen} correct, waited for data {waited:.0%} of the time")
     dist.destroy_process_group()
 
 
 @torch.no_grad()
 def validate(model, loader, device):
-    """On the bare model, since ranks may take different numbers of steps here."""
+    """Count the correct and all samples. `model` is not wrapped in DDP, as ranks' step counts may differ."""
     model.eval()
     counts = torch.zeros(2, dtype=torch.int64, device=device)
     for images, labels in loader:

@@ -1,17 +1,21 @@
+"""The fixtures that all tests share: an environment without AWS, and three S3 servers on loopback."""
+
 import gc
+import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 import urllib.request
+from unittest import mock
 
 import boto3
 import pytest
 from hypothesis import HealthCheck, settings
 
 from s3stream.demo import server as moto_server
+from tests.data import free_port
 from tests.servers import ThreadedS3
 
 settings.register_profile(
@@ -36,27 +40,42 @@ def pytest_collection_finish(session):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _away_from_aws(tmp_path_factory):
+def _isolate_from_aws(tmp_path_factory):
     with moto_server.isolated_from_aws():
         del os.environ["NO_PROXY"]
         os.environ.update(
             AWS_ACCESS_KEY_ID=ACCESS_KEY,
             AWS_SECRET_ACCESS_KEY=SECRET_KEY,
-            AWS_ENDPOINT_URL="http://127.0.0.1:1",  # So that no slip in a test can reach AWS.
+            AWS_ENDPOINT_URL="http://127.0.0.1:1",  # So that no mistake in a test can reach AWS.
             XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")),
         )
         yield
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _children_hear_ctrl_c():
-    """A test run that a shell put in the background ignores SIGINT, and its children would inherit that."""
+def _restore_sigint():
+    """Handle SIGINT again. A shell's background job ignores it, and child processes would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _collect_abandoned_workers():
+    """Collect a loader that a test left in a reference cycle, so that it cannot stall a later test."""
+    yield
+    if multiprocessing.active_children():
+        gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _restore_environment():
+    """Undo the environment variables that libraries such as Lightning set."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture
 def s3(monkeypatch):
-    """The scriptable server, with the bucket `data`, as the default endpoint."""
+    """Yield a scriptable server that has the bucket `data`, and make it the default endpoint."""
     with ThreadedS3() as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         yield server
@@ -64,28 +83,20 @@ def s3(monkeypatch):
 
 @pytest.fixture(scope="session")
 def moto():
+    """Yield a boto3 client of a moto server, which also accepts uploads."""
     with moto_server.running() as url:
         yield boto3.Session().client("s3", endpoint_url=url)
 
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    """A client of a real MinIO, which checks signatures, in the region eu-west-3."""
+    """Yield a boto3 client of a real MinIO server in the region eu-west-3. MinIO checks signatures."""
     if not shutil.which("minio"):
         missing = pytest.fail if os.environ.get("CI") else pytest.skip
         missing("needs `minio` on the PATH (conda-forge's minio-server)")
     address = f"127.0.0.1:{free_port()}"
     folder = tmp_path_factory.mktemp("minio")
-    command = [
-        "minio",
-        "server",
-        "--quiet",
-        "--certs-dir",
-        folder / "certs",
-        "--address",
-        address,
-        folder / "d",
-    ]
+    command = ["minio", "server", "--quiet", "--certs-dir", folder / "c", "--address", address, folder / "d"]
     environment = {
         **os.environ,
         "MINIO_ROOT_USER": ACCESS_KEY,
@@ -96,25 +107,21 @@ def minio(tmp_path_factory):
     }
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         try:
-            wait_until(lambda: _answers(f"http://{address}/minio/health/cluster"), seconds=60)
+            wait_until(lambda: _responds(f"http://{address}/minio/health/cluster"), seconds=60)
             yield boto3.Session().client("s3", "eu-west-3", endpoint_url=f"http://{address}")
         finally:
             process.kill()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def wait_until(condition, seconds=20):
+def wait_until(condition, seconds=60):
+    """Wait until `condition()` is true. The time limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
 
 
-def _answers(url):
+def _responds(url):
     try:
         urllib.request.urlopen(url, timeout=2).close()
     except OSError:

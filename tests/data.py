@@ -1,8 +1,10 @@
-"""Generated images, and short ways to use the product."""
+"""Generated images and objects, and helpers that open datasets and run programs."""
 
 import contextlib
 import hashlib
 import io
+import re
+import socket
 import subprocess
 import sys
 import warnings
@@ -26,10 +28,10 @@ AWKWARD_KEYS = [
 
 
 def picture(seed=0, size=(64, 48), mode="RGB"):
-    """Smooth colours with some grain, like a photo."""
-    chance = np.random.default_rng(seed)
-    coarse = Image.fromarray(chance.integers(0, 256, (5, 5, 3), np.uint8)).resize(size)
-    grainy = np.asarray(coarse) + chance.normal(0, 6, (*size[::-1], 3))
+    """Return an image of smooth colours with some grain, like a photo."""
+    rng = np.random.default_rng(seed)
+    coarse = Image.fromarray(rng.integers(0, 256, (5, 5, 3), np.uint8)).resize(size)
+    grainy = np.asarray(coarse) + rng.normal(0, 6, (*size[::-1], 3))
     return Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).convert(mode)
 
 
@@ -40,6 +42,7 @@ def encode(image, format="JPEG", **options):
 
 
 def class_folders(count, classes=("cat", "cat-big", "dog")):
+    """Return JPEG files of various sizes by key, dealt out to one folder for each class."""
     return {
         f"{classes[n % len(classes)]}/{n:04d}.jpg": encode(picture(n, (48 + n % 30, 70 - n % 25)))
         for n in range(count)
@@ -54,7 +57,7 @@ def write(folder, files):
 
 
 def dataset_of(s3, files, /, *arguments, **options):
-    """Upload and index `files`, and forget the requests that this took."""
+    """Upload and index `files`, reset the server's request log, and return a dataset of the files."""
     s3.put(files)
     index = build_index(SOURCE, include="*")
     s3.requests.clear()
@@ -63,7 +66,7 @@ def dataset_of(s3, files, /, *arguments, **options):
 
 
 def numbered(count, size=20):
-    """Distinct bodies, for a dataset with `decoder=bytes`, in index order."""
+    """Return files by key, in index order. At the default size, `decoder=int` turns file n into n."""
     return {f"c/{n:05d}.bin": (b"%020d" % n).ljust(size, b".") for n in range(count)}
 
 
@@ -73,6 +76,16 @@ def open_store(source=SOURCE, **options):
 
 def ref(key, body):
     return ObjectRef(key, len(body), hashlib.md5(body).hexdigest())
+
+
+def mentions(*terms):
+    """Return a pattern for `match=` that finds all of these words or numbers, in any order and any case."""
+    return "(?is)" + "".join(rf"(?=.*(?<![a-z\d]){re.escape(str(term))}(?!\d))" for term in terms)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def start_python(program, *arguments, **options):
@@ -116,14 +129,14 @@ def cli(*arguments, **options):
 
 
 def cli_here(*arguments):
-    """Like `cli`, but in this process, which saves the seconds that its imports take."""
+    """Run the `s3stream` command in this process, and return a `CompletedProcess` as `cli` does."""
     out, err, before = io.StringIO(), io.StringIO(), sys.argv
     sys.argv = ["s3stream", *map(str, arguments)]
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), warnings.catch_warnings():
             warnings.simplefilter("always", S3StreamWarning)
             main()
-    except SystemExit as ended:
-        return subprocess.CompletedProcess(sys.argv, ended.code, out.getvalue(), err.getvalue())
+    except SystemExit as system_exit:
+        return subprocess.CompletedProcess(sys.argv, system_exit.code, out.getvalue(), err.getvalue())
     finally:
         sys.argv = before

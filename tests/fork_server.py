@@ -54,6 +54,7 @@ def _needs_new_interpreter(arguments, options):
 
     return (
         sys.platform != "linux"
+        or os.path.exists("/dev/nvidiactl")  # An import may initialise CUDA, which does not survive a fork.
         or (arguments[0].startswith("-") and arguments[0] not in ("-c", "-m"))
         or (arguments[0] == "-c" and "sys.modules" in arguments[1])  # The program checks its imports.
         or not options.keys() <= ForkedPopen.OPTIONS

@@ -12,7 +12,7 @@ from benchmarks.slow_s3 import Stored, Threaded
 
 
 class ThreadedS3(Threaded):
-    """Keeps every request in `requests`. `script` decides the next replies."""
+    """An S3 server that logs every request in `requests`, and whose replies a test can script or hold."""
 
     def __init__(self, tls=None, hosts=("127.0.0.1",)):
         super().__init__(0, tls, hosts)
@@ -20,7 +20,7 @@ class ThreadedS3(Threaded):
 
     def respond(self, request):
         self.requests.append(request)
-        different = len(set(self.unanswered.values()))  # A reply that is held for long gets a hedge.
+        different = len(set(self.unanswered.values()))  # Hedges of one object count once.
         self.counts["most objects at once"] = max(self.counts["most objects at once"], different)
         return super().respond(request)
 
@@ -29,28 +29,48 @@ class ThreadedS3(Threaded):
             self.objects[prefix + key] = body if isinstance(body, Stored) else Stored(body)
 
     def script(self, *steps):
-        """Each step is a reply, or changes to the faultless reply. After the last, all is well."""
-        left = list(steps)
+        """Script the next replies. A step is a reply, a dict of changes to the normal reply, or None."""
+        remaining = list(steps)
 
         def intercept(request):
-            step = left.pop(0) if left else None
+            step = remaining.pop(0) if remaining else None
             return self.changed(request, **step) if isinstance(step, dict) else step
 
         self.intercept = intercept
 
+    def hold_until(self, condition):
+        """Hold all replies until `condition()` is true."""
+        self.is_holding = lambda: not condition()
+
+    def hold_until_in_flight(self, count):
+        """Hold all replies until `count` objects are requested at once, for at most 30 seconds."""
+        deadline = time.monotonic() + 30
+        self.hold_until(lambda: self.counts["most objects at once"] >= count or time.monotonic() > deadline)
+
+    def wait_until_idle(self):
+        """Wait until no request is open, and no new one has come for a while."""
+        deadline = time.monotonic() + 60
+        while True:
+            count, was_idle = len(self.requests), not self.unanswered
+            time.sleep(0.3 if was_idle else 0.01)
+            if was_idle and len(self.requests) == count:
+                return
+            assert time.monotonic() < deadline, "the client keeps requests open"
+
     def wait_for_a_crowd(self, size):
-        """Hold replies until so many requests are open, as a busy machine can outlast any fixed delay."""
+        """Hold replies until `size` objects are requested at once, and a little longer to catch any more."""
         deadline = time.monotonic() + 8
 
         def is_holding():
             nonlocal deadline
-            if self.counts["most objects at once"] >= size:  # A little longer, to count one too many.
+            if self.counts["most objects at once"] >= size:
                 deadline = min(deadline, time.monotonic() + 0.6)
             return time.monotonic() < deadline
 
         self.is_holding = is_holding
 
     def changed(self, request, **changes):
+        """Return the normal reply to `request`, with some of its fields changed."""
         response = self.answer(request)
         vars(response).update(changes)
         return response
@@ -61,7 +81,7 @@ class ThreadedS3(Threaded):
 
 @contextlib.contextmanager
 def tcp_server(handle):
-    """Calls `handle(socket)` for each connection, and yields the port."""
+    """Run a server that calls `handle(socket)` for each connection, and yield its port."""
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
@@ -82,13 +102,13 @@ def tcp_server(handle):
 
 @contextlib.contextmanager
 def proxy_to(port, login):
-    """An HTTP proxy that always leads to one loopback port. Yields its port and what was asked."""
-    asked = []
+    """Run an HTTP proxy that forwards everything to one loopback port. Yield its port and request log."""
+    request_log = []
 
     def handle(client):
         head = client.recv(65536)
         method, target, _ = head.decode().split(" ", 2)
-        asked.append(f"{method} {target}")
+        request_log.append(f"{method} {target}")
         if base64.b64encode(login.encode()) not in head:
             client.sendall(b"HTTP/1.1 407 Who are you\r\nContent-Length: 0\r\n\r\n")
             return
@@ -103,4 +123,4 @@ def proxy_to(port, login):
                 (origin if ready[0] is client else client).sendall(data)
 
     with tcp_server(handle) as proxy_port:
-        yield proxy_port, asked
+        yield proxy_port, request_log

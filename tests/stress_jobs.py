@@ -1,4 +1,4 @@
-"""Three jobs on one cache, for the stress test. They are forked from here, to start at once."""
+"""Three jobs that share one cache. The stress test kills and replaces them through commands on stdin."""
 
 import multiprocessing
 import os
@@ -18,14 +18,14 @@ READS, HITS = 0, 1
 
 def job(folder, budget, seed, counts, finish):
     warnings.simplefilter("ignore", S3StreamWarning)
-    chance = random.Random(seed)
-    store = chance.choice(["bytes", "pixels"])
+    rng = random.Random(seed)
+    store = rng.choice(["bytes", "pixels"])
     cache = Cache(ram=budget, disk=budget, dir=folder / "cache", store=store)
-    # In either form an entry is the whole body, and each byte is checked after the cache.
+    # In either form an entry is the whole body, and process byte is checked after the cache.
     options = {"decoder": bytes, "preprocess_key": "same", "transform": number}
-    with cached(folder / chance.choice("abc"), cache, **options) as dataset:
+    with cached(folder / rng.choice("abc"), cache, **options) as dataset:
         while not finish.value:
-            rows, before = chance.sample(range(len(dataset)), 16), dataset.stats()
+            rows, before = rng.sample(range(len(dataset)), 16), dataset.stats()
             assert [value for value, _ in dataset.__getitems__(rows)] == rows
             after = dataset.stats()
             counts[READS] += len(rows)
@@ -33,37 +33,37 @@ def job(folder, budget, seed, counts, finish):
 
 
 def main(folder, budget):
-    chance, counts, finish = random.Random(0), FORK.RawArray("q", 2), FORK.RawValue("b")
-    cached(folder / "a", None)[0]  # What loads on first use is then inherited.
+    rng, counts, finish = random.Random(0), FORK.RawArray("q", 2), FORK.RawValue("b")
+    cached(folder / "a", None)[0]  # The forked jobs inherit the modules that a first read imports.
 
     def start():
-        process = FORK.Process(target=job, args=(folder, budget, chance.random(), counts, finish))
+        process = FORK.Process(target=job, args=(folder, budget, rng.random(), counts, finish))
         process.start()
         return process
 
     jobs = [start() for _ in range(3)]
     for line in sys.stdin:
-        assert all(each.is_alive() for each in jobs), "a job failed"
+        assert all(process.is_alive() for process in jobs), "a job failed"
         if line == "replace one\n":
-            time.sleep(chance.uniform(0, 0.15))
-            victim = jobs.pop(chance.randrange(3))
+            time.sleep(rng.uniform(0, 0.15))
+            victim = jobs.pop(rng.randrange(3))
             victim.kill()
             victim.join()
             assert victim.exitcode == -signal.SIGKILL
-            for each in jobs:  # So that the space is counted at one instant.
-                os.kill(each.pid, signal.SIGSTOP)
-                os.waitpid(each.pid, os.WUNTRACED)
+            for process in jobs:  # Stop the others, so that the test can measure the cache's size.
+                os.kill(process.pid, signal.SIGSTOP)
+                os.waitpid(process.pid, os.WUNTRACED)
             print("killed", flush=True)
         elif line == "go on\n":
-            for each in jobs:
-                os.kill(each.pid, signal.SIGCONT)
+            for process in jobs:
+                os.kill(process.pid, signal.SIGCONT)
             jobs.append(start())
             print("running", flush=True)
         else:
             finish.value = True
-            for each in jobs:
-                each.join(60)
-            assert [each.exitcode for each in jobs] == [0, 0, 0], "a job failed, or hangs"
+            for process in jobs:
+                process.join(60)
+            assert [process.exitcode for process in jobs] == [0, 0, 0], "a job failed, or hangs"
             print(*counts, flush=True)
 
 

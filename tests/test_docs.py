@@ -1,4 +1,4 @@
-"""The examples in the README and docs/ run, in order, against moto."""
+"""Tests that the examples in the README and docs/ run, in order, against moto, and that links resolve."""
 
 import io
 import json
@@ -13,7 +13,7 @@ from tests.data import ROOT, class_folders, cli_here, encode, picture
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
+def code_blocks(page):
     return re.findall(r"^```(sh|python|json)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
@@ -34,7 +34,7 @@ def bucket(moto):
     return moto.meta.endpoint_url
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, bucket, tmp_path, monkeypatch):
     if page.name == "gpu.md":
         pytest.importorskip("torchcodec")
@@ -42,7 +42,7 @@ def test_the_examples_run(page, bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     names = {}
-    for language, code in blocks(page):
+    for language, code in code_blocks(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "json":
@@ -54,7 +54,7 @@ def test_the_examples_run(page, bucket, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_lead_somewhere(page):
+def test_the_links_resolve(page):
     for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
         assert target.exists(), path

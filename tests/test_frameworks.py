@@ -1,61 +1,58 @@
-"""The examples, small, against moto; and what Lightning and Accelerate do to the loader."""
+"""Tests of the example scripts, at a small size, and of the loader under Lightning and Accelerate."""
 
 import itertools
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from s3stream import DataLoader, Sampler, build_index
 from s3stream.errors import UsageError
-from tests.data import ROOT, class_folders
+from tests.data import ROOT, SOURCE, class_folders, run_python
 from tests.loading import torchrun
 
-pytestmark = pytest.mark.timeout(400)
 SMALL = ["--size", 32, "--batch-size", 3]
 
 
 @pytest.fixture
-def index(moto, tmp_path, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", moto.meta.endpoint_url)
+def index(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    moto.create_bucket(Bucket="examples")
-    for key, body in class_folders(11).items():
-        moto.put_object(Bucket="examples", Key=key, Body=body)
-    build_index("s3://examples", tmp_path / "index")
+    s3.put(class_folders(11))
+    build_index(SOURCE, tmp_path / "index")
     return tmp_path / "index"
 
 
-@pytest.mark.slow
-def test_the_torchrun_example_trains_and_carries_on_with_another_number_of_ranks(index, tmp_path):
-    script = ROOT / "examples" / "train_resnet50.py"
+def with_a_small_model(example, folder):
+    """Return a script that runs the example with a tiny network in place of its ResNet."""
+    (script := folder / "train.py").write_text(f"""
+import runpy, torchvision
+from torch import nn
+def tiny(num_classes):
+    return nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, num_classes))
+torchvision.models.resnet18 = torchvision.models.resnet50 = tiny
+runpy.run_path({str(ROOT / "examples" / example)!r})["main"]()
+""")
+    return script
+
+
+def test_the_torchrun_example_trains_and_resumes_with_another_number_of_ranks(index, tmp_path):
+    script = with_a_small_model("train_resnet50.py", tmp_path)
     for ranks, epoch in ((2, 0), (1, 1)):
-        said = torchrun(ranks, script, index, index, *SMALL, "--epochs", epoch + 1, cwd=tmp_path)
-        assert said.startswith(f"epoch {epoch}: ") and said.count("epoch") == 1 and " of 11 right" in said
+        stdout = torchrun(ranks, script, index, index, *SMALL, "--epochs", epoch + 1, cwd=tmp_path)
+        assert stdout.startswith(f"epoch {epoch}: ") and stdout.count("epoch") == 1
+        assert " of 11 correct" in stdout
 
 
-@pytest.mark.slow
 def test_the_lightning_example(index, tmp_path):
-    command = [
-        sys.executable,
-        ROOT / "examples" / "train_lightning.py",
-        index,
-        *SMALL,
-        "--devices",
-        2,
-        "--epochs",
-        2,
-    ]
-    done = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    script = with_a_small_model("train_lightning.py", tmp_path)
+    done = run_python([script, index, *SMALL, "--devices", 2, "--epochs", 2], cwd=tmp_path, timeout=220)
     assert "4 steps in 2 epochs" in done.stdout, done.stderr
 
 
-@pytest.mark.slow
 def test_the_accelerate_example(index, tmp_path):
-    said = torchrun(2, ROOT / "examples" / "train_accelerate.py", index, *SMALL, "--epochs", 2, cwd=tmp_path)
-    assert said.splitlines() == ["epoch 0: 12 samples", "epoch 1: 12 samples"]
+    script = with_a_small_model("train_accelerate.py", tmp_path)
+    stdout = torchrun(2, script, index, *SMALL, "--epochs", 2, cwd=tmp_path)
+    assert stdout.splitlines() == ["epoch 0: 12 samples", "epoch 1: 12 samples"]
     assert torch.load(tmp_path / "resnet18" / "custom_checkpoint_0.pkl")["epoch"] == 2
 
 
@@ -65,7 +62,7 @@ import json, accelerate, pytest, s3stream
 accelerator = accelerate.Accelerator(cpu=True)
 loader = accelerator.prepare(s3stream.DataLoader(range(24), 3, shuffle=True, num_workers=0))
 epochs = [[row for batch in loader for row in accelerator.gather(batch).tolist()] for _ in range(2)]
-with pytest.raises(s3stream.S3StreamError, match="lose its sharding"):
+with pytest.raises(s3stream.S3StreamError, match="skip_first_batches"):
     list(accelerator.skip_first_batches(s3stream.DataLoader(range(24), num_workers=0), 2))
 accelerator.print(json.dumps(epochs))
 accelerator.end_training()
@@ -77,13 +74,13 @@ accelerator.end_training()
 @pytest.mark.parametrize(
     "setting", [{"device": "cpu"}, {"batch_transform": abs}, {"sampler": Sampler(range(4), locality="node")}]
 )
-def test_a_rebuild_that_would_drop_a_setting_raises_with_the_recipe(setting):
+def test_a_rebuild_that_would_drop_a_setting_raises_and_says_what_to_do(setting):
     from accelerate import Accelerator
 
     loader = DataLoader(range(4), num_workers=0, **setting)
-    with pytest.raises(UsageError, match="leave the loader out of `prepare`"):
+    with pytest.raises(UsageError, match="prepare"):
         Accelerator(cpu=True).prepare(loader)
-    with pytest.raises(UsageError, match="would drop its"):
+    with pytest.raises(UsageError, match="drop"):
         list(torch.utils.data.DataLoader(loader.dataset, batch_sampler=loader.batch_sampler))
 
 
@@ -117,22 +114,14 @@ def test_lightning_resumes_exactly_and_keeps_our_arguments_when_it_rebuilds(tmp_
     }
 
     def fit(callbacks, checkpoint=None):
-        model, trainer = (
-            Recorder(),
-            lightning.Trainer(
-                max_epochs=3, callbacks=callbacks, enable_checkpointing=bool(callbacks), **quiet
-            ),
-        )
+        model, saves = Recorder(), bool(callbacks)
+        trainer = lightning.Trainer(max_epochs=3, callbacks=callbacks, enable_checkpointing=saves, **quiet)
         trainer.fit(model, ckpt_path=checkpoint)
         return model.seen
 
-    saving = lightning.pytorch.callbacks.ModelCheckpoint
-    whole = fit(
-        [
-            saving(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1),
-            saving(tmp_path, "{epoch}", save_top_k=-1),
-        ]
-    )
+    checkpoint = lightning.pytorch.callbacks.ModelCheckpoint
+    every_step = checkpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = fit([every_step, checkpoint(tmp_path, "{epoch}", save_top_k=-1)])
     alone = Recorder().train_dataloader()
     assert whole == [batch.tolist() for _ in range(3) for batch in alone]
     for name, steps in {"step=4": 4, "step=9": 9, "step=13": 13, "epoch=0": 9}.items():

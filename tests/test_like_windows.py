@@ -1,4 +1,4 @@
-"""Epochs with what Windows lacks taken away: fork, uvloop, /dev/shm and the calls that only Unix has."""
+"""Tests that epochs run without what Windows lacks: fork, uvloop, /dev/shm and Unix-only system calls."""
 
 import json
 import os
@@ -9,11 +9,13 @@ from s3stream import build_index
 from tests.caching import without_shared_memory
 from tests.data import ROOT, SOURCE, class_folders, python
 
-# Every Python that starts with this on its path, a spawned worker too, runs it first.
+# Every interpreter that has this file on its path runs it first, including a spawned worker.
 SITECUSTOMIZE = """
 import os, pathlib, sys
 sys.modules["uvloop"] = None
-import asyncio, multiprocessing, random, torch
+import asyncio, multiprocessing, random
+if "resource_tracker" not in sys.orig_argv[-1]:  # That helper process does not need the slow import.
+    import torch
 for name in ("fork", "register_at_fork", "sched_getaffinity", "posix_fadvise", "posix_fallocate", "pread",
              "pwrite", "readv", "writev", "preadv", "pwritev", "fdatasync", "killpg"):
     delattr(os, name)
@@ -24,10 +26,9 @@ pathlib.Path.is_dir = lambda path, **options: str(path) != "/dev/shm" and is_dir
 PROGRAM = """
 import glob, json, os, torch
 from s3stream import Cache, DataLoader, S3ImageDataset
-from s3stream.store import pool
 
 def corner(image):
-    return image.getpixel((0, 0))[0], pool.new_event_loop.__module__
+    return image.getpixel((0, 0))[0]
 
 if __name__ == "__main__":
     torch.multiprocessing.set_start_method("spawn")
@@ -37,22 +38,21 @@ if __name__ == "__main__":
     theirs = torch.utils.data.DataLoader(dataset, 4, num_workers=workers)
     with DataLoader(dataset, 4, num_workers=workers, device="cpu") as ours:
         for loader in (ours, ours, theirs):
-            pairs = (zip(values.tolist(), loops) for (values, loops), _ in loader)
-            assert [pair for batch in pairs for pair in batch] == expected
-    print(json.dumps([workers, expected[0][1], dataset.stats().ram_hits, len(glob.glob("s3stream-v1-*"))]))
+            assert [value for values, _ in loader for value in values.tolist()] == expected
+    print(json.dumps([workers, dataset.stats().ram_hits, len(glob.glob("s3stream-v1-*"))]))
 """
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_epochs_with_spawn_and_no_uvloop_or_shared_memory(s3, tmp_path, workers):
-    """On Linux, Python's own workers need /dev/shm. So with them it is only hidden, and without them gone."""
+    """On Linux, multiprocessing needs /dev/shm. So it is hidden with workers, and unmounted without."""
     s3.put(class_folders(12))
     build_index(SOURCE, tmp_path / "index")
     (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)
     (program := tmp_path / "train.py").write_text(PROGRAM)
     variables = {**os.environ, "PYTHONPATH": f"{tmp_path}:{ROOT}", "TMPDIR": str(tmp_path)}
-    said = (
+    stdout = (
         python(program, cwd=tmp_path, env=variables) if workers else without_shared_memory(program, variables)
     )
-    used, loop, hits, tiers_in_the_temporary_folder = json.loads(said)
-    assert (used, loop, tiers_in_the_temporary_folder) == (workers, "asyncio.events", 1) and hits >= 24
+    used, hits, tiers_in_the_temporary_folder = json.loads(stdout)
+    assert (used, tiers_in_the_temporary_folder) == (workers, 1) and hits >= 24

@@ -1,125 +1,141 @@
-"""`break`, `close()`, Ctrl-C, errors and killed workers: nothing hangs, and nothing stays behind."""
+"""Tests of `break`, `close()`, Ctrl-C, errors and killed workers: nothing hangs, and nothing leaks."""
 
 import gc
 import os
 import signal
 import subprocess
-import sys
 import threading
-import time
 
 import psutil
 import pytest
 import torch
 
 from benchmarks.slow_s3 import Response
-from s3stream import DataLoader, S3StreamError, build_index
+from s3stream import DataLoader, S3StreamError
 from s3stream.errors import MissingObjectError, UsageError
 from tests.conftest import wait_until
-from tests.data import SOURCE, numbered, python
-from tests.loading import numbers, rows, run
+from tests.data import mentions, python, start_python
+from tests.loading import numbers, requested_rows, rows, run, save_numbers_index
 
-OPENING = """
-import gc, os, sys, threading, time, psutil
+PRELUDE = """
+import gc, os, sys, threading, time, warnings, psutil
 from s3stream import DataLoader, S3ImageDataset
-def make(workers, **options):
+def make_loader(workers, **options):
     return DataLoader(S3ImageDataset(sys.argv[1], decoder=int), 4, num_workers=workers, **options)
-def left_behind():
-    threads = [each.name for each in threading.enumerate() if each.name.startswith("s3stream")]
+def leaked():
+    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("s3stream")]
     return threads + psutil.Process().children()
+def wait_for_open_files(limit):
+    deadline = time.monotonic() + 30  # multiprocessing closes a queue's pipes on a thread.
+    while (count := psutil.Process().num_fds()) > limit:
+        assert time.monotonic() < deadline, f"{count} files are open, and the limit is {limit}"
+        time.sleep(0.01)
 """
 
 
 @pytest.fixture
 def index(s3, tmp_path):
-    s3.put(numbered(200))
-    build_index(SOURCE, tmp_path / "index", include="*")
-    return tmp_path / "index"
+    return save_numbers_index(s3, 200, tmp_path)
 
 
 def stall_after(s3, count):
+    """Answer the first `count` rows, and never the others."""
     s3.intercept = lambda request: (
         Response(200, delay=1000) if request.key >= f"train/c/{count:05d}" else None
     )
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_break_cancels_the_requests_and_the_loader_carries_on(s3, workers):
+def test_break_cancels_the_requests_and_the_next_loop_works(s3, workers):
     with DataLoader(numbers(s3, 200), 4, num_workers=workers) as loader:
         stall_after(s3, 4)
         for _ in loader:
             wait_until(lambda: len(s3.unanswered) >= 30)
             break
-        wait_until(lambda: not s3.unanswered, seconds=4)  # Sooner than a silent request is retried.
-        sent = s3.counts["get"]
-        time.sleep(0.3)
-        assert s3.counts["get"] == sent
+        s3.wait_until_idle()
         s3.script()
         assert rows(run(loader)) == list(range(200))
 
 
-@pytest.mark.slow
-def test_nothing_stays_after_close_collection_or_exit(s3, index):
+def test_nothing_leaks_after_close_garbage_collection_or_exit(s3, tmp_path):
     program = """
-for turn in range(12):
-    loader = make(turn % 3, device="cpu" if turn % 4 else None)
+warnings.simplefilter("always", ResourceWarning)
+for repeat in range(12):
+    loader = make_loader(repeat % 3, device="cpu" if repeat % 4 else None)
     for step, _ in enumerate(loader):
-        if step == turn * 5:
+        if step == repeat:
             break
-    if turn % 2:
+    if repeat % 2:
         loader.close()
-        assert not left_behind(), left_behind()
-        assert len(list(loader)) == 50
+        assert not leaked(), leaked()
+        assert len(list(loader)) == 10
     del loader, _
-    assert not left_behind(), left_behind()
+    assert not leaked(), leaked()
     gc.collect()
-    if turn == 5:
-        settled = psutil.Process().num_fds()
-time.sleep(0.5)
-assert psutil.Process().num_fds() <= settled + 2
-left_open = iter(make(2))
+    if repeat == 5:
+        open_files = psutil.Process().num_fds()
+wait_for_open_files(open_files + 2)
+left_open = iter(make_loader(2))
 next(left_open)
 """
-    environment = {**os.environ, "PYTHONWARNINGS": "always::ResourceWarning"}
-    python(OPENING + program, index, env=environment, timeout=220)  # It starts workers many times over.
+    python(PRELUDE + program, save_numbers_index(s3, 40, tmp_path))
+
+
+def has_exited(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.mark.parametrize("during", ["waiting", "training"])
-@pytest.mark.parametrize("whom", [os.kill, os.killpg], ids=["a notebook's kernel", "a terminal's group"])
-def test_ctrl_c(s3, index, during, whom):
-    program = f"""
-loader = make(2)
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["a notebook's kernel", "a terminal's group"])
+def test_ctrl_c_cancels_the_requests_and_the_next_loop_works(s3, index, during, send):
+    program = """
+is_training, has_a_batch, loader = sys.argv[2] == "training", False, make_loader(2)
+def report_when_waiting():
+    main = threading.main_thread().ident
+    while not has_a_batch or sys._current_frames()[main].f_code.co_filename == "<string>":
+        time.sleep(0.01)
+    print(flush=True)
+if not is_training:
+    threading.Thread(target=report_when_waiting).start()
 try:
     for _ in loader:
-        print(flush=True)
-        time.sleep({1000 if during == "training" else 0})
+        if is_training:
+            print(flush=True)
+            while True:
+                time.sleep(0.01)
+        has_a_batch = True
 except KeyboardInterrupt:
-    assert {during == "training"} or not left_behind(), left_behind()
+    assert is_training or not leaked(), leaked()
+    print(flush=True)
     input()
     print(len(list(loader)))
 """
     stall_after(s3, 4)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(
-        [sys.executable, "-c", OPENING + program, index], text=True, start_new_session=True, **pipes
-    ) as job:
-        job.stdout.readline()
-        wait_until(lambda: len(s3.unanswered) >= 30)
-        time.sleep(0.2)
-        children = psutil.Process(job.pid).children()
-        whom(job.pid, signal.SIGINT)
-        wait_until(lambda: not s3.unanswered)
-        s3.script()
-        time.sleep(0.5)
-        assert job.communicate("\n", timeout=60) == ("50\n", "")
-    assert not any(child.is_running() for child in children)
+    with start_python(PRELUDE + program, index, during, text=True, start_new_session=True, **pipes) as job:
+        try:
+            job.stdout.readline()
+            wait_until(lambda: {4, 8} <= requested_rows(s3))  # Both workers are running.
+            workers = psutil.Process(job.pid).children()
+            send(job.pid, signal.SIGINT)
+            job.stdout.readline()
+            if send is os.killpg:
+                wait_until(lambda: all(map(has_exited, workers)))
+            s3.wait_until_idle()
+            s3.script()
+            assert job.communicate("\n", timeout=60) == ("50\n", "")
+        finally:
+            job.kill()
+    assert not any(worker.is_running() for worker in workers)
 
 
-@pytest.mark.slow
-def test_a_killed_worker_raises_in_the_loop_and_the_state_stands(s3, index):
+def test_a_killed_worker_raises_in_the_loop_and_the_epoch_can_be_resumed(s3, index):
     program = """
 def train():
-    loader, seen = make(2), []
+    loader, seen = make_loader(2), []
     try:
         for numbers, _ in loader:
             seen += numbers.tolist()
@@ -130,35 +146,34 @@ def train():
     loader.close()
     loader.load_state_dict({**loader.state_dict(), "done": len(seen)})
     print(seen + [n for numbers, _ in loader for n in numbers.tolist()] == list(range(200)))
-thread = threading.Thread(target=train)  # Where torch cannot watch for it with a signal handler.
+thread = threading.Thread(target=train)  # Off the main thread, torch has no signal handler to notice it.
 thread.start()
 thread.join()
 train()
 """
-    assert python(OPENING + program, index) == "True True\nTrue\n" * 2
+    assert python(PRELUDE + program, index) == "True True\nTrue\n" * 2
 
 
-@pytest.mark.slow
-def test_killed_workers_leave_no_files_to_the_garbage_collector(s3, index):
+def test_files_are_closed_after_a_killed_worker_without_garbage_collection(s3, index):
     program = """
-loader, files = make(2), []
+loader = make_loader(2)
 gc.disable()
-for _ in range(6):
+for repeat in range(6):
     try:
         for step, _ in enumerate(loader):
             if step == 2:
                 psutil.Process().children()[0].kill()
     except Exception:
         loader.close()
-    time.sleep(0.2)
-    files.append(psutil.Process().num_fds())
-print(files[-1] - files[1] < 4 or files)
+    if repeat == 1:
+        open_files = psutil.Process().num_fds()
+wait_for_open_files(open_files + 3)
 """
-    assert python(OPENING + program, index) == "True\n"
+    python(PRELUDE + program, index)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_error_comes_in_its_batchs_turn(s3, workers):
+def test_an_error_is_raised_after_the_batches_before_it(s3, workers):
     loader, delivered = DataLoader(numbers(s3, 40), 4, num_workers=workers), []
     del s3.objects["train/c/00021.bin"]
     with pytest.raises(MissingObjectError, match="00021"):
@@ -167,14 +182,16 @@ def test_an_error_comes_in_its_batchs_turn(s3, workers):
     assert not any(thread.name == "s3stream-loader" for thread in threading.enumerate())
 
 
-class Unmovable(torch.Tensor):
-    def to(self, *_):
+class FailsToMove(torch.Tensor):
+    """A tensor that ends the thread which moves it to the device."""
+
+    def to(self, *_, **__):
         raise SystemExit("the thread is gone")
 
 
 def test_a_dead_background_thread_raises_in_the_loop():
     loader = DataLoader(
-        range(9), num_workers=1, device="cpu", collate_fn=lambda _: torch.ones(1).as_subclass(Unmovable)
+        range(9), num_workers=1, device="cpu", collate_fn=lambda _: torch.ones(1).as_subclass(FailsToMove)
     )
     with pytest.raises(SystemExit, match="the thread is gone"):
         list(loader)
@@ -187,14 +204,14 @@ def test_a_timeout_raises(s3):
         list(loader)
 
 
-def test_a_loop_that_was_overtaken_says_so():
+def test_two_loops_over_one_loader_at_once_raise():
     loader = DataLoader(range(4), num_workers=0)
-    with pytest.raises(UsageError, match="one loop at a time") as raised:
+    with pytest.raises(UsageError, match=mentions("loader", "loop")) as raised:
         list(zip(loader, loader, strict=True))
     assert isinstance(raised.value, S3StreamError) and len(list(loader)) == 4
 
 
-def test_another_loaders_workers_leave_this_loop_alone(s3):
+def test_another_loaders_workers_do_not_disturb_a_running_loop(s3):
     with DataLoader(numbers(s3, 40), 4, num_workers=1) as train:
         seen = []
         for batch, _ in train:

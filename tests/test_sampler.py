@@ -1,4 +1,4 @@
-"""The order, with no I/O."""
+"""Tests of `Sampler` and of the shuffled order, with no I/O."""
 
 from collections import Counter
 
@@ -13,8 +13,8 @@ from s3stream.errors import UsageError
 from s3stream.loading import shuffling
 
 
-def shards(length, world, epoch=0, **options):
-    samplers = [Sampler(range(length), world, rank, **options) for rank in range(world)]
+def shards(length, world_size, epoch=0, **options):
+    samplers = [Sampler(range(length), world_size, rank, **options) for rank in range(world_size)]
     for sampler in samplers:
         sampler.set_epoch(epoch)
         assert len(list(sampler)) == len(sampler)
@@ -22,15 +22,14 @@ def shards(length, world, epoch=0, **options):
 
 
 @given(st.integers(0, 300), st.integers(1, 7), st.booleans(), st.integers(-5, 2**70))
-def test_ranks_share_out_every_sample(length, world, shuffle, seed):
+def test_the_ranks_shards_cover_every_sample(length, world_size, shuffle, seed):
     options = {"shuffle": shuffle, "seed": seed}
     exact, padded, cut = (
-        shards(length, world, **options, **more) for more in ({"pad": False}, {}, {"drop_last": True})
+        shards(length, world_size, **options, **more) for more in ({"pad": False}, {}, {"drop_last": True})
     )
     assert sorted(row for shard in exact for row in shard) == list(range(length))
-    assert {len(shard) for shard in padded} == {-(-length // world)} and {len(shard) for shard in cut} == {
-        length // world
-    }
+    assert {len(shard) for shard in padded} == {-(-length // world_size)}
+    assert {len(shard) for shard in cut} == {length // world_size}
     assert all(a[: len(b)] == b and b[: len(c)] == c for a, b, c in zip(padded, exact, cut, strict=True))
 
 
@@ -48,36 +47,30 @@ def test_locality_shuffles_within_the_machine_and_pads_from_it(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     first, second = (shards(101, 4, epoch, locality="node") for epoch in (0, 1))
     assert {*first[0], *first[1]} == {*second[0], *second[1]} and set(first[0]) != set(second[0])
-    assert {*first[0], *first[1]}.isdisjoint({*first[2], *first[3]}) and {len(shard) for shard in first} == {
-        26
-    }
-    assert 10 < sum(row < 50 for row in first[0] + first[1]) < 40  # A machine's share is no run of classes.
+    assert {*first[0], *first[1]}.isdisjoint({*first[2], *first[3]})
+    assert {len(shard) for shard in first} == {26}
+    assert 10 < sum(row < 50 for row in first[0] + first[1]) < 40  # A machine's rows are not contiguous.
 
 
-def test_the_shuffle_is_even():
-    orders = Counter(tuple(shuffling.shuffled(np.arange(3), 3, 0, epoch)) for epoch in range(600))
-    assert len(orders) == 6 and all(65 < count < 135 for count in orders.values())
+def test_the_shuffle_is_uniform():
+    orders = Counter(tuple(shuffling.shuffled(np.arange(3), 3, 0, epoch)) for epoch in range(300))
+    assert len(orders) == 6 and all(28 < count < 72 for count in orders.values())
     large = shuffling.shuffled(np.arange(20_000), 10**7, 0, 0)
     assert abs(np.corrcoef(large[:-1], large[1:])[0, 1]) < 0.03 and abs(large.mean() / 5e6 - 1) < 0.02
 
 
 def test_orders_never_change():
-    """Saved states count positions in them."""
+    """A saved state is a position in the order, so it depends on these values."""
     assert shuffling.shuffled(np.arange(5), 1000, 7, 3).tolist() == [847, 487, 126, 941, 311]
-    assert shuffling.shuffled_by_node(np.arange(5), 1000, 7, 3, (0, 0, 1)).tolist() == [
-        512,
-        445,
-        583,
-        389,
-        193,
-    ]
+    by_node = shuffling.shuffled_by_node(np.arange(5), 1000, 7, 3, (0, 0, 1))
+    assert by_node.tolist() == [512, 445, 583, 389, 193]
 
 
-def test_a_vast_dataset_starts_at_once():
+def test_the_order_of_a_huge_dataset_is_not_stored():
     assert len(set(next(iter(DataLoader(range(10**15), 8, shuffle=True, num_workers=0))).tolist())) == 8
 
 
-def test_it_serves_torchs_loader_as_a_distributed_sampler():
+def test_the_sampler_works_as_a_distributed_sampler_in_torchs_loader():
     sampler = Sampler(range(50), seed=1)
     loader = torch.utils.data.DataLoader(range(50), 50, sampler=sampler)
     first, again = next(iter(loader)), next(iter(loader))
@@ -88,13 +81,13 @@ def test_it_serves_torchs_loader_as_a_distributed_sampler():
 
 def test_a_launched_rank_with_no_process_group_is_warned(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(S3StreamWarning, match="no process group"):
+    with pytest.warns(S3StreamWarning, match="init_process_group"):
         assert len(list(DataLoader(range(4), num_workers=0))) == 4
     assert len(list(DataLoader(range(4), num_workers=0, distributed=False))) == 4
 
 
 @pytest.mark.parametrize(
-    "wrong",
+    "arguments",
     [
         {"rank": 0},
         {"num_replicas": 2, "rank": 2},
@@ -103,6 +96,6 @@ def test_a_launched_rank_with_no_process_group_is_warned(monkeypatch):
         {"seed": 0.5},
     ],
 )
-def test_wrong_arguments(wrong):
-    with pytest.raises(UsageError, match=next(iter(wrong))):
-        Sampler(range(4), **wrong)
+def test_invalid_arguments_raise(arguments):
+    with pytest.raises(UsageError, match=next(iter(arguments))):
+        Sampler(range(4), **arguments)

@@ -1,3 +1,5 @@
+"""Tests that our crops and `Normalize` give the same results as torchvision's."""
+
 import pickle
 
 import numpy as np
@@ -10,8 +12,9 @@ from torchvision import transforms as tv
 
 from s3stream.errors import UsageError
 from s3stream.transforms import CenterCrop, Normalize, RandomResizedCrop
-from tests.data import class_folders, dataset_of, picture
+from tests.data import class_folders, dataset_of, mentions, picture
 
+PHOTO = picture(size=(300, 300))
 SIDE = st.integers(12, 300)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -31,7 +34,7 @@ def assert_within_rounding(ours, theirs, levels=2):
     seed=st.integers(0, 1000),
 )
 def test_the_random_crop_is_torchvisions_for_the_same_seed(shape, size, scale, ratio, name, seed):
-    image = picture(seed, shape)
+    image = PHOTO.crop((0, 0, *shape))
     torch.manual_seed(seed)
     theirs = tv.RandomHorizontalFlip()(
         tv.RandomResizedCrop(size, scale, ratio, tv.InterpolationMode(name))(image)
@@ -46,34 +49,34 @@ def test_the_random_crop_is_torchvisions_for_the_same_seed(shape, size, scale, r
 @settings(max_examples=100)
 @given(shape=st.tuples(SIDE, SIDE), sizes=st.sampled_from([(28, 32), (29, 29), (31, 40)]))
 def test_the_centre_crop_is_torchvisions(shape, sizes):
-    image, (size, resized) = picture(0, shape), sizes
+    image, (size, resized) = PHOTO.crop((0, 0, *shape)), sizes
     theirs = tv.CenterCrop(size)(tv.Resize(resized)(image))
     assert_within_rounding(CenterCrop(size, crop_fraction=size / resized)(image), theirs)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (60_000, 1), (1, 60_000)])
-def test_extreme_shapes(shape):
+def test_crops_accept_extreme_shapes(shape):
     image = Image.new("RGB", shape, (1, 2, 3))
     for crop in (CenterCrop((224, 200)), RandomResizedCrop((224, 200))):
         assert crop(image).flatten(1).unique(dim=1).tolist() == [[1], [2], [3]]
         assert crop(image).shape == (3, 224, 200)
 
 
-def test_images_tensors_and_arrays_give_the_same_and_are_not_aliased():
+def test_images_tensors_and_arrays_give_the_same_crop_which_shares_no_memory():
     image, crop = picture(size=(32, 32)), CenterCrop(32, crop_fraction=1)
     tensor = tv.functional.pil_to_tensor(image)
-    assert all(torch.equal(crop(each), tensor) for each in (image, tensor, np.asarray(image)))
+    assert all(torch.equal(crop(source), tensor) for source in (image, tensor, np.asarray(image)))
     crop(tensor).zero_()
     assert tensor.any()
     assert CenterCrop(8)(np.asarray(image)[::-1, :, 0]).shape == (1, 8, 8)
 
 
 @pytest.mark.parametrize("spelling", ["BICUBIC", tv.InterpolationMode.BICUBIC, Image.Resampling.BICUBIC, 3])
-def test_spellings_of_interpolation(spelling):
+def test_interpolation_accepts_torchvisions_and_pillows_names(spelling):
     assert CenterCrop(8, interpolation=spelling).interpolation == "bicubic"
 
 
-def test_fused_with_decoding_it_gives_what_it_gives_alone(s3):
+def test_a_crop_gives_the_same_result_when_it_is_fused_with_decoding(s3):
     crop = pickle.loads(pickle.dumps(RandomResizedCrop(24, flip=True, then=tv.RandomErasing(1))))
     dataset, results = dataset_of(s3, class_folders(12)), []
     for dataset.transform in (crop, tv.Compose([crop])):
@@ -114,25 +117,28 @@ def test_normalize_takes_plain_numbers_and_adds_nothing_to_a_model():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: Normalize("imagenet")(torch.zeros(2, 3, 4, 4)), "remove ToTensor"),
-        (lambda: Normalize("imagenet")(torch.zeros(2, 4, 4, 3, dtype=torch.uint8)), "channels first"),
+        (lambda: Normalize("imagenet")(torch.zeros(2, 3, 4, 4)), mentions("uint8", "ToTensor")),
+        (
+            lambda: Normalize("imagenet")(torch.zeros(2, 4, 4, 3, dtype=torch.uint8)),
+            mentions("channels", "(2, 4, 4, 3)"),
+        ),
         (lambda: Normalize("cifar"), "imagenet"),
-        (lambda: Normalize([0.5] * 3), "a mean and a std"),
-        (lambda: Normalize([0.5] * 3, [0.5] * 2), "a mean and a std"),
-        (lambda: Normalize([123.7] * 3, [58.4] * 3), "by 255"),
-        (lambda: Normalize(0.5, 0), "std above 0"),
-        (lambda: Normalize("imagenet", dtype=torch.int32), "floating-point"),
+        (lambda: Normalize([0.5] * 3), mentions("mean", "std")),
+        (lambda: Normalize([0.5] * 3, [0.5] * 2), mentions("mean", "std")),
+        (lambda: Normalize([123.7] * 3, [58.4] * 3), mentions("mean", 255)),
+        (lambda: Normalize(0.5, 0), "std"),
+        (lambda: Normalize("imagenet", dtype=torch.int32), "dtype"),
         (lambda: RandomResizedCrop(0), "size"),
         (lambda: RandomResizedCrop("224"), "size"),
-        (lambda: RandomResizedCrop(8, scale=(1, 0.5)), "smaller first"),
+        (lambda: RandomResizedCrop(8, scale=(1, 0.5)), "scale"),
         (lambda: RandomResizedCrop(8, ratio=1), "ratio"),
         (lambda: RandomResizedCrop(8, flip=0.3), "flip"),
-        (lambda: RandomResizedCrop(8, then=[abs]), "Compose"),
+        (lambda: RandomResizedCrop(8, then=[abs]), mentions("then", "Compose")),
         (lambda: CenterCrop(8, crop_fraction=87.5), "crop_fraction"),
         (lambda: CenterCrop(8, interpolation="sharp"), "bilinear"),
-        (lambda: CenterCrop(8)(torch.zeros(3, 9, 9)), "crop first"),
+        (lambda: CenterCrop(8)(torch.zeros(3, 9, 9)), mentions("uint8", "then")),
     ],
 )
-def test_mistakes_are_named(call, message):
+def test_invalid_arguments_and_inputs_raise(call, message):
     with pytest.raises(UsageError, match=message):
         call()
