@@ -9,6 +9,7 @@ import re
 import shutil
 import socket
 import ssl
+from pathlib import Path
 
 import pytest
 import trustme
@@ -90,16 +91,16 @@ def test_the_json_for_a_local_folder_of_other_files_with_nowhere_to_cache(tmp_pa
     assert report["figures"]["decoding"] is None and report["first_epoch"]["requests"] == 0
     assert "decoder=bytes" in report["code"] and "disk=" not in report["code"]
     assert "not images" in " ".join(report["notes"]) and "no disk tier" in " ".join(report["notes"])
-    if free_shm := report["figures"]["host"]["free_shm"]:
-        assert free_shm <= shutil.disk_usage("/dev/shm").total
+    if Path("/dev/shm").is_dir():
+        assert 0 < report["figures"]["host"]["free_shm"] <= shutil.disk_usage("/dev/shm").total
 
 
-@pytest.mark.parametrize("workers", [2, 0])
-def test_the_trial_runs_the_settings_and_fetches_no_row_twice(s3, index, tmp_path, workers):
-    images = dataclasses.replace(PHOTO, crop=16, short_side=18, pixel_bytes=2000)
-    settings, guess = recommend(
-        measurements(rows=60, size=2000, images=images, workers=workers), batch_size=1
-    )
+@pytest.mark.parametrize(
+    "host", [{"workers": 2}, {"workers": 0}, {"workers": 1, "ram_room": 0, "disk": None}], ids=str
+)
+def test_the_trial_runs_the_settings_and_fetches_no_row_twice(s3, index, tmp_path, host):
+    images = dataclasses.replace(PHOTO, crop=16, short_side=18, pixel_bytes=1000)
+    settings, guess = recommend(measurements(rows=60, size=2000, images=images, **host), batch_size=1)
     trial = run_trial(Index.open(index), settings, S3Options(), tmp_path, guess, seconds=400)
     assert trial.cold > 0 and 0 <= trial.network_share <= 1
     assert 0 < len(s3.requests) <= 1.05 * 60 + 2  # A few requests may be hedged.

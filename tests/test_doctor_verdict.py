@@ -130,6 +130,11 @@ def test_the_disk_budget_leaves_room_for_what_the_cache_holds():
     assert recommend(measurements(disk=CacheDisk(151 * GB, 151 * GB, GB, GB)))[0].disk >= 151 * GB
 
 
+def test_a_ram_tier_that_is_already_filled_may_be_larger_than_the_free_memory():
+    settings, verdict = recommend(measurements(free_memory=GB))
+    assert settings.ram > GB and "disk" not in verdict.later_epochs.stages
+
+
 def test_floats_can_make_the_copy_the_limit():
     settings, verdict = recommend(measurements(gpu=GpuCopySpeeds("slow", GB / 2, 2 * GB)))
     assert (verdict.drop_in.limit, verdict.first_epoch.limit, settings.device) == ("copy", "decode", "cuda")

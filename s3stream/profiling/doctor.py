@@ -91,13 +91,10 @@ class Doctor:
         from s3stream.profiling.host import measure_host
         from s3stream.profiling.trial import run_trial
 
-        measured = Measurements(
-            self.data, network, measure_decoding(meter.bodies, crop), measure_host(cache_dir)
-        )
-        settings = choose_settings(measured, batch_size)
+        decoding, host = measure_decoding(meter.bodies, crop), measure_host(cache_dir)
+        measured = Measurements(self.data, network, decoding, host)
+        settings, trial_index = choose_settings(measured, batch_size), self._index.select(self._trial_rows)
         guess, seconds = make_verdict(measured, settings, ""), self._deadline - time.perf_counter()
-        outcome = run_trial(
-            self._index.select(self._trial_rows), settings, self._s3, cache_dir, guess, seconds
-        )
+        outcome = run_trial(trial_index, settings, self._s3, cache_dir, guess, seconds)
         trial = outcome if isinstance(outcome, TrialResult) else None
         return DoctorReport(measured, settings, trial, make_verdict(measured, settings, outcome))

@@ -51,7 +51,11 @@ def run_trial(
     guess: Verdict,
     seconds: float,
 ) -> TrialResult | str:
-    """Return the trial's result, or a sentence that says why it failed. No row is fetched twice."""
+    """Return the trial's result, or a sentence that says why it failed.
+
+    The trial reads each row once with an empty cache, and then repeats the cached rows. `guess` is the
+    verdict without a trial, by which the batches are sized.
+    """
     if seconds < _COLD_SECONDS:
         return "The measurements used up the minute."
     timeout = seconds / 2  # For the workers to start, or for a last batch that never comes.
@@ -66,7 +70,8 @@ def run_trial(
             loader = stack.enter_context(_make_loader(dataset, settings, sampler, timeout))
             probe.set_timer(loader, BatchTimer(dataset))
             timings, cold, start_seconds = _run(loader, _COLD_SECONDS, deadline)
-            steady = [timing.stages for timing in timings[max(2 * settings.workers - 1, 0) :]]
+            # The first two rounds are left out, because nothing has been fetched ahead for them.
+            steady = [timing.stages for timing in timings[2 * settings.workers :]]
             work = sum(sum(stages.values()) for stages in steady)
             network_share = sum(stages.get("network", 0) for stages in steady) / (work or 1)
             room = int(max(settings.ram, settings.disk) / settings.stored_bytes / 2)

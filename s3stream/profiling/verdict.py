@@ -79,16 +79,14 @@ def make_verdict(
     notes = list(_notes(measured, settings, cold))
     if not trial:
         notes.append(f"The settings are untried, so the expected speeds may be too high. {outcome}")
-    return Verdict(
-        _estimate(drop_in, min(drop_in.values()), data.s3_requests), first_epoch, later_epochs, notes
-    )
+    drop_in_epoch = _estimate(drop_in, min(drop_in.values()), data.s3_requests)
+    return Verdict(drop_in_epoch, first_epoch, later_epochs, notes)
 
 
 def _estimate(rates: dict[str, float], expected: float, requests: int) -> EpochEstimate:
     rates = {name: rate for name, rate in rates.items() if rate < math.inf}
-    return EpochEstimate(
-        rates, find_limit({name: 1 / rate for name, rate in rates.items()}), expected, requests
-    )
+    limit = find_limit({name: 1 / rate for name, rate in rates.items()})
+    return EpochEstimate(rates, limit, expected, requests)
 
 
 def _mixed_rate(hit_rate: float, miss_rate: float, share_missing: float) -> float:
@@ -137,7 +135,7 @@ def _notes(measured: Measurements, settings: RecommendedSettings, cold_rate: flo
     if images and not host.has_libturbojpeg:
         from s3stream.images.turbojpeg import INSTALL_HINT  # Its package imports torch, which is slow.
 
-        yield f"With libturbojpeg, cold crops are faster, as only the crop is decoded. {INSTALL_HINT}"
+        yield f"With libturbojpeg, cold crops are faster, as only a part of each JPEG is decoded. {INSTALL_HINT}"
     if data.pairs:
         yield (
             "Expect lower speeds than these, which are for the images alone with our crop. Their partners, "
