@@ -135,7 +135,7 @@ def _notes(measured: Measurements, settings: RecommendedSettings, cold_rate: flo
     if images and not host.has_libturbojpeg:
         from s3stream.images.turbojpeg import INSTALL_HINT  # Its package imports torch, which is slow.
 
-        yield f"With libturbojpeg, cold crops are faster, as only a part of each JPEG is decoded. {INSTALL_HINT}"
+        yield f"With libturbojpeg, cold crops are faster: it decodes just part of a JPEG. {INSTALL_HINT}"
     if data.pairs:
         yield (
             "Expect lower speeds than these, which are for the images alone with our crop. Their partners, "
