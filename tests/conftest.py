@@ -15,6 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from s3stream.demo import server as moto_server
+from tests import fork_server
 from tests.data import free_port
 from tests.servers import ThreadedS3
 
@@ -28,6 +29,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 ACCESS_KEY, SECRET_KEY = "dummy-access-key", "dummy-secret-key"
+
+
+def pytest_configure(config):
+    if fork_server.IS_SUPPORTED and config.getoption("numprocesses", None):  # xdist's workers share a server.
+        os.environ[fork_server.ADDRESS_VARIABLE] = fork_server.server_address()
 
 
 def pytest_collection(session):

@@ -4,8 +4,9 @@ A server process imports the slow third-party libraries once, and forks a child 
 child has its own arguments, environment, working directory, standard streams and random state. It
 imports s3stream itself, and it exits as any interpreter does, so `atexit` handlers and finalizers run.
 
-A child differs from a new interpreter in two ways: `PRELOADED` is already imported, and all children
-share one hash seed (which is not the test process's). Pass `fresh=True` where either matters.
+A child differs from a new interpreter in three ways: `PRELOADED` is already imported, all children share
+one hash seed, and its parent is not the test process, whose limits and CPU affinity it does not inherit.
+Pass `fresh=True` where any of these matters.
 """
 
 import atexit
@@ -17,6 +18,7 @@ import json
 import os
 import runpy
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -35,7 +37,10 @@ STARTUP_PREFIXES = (
     "PYTHON", "LANG", "LC_", "LD_", "MALLOC_", "OMP_", "MKL_", "OPENBLAS_", "ARROW_", "TORCH_", "PYTORCH_",
     "TRITON_",
 )  # fmt: skip
+# With a GPU, an import may initialise CUDA, which does not survive a fork.
+IS_SUPPORTED = sys.platform == "linux" and not os.path.exists("/dev/nvidiactl")
 SERVER_ENVIRONMENT = dict(os.environ)
+ADDRESS_VARIABLE = "S3STREAM_TESTS_FORK_SERVER"
 
 
 def start(arguments, *, fresh=False, **options):
@@ -53,8 +58,7 @@ def _needs_new_interpreter(arguments, options):
         return {name: value for name, value in environment.items() if name.startswith(STARTUP_PREFIXES)}
 
     return (
-        sys.platform != "linux"
-        or os.path.exists("/dev/nvidiactl")  # An import may initialise CUDA, which does not survive a fork.
+        not IS_SUPPORTED
         or (arguments[0].startswith("-") and arguments[0] not in ("-c", "-m"))
         or (arguments[0] == "-c" and "sys.modules" in arguments[1])  # The program checks its imports.
         or not options.keys() <= ForkedPopen.OPTIONS
@@ -80,8 +84,9 @@ class ForkedPopen(subprocess.Popen):
         pipes = arguments[10:16]  # Both ends of stdin, stdout and stderr, or -1 for one that is inherited.
         streams = [n if fd == -1 else fd for n, fd in enumerate((pipes[0], pipes[3], pipes[5]))]
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            socket.send_fds(_server(), [json.dumps(self._request).encode()], [theirs.fileno(), *streams])
+        with theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as server:
+            server.connect(server_address())
+            socket.send_fds(server, [json.dumps(self._request).encode()], [theirs.fileno(), *streams])
         self._close_pipe_fds(*pipes)
         self.pid = int(self._socket.recv(32))
 
@@ -100,24 +105,30 @@ class ForkedPopen(subprocess.Popen):
 
 
 @functools.cache
-def _server():
-    """Start the server, and return the socket that takes its requests."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
+def server_address():
+    """Return the path of the server's socket. Start the server, unless a parent process has done so."""
+    if ADDRESS_VARIABLE in os.environ:
+        return os.environ[ADDRESS_VARIABLE]
+    # In /tmp, since a test may have changed TMPDIR, and a socket's path must be short.
+    folder = tempfile.mkdtemp(prefix="fork-server-", dir="/tmp")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+        requests.bind(f"{folder}/socket")
         server = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-m", __name__, str(requests.fileno())],
             cwd=Path(__file__).parent.parent,
             env=SERVER_ENVIRONMENT,
-            stdin=theirs,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            pass_fds=[requests.fileno()],
         )
 
     @atexit.register
     def stop():
-        with ours, server:
+        with server:
             server.kill()
+        shutil.rmtree(folder)
 
-    return ours
+    return f"{folder}/socket"
 
 
 def _serve():
@@ -128,11 +139,11 @@ def _serve():
     gc.freeze()  # A child's garbage collections would otherwise copy every page of these modules.
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    requests = socket.socket(fileno=os.dup(0))
+    requests = socket.socket(fileno=int(sys.argv[1]))
     while True:
-        message, fds, _, _ = socket.recv_fds(requests, 1 << 20, 4)
-        if not message:
-            os._exit(0)
+        if sys.stdin in select.select([requests, sys.stdin], [], [])[0]:
+            os._exit(0)  # The test process was killed.
+        message, fds, _, _ = socket.recv_fds(requests, 1 << 18, 4)
         if os.fork() == 0:
             requests.close()
             return _fork_and_report(json.loads(message), fds[0], fds[1:])
