@@ -1,11 +1,9 @@
-"""A bucket of millions of keys that can only be listed. The keys are worked out, so it takes no memory.
+"""A server for a bucket of millions of keys, which can only be listed. It computes the keys on demand.
 
 python -m benchmarks.catalogue --page-ms 100
 
-prints its URL. The prefix says what it holds: s3://data/flat/1000000/ has a million keys in that layout.
+prints its URL. The prefix chooses the keys: s3://data/flat/1000000/ has a million in the layout `flat`.
 """
-
-from __future__ import annotations
 
 import argparse
 import bisect
@@ -30,7 +28,7 @@ def _hashed(n: int, count: int) -> str:
 
 
 def _skewed(n: int, count: int) -> str:
-    """Nine tenths in one deep folder, between many small ones."""
+    """Return a key of a layout that has nine tenths of its keys in one folder, between many small ones."""
     if count // 20 <= n < count - count // 20:
         return f"main/cameras/entrance/2024/raw/frame_{n:09d}.jpg"
     return f"{'extra' if n < count // 20 else 'web'}_{n // 50:07d}/{n:09d}.jpg"
@@ -42,7 +40,7 @@ LAYOUTS: dict[str, Callable[[int, int], str]] = {
     "hashed": _hashed,
     "skewed": _skewed,
 }
-"""Each gives the nth of so many keys, in order."""
+"""Each function takes `n` and `count`, and returns the nth of `count` keys in sorted order."""
 
 
 def _entry(key: str, n: int) -> str:
@@ -54,7 +52,9 @@ def _entry(key: str, n: int) -> str:
     )
 
 
-class Catalogue(Server):
+class ListingServer(Server):
+    """A server that answers every request with a page of computed keys, after `page_seconds`."""
+
     def __init__(self, page_seconds: float) -> None:
         super().__init__()
         self.intercept = lambda request: Response(200, self._listing(request), delay=page_seconds)
@@ -77,4 +77,4 @@ class Catalogue(Server):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--page-ms", type=float, default=100)
-    uvloop.run(serve(Catalogue(parser.parse_args().page_ms / 1000), 0, 7200))
+    uvloop.run(serve(ListingServer(parser.parse_args().page_ms / 1000), 0, 7200))

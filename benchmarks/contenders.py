@@ -1,16 +1,14 @@
-"""Each way of loading, as a dataset over the same images with the same transform.
+"""The contenders: the ways of loading that the benchmarks compare, on the same images and transform.
 
-A library is imported only by its own contender, so none pays in memory for another.
+Each contender imports its own library, so that none of them holds another's library in memory.
 """
-
-from __future__ import annotations
 
 import atexit
 import io
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,7 +20,7 @@ from torchvision import datasets, transforms
 
 from benchmarks import shards
 
-# uint8 for everyone, so that our crop gains nothing from skipping the conversion to floats.
+# Every contender delivers uint8, so that our crop gains nothing from skipping the conversion to floats.
 TRANSFORM = transforms.Compose(
     [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
 )
@@ -30,13 +28,19 @@ TRANSFORM = transforms.Compose(
 
 @dataclass
 class Job:
-    """The endpoint and the credentials travel in the usual AWS variables."""
+    """What a measurement reads, and with how many workers. The AWS variables give the endpoint.
+
+    `scratch` is a temporary folder with the index, a local copy of the images, and any cache.
+    """
 
     source: str
     scratch: Path
     workers: int
     batch_size: int
     hedge_delay: float = 0.15
+    """The seconds after which litData sends a second request for an object."""
+    is_simulated: bool = True
+    """Whether the endpoint is benchmarks.slow_s3, which counts the requests."""
 
     def __post_init__(self) -> None:
         self.index, self.files, self.cache = (self.scratch / name for name in ("index", "files", "cache"))
@@ -51,11 +55,13 @@ def decode(data: bytes, transform: Callable = TRANSFORM):
     return transform(Image.open(io.BytesIO(data)).convert("RGB"))
 
 
-def local(job: Job) -> Dataset:
+def image_folder(job: Job) -> Dataset:
     return datasets.ImageFolder(job.files / "train", TRANSFORM)
 
 
-class _Listed(Dataset):
+class _UrlDataset(Dataset):
+    """A base class for datasets that hold a list of URLs and labels."""
+
     def __init__(self, job: Job) -> None:
         self.samples = job.urls_and_labels()
 
@@ -63,8 +69,8 @@ class _Listed(Dataset):
         return len(self.samples)
 
 
-class Boto3(_Listed):
-    """One client a worker, and a GET in `__getitem__`."""
+class Boto3Dataset(_UrlDataset):
+    """A dataset that makes one GET in `__getitem__`, with a boto3 client in each worker."""
 
     def __init__(self, job: Job) -> None:
         import boto3
@@ -82,8 +88,8 @@ class Boto3(_Listed):
         return decode(self.client.get_object(Bucket=bucket, Key=key)["Body"].read(), self.transform), label
 
 
-class S3fs(_Listed):
-    """Its concurrent bulk read, with a connection for each item of the batch."""
+class S3fsDataset(_UrlDataset):
+    """A dataset that reads a batch with s3fs's concurrent `cat_ranges`, over a connection per image."""
 
     def __init__(self, job: Job) -> None:
         import s3fs
@@ -127,11 +133,12 @@ def litdata_raw(job: Job) -> Dataset:
     from litdata.raw.indexer import FileIndexer, FileMetadata
     from litdata.streaming import downloader
 
-    # Its fast client, obstore, refuses the server's plain HTTP, and litData has no setting for that.
-    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    if os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
+        # litData's fast client, obstore, refuses plain HTTP, and litData has no setting to allow it.
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
 
-    class Indexed(FileIndexer):
-        """The same keys as everyone else. Its own indexer would also upload an index to the bucket."""
+    class PrebuiltIndexer(FileIndexer):
+        """Gives litData the others' keys. Its own indexer would upload an index to the bucket."""
 
         def build_or_load_index(self, *_, **__):
             sizes = pq.read_table(job.index, columns=["size"], use_threads=False)["size"].to_pylist()
@@ -142,37 +149,52 @@ def litdata_raw(job: Job) -> Dataset:
     return StreamingRawDataset(
         job.source,
         cache_dir=str(job.cache),
-        indexer=Indexed(),
+        indexer=PrebuiltIndexer(),
         transform=_decode_unlabelled,
         hedge_delay=job.hedge_delay,
         max_concurrent_downloads=job.batch_size,
-        max_prefetch=0,  # It looks ahead in index order, which a shuffle never follows.
+        max_prefetch=0,  # It prefetches in index order, which is useless under a shuffle.
     )
 
 
-def ours(job: Job, *, crop: bool = False, short_side: int | None = None, tier: str = "") -> Dataset:
+def s3stream_dataset(
+    job: Job, *, crop: bool = False, short_side: int | None = None, tier: str = ""
+) -> Dataset:
+    """Return an S3ImageDataset. `crop` chooses our crop over torchvision's, and `tier` names a cache tier."""
     from s3stream import Cache, S3ImageDataset
     from s3stream.transforms import RandomResizedCrop
 
     transform = RandomResizedCrop(224, flip=True) if crop else TRANSFORM
-    # Room for everything, in a folder that starts empty.
-    budget = 1_000_000 * job.keys + 10_000_000
+    # The cache starts empty, and has room for every image.
+    budget = (400_000 if tier == "gpu" else 1_000_000) * job.keys + 10_000_000
     cache = Cache(**{tier: budget}, dir=job.cache) if tier else None
     return S3ImageDataset(job.index, transform, short_side=short_side, cache=cache)
 
 
-_shrunk = partial(ours, crop=True, short_side=256)
+_disk_cached = partial(s3stream_dataset, tier="disk")
+_cropped = partial(s3stream_dataset, crop=True)
+_resized = partial(_cropped, short_side=256)
+_ram_cached = partial(_resized, tier="ram")
 
 
-class _Ballast:
-    """Appends an image's worth of bytes to a file in RAM: what any cache of pixels costs at the least."""
+def _cropped_with_turbojpeg(job: Job) -> Dataset:
+    from s3stream.images import turbojpeg
+
+    if not turbojpeg.is_available():
+        raise SystemExit("This row needs libturbojpeg. Install it, or set S3STREAM_TURBOJPEG to its path.")
+    return _cropped(job)
+
+
+class _RamWriter:
+    """A target transform that appends one image's worth of bytes to a file in RAM.
+
+    It shows the least that filling any cache of pixels can cost.
+    """
 
     PIXELS = bytes(256 * 341 * 3)
 
     def __init__(self) -> None:
-        from s3stream.cache.capacity import ram_home
-
-        self.folder = tempfile.mkdtemp(dir=ram_home())
+        self.folder = tempfile.mkdtemp(dir="/dev/shm")
         atexit.register(shutil.rmtree, self.folder)
 
     @cached_property
@@ -184,40 +206,69 @@ class _Ballast:
         return label
 
 
-def ballasted(job: Job) -> Dataset:
-    dataset = _shrunk(job)
-    dataset.target_transform = _Ballast()
+def _resized_with_ram_write(job: Job) -> Dataset:
+    dataset = _resized(job)
+    dataset.target_transform = _RamWriter()
     return dataset
 
 
 @dataclass(frozen=True)
 class Contender:
-    title: str
-    make: Callable[[Job], Dataset]
-    is_slow: bool = False
-    """It waits for each image in turn, and reads a tenth of the keys."""
-    is_warm: bool = False
-    """Its cache is filled before the clock starts."""
-    has_our_loader: bool = False
-    environment: str = ""
-    """Under .tools/, where it cannot share ours."""
+    """One way of loading the images, which is one row of a benchmark's table."""
 
+    title: str
+    make_dataset: Callable[[Job], Dataset]
+    loader_options: Mapping[str, str] | None = None
+    """Further arguments for s3stream's DataLoader. With None it runs under torch's DataLoader."""
+    is_serial: bool = False
+    """Whether it waits for one image at a time. It then reads only a tenth of the keys."""
+    is_cached: bool = False
+    """Whether its cache is filled before the measurement starts."""
+    uses_turbojpeg: bool = False
+    """Whether s3stream may use libturbojpeg. The other rows run without it, as after a plain pip install."""
+    has_baseline: bool = False
+    """Whether `--baseline` runs it from the other checkout too, unless `--baseline-rows` says otherwise."""
+    environment: str = ""
+    """The name of its virtual environment under .tools/, if it cannot share ours."""
+
+    @property
+    def reads_bucket(self) -> bool:
+        """Whether it makes requests while it is measured."""
+        return not self.is_cached and self.make_dataset is not image_folder
+
+
+_ours = partial(Contender, has_baseline=True)
 
 CONTENDERS = {
-    "local": Contender("ImageFolder, local files", local),
-    "boto3": Contender("boto3 in `__getitem__`", Boto3, is_slow=True),
-    "connector": Contender("AWS s3torchconnector", aws_connector, is_slow=True),
-    "s3fs": Contender("s3fs, a batch at once", S3fs),
+    "local": Contender("ImageFolder, local files", image_folder),
+    "boto3": Contender("boto3 in `__getitem__`", Boto3Dataset, is_serial=True),
+    "connector": Contender("AWS s3torchconnector", aws_connector, is_serial=True),
+    "s3fs": Contender("s3fs, a batch at once", S3fsDataset),
     "litdata": Contender("litData StreamingRawDataset, hedged", litdata_raw),
-    "s3stream": Contender("s3stream, same transform", ours),
-    "s3stream-loader": Contender("s3stream, same transform, our DataLoader", ours, has_our_loader=True),
-    "s3stream-fill": Contender("same transform, filling the disk cache", partial(ours, tier="disk")),
-    "s3stream-disk": Contender("same transform, bytes from disk", partial(ours, tier="disk"), is_warm=True),
-    "s3stream-crop": Contender("s3stream, its own crop", partial(ours, crop=True)),
-    "s3stream-256": Contender("own crop, `short_side=256`, no cache", _shrunk),
-    "s3stream-256-ballast": Contender("own crop, no cache, a plain write to RAM for each image", ballasted),
-    "s3stream-256-fill": Contender("own crop, filling RAM with pixels", partial(_shrunk, tier="ram")),
-    "s3stream-256-ram": Contender("own crop, pixels from RAM", partial(_shrunk, tier="ram"), is_warm=True),
+    "s3stream": _ours("s3stream, same transform", s3stream_dataset),
+    "s3stream-loader": _ours("s3stream, same transform, our DataLoader", s3stream_dataset, {}),
+    "s3stream-fill": _ours("Same transform, filling the disk cache", _disk_cached),
+    "s3stream-disk": _ours("Same transform, bytes from disk", _disk_cached, is_cached=True),
+    "s3stream-crop": _ours("Our crop", _cropped),
+    "s3stream-crop-loader": _ours("Our crop, our DataLoader", _cropped, {}),
+    "s3stream-crop-turbojpeg": Contender(
+        "Our crop, our DataLoader, libturbojpeg", _cropped_with_turbojpeg, {}, uses_turbojpeg=True
+    ),
+    "s3stream-256": _ours("Our crop, `short_side=256`, no cache", _resized),
+    "s3stream-256-write": Contender("Our crop, no cache, a plain write to RAM", _resized_with_ram_write),
+    "s3stream-256-fill": _ours("Our crop, filling RAM with pixels", _ram_cached),
+    "s3stream-256-ram": _ours("Our crop, pixels from RAM", _ram_cached, is_cached=True),
+    "s3stream-256-ram-loader": _ours(
+        "Our crop, pixels from RAM, our DataLoader", _ram_cached, {}, is_cached=True
+    ),
+    # In the next three the CPU stands in for the device, so only the workers' CPU time means anything.
+    "s3stream-decode-device": _ours(
+        "JPEGs handed to the device", _cropped, {"device": "cpu", "decode": "device"}
+    ),
+    "s3stream-crop-device": Contender(
+        'Pixels from RAM, `crop="device"`', _ram_cached, {"device": "cpu", "crop": "device"}, is_cached=True
+    ),
+    "s3stream-gpu-tier": _ours("GPU tier", partial(_resized, tier="gpu"), {"device": "cpu"}, is_cached=True),
     "webdataset": Contender("WebDataset", lambda job: shards.read_tars(job.files, decode)),
     "mosaic": Contender(
         "MosaicML Streaming",
@@ -225,5 +276,7 @@ CONTENDERS = {
         environment="mosaic",
     ),
 }
+ON_DEVICE = ["s3stream-decode-device", "s3stream-crop-device", "s3stream-gpu-tier"]
+"""The contenders that leave work to the device."""
 PACKED = ["webdataset", "mosaic"]
-"""They read shards, which have to be written first."""
+"""The contenders that read shards, which have to be written first."""

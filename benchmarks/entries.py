@@ -1,84 +1,108 @@
-"""What a million cache entries cost beside a thousand: opening, a read, and a worker's own memory."""
-
-from __future__ import annotations
+"""Compare disk caches of a thousand and a million entries: opening, reading and a worker's memory."""
 
 import argparse
-import json
+import glob
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from torch.utils.data import DataLoader
 
-from benchmarks.processes import own_memory
+from benchmarks import report
+from benchmarks.bucket import SOURCE
+from benchmarks.processes import collate_to_memory, run_in_new_interpreter
+from benchmarks.slow_s3 import Request, Response, Threaded
 from s3stream import Cache, Index, S3ImageDataset
 from s3stream.demo.server import isolated_from_aws
 
 BODY_BYTES = 3000
 
 
-def _index(rows: int) -> Index:
-    numbers = range(rows)
-    columns = {
-        "source": ["s3://data/train/"] * rows,
-        "key": [f"n{n % 1000:08d}/n{n % 1000:08d}_{n}.JPEG" for n in numbers],
-        "size": np.full(rows, BODY_BYTES),
-        "etag": [f"{n:032x}" for n in numbers],
-        "label": np.full(rows, -1),
-        "class_name": pa.nulls(rows, pa.string()),
-    }
-    return Index.from_table(pa.table(columns))
+class CacheCosts(NamedTuple):
+    """The costs of using a full cache. The times of reads are in microseconds per row."""
+
+    open_seconds: float
+    page_cache_read: float
+    device_read: float
+    scattered_read: float
+    worker_mb: float
+    worker_growth_mb: float
 
 
-def _open(folder: Path, index: Index, cached: bool = True) -> S3ImageDataset:
-    cache = Cache(disk=8192 * len(index) + 10**7, dir=folder) if cached else None
-    return S3ImageDataset(index, decoder=len, cache=cache)
+def numbered_object(request: Request) -> Response:
+    """Answer a GET with an object whose body is the number of its row."""
+    row = int(Path(request.key).stem.rpartition("_")[2])
+    return Response(200, b"%*d" % (BODY_BYTES, row), {"ETag": f'"{row:032x}"'})
 
 
 def fill(folder: Path, rows: int) -> float:
-    """Through the cache's own writer, with made-up bodies in place of GETs. Returns the seconds."""
+    """Write an index and fill its cache, from a server that uses `numbered_object`. Return the seconds."""
+    columns = {
+        "source": [SOURCE] * rows,
+        "key": [f"n{row % 1000:08d}/n{row % 1000:08d}_{row}.JPEG" for row in range(rows)],
+        "size": np.full(rows, BODY_BYTES),
+        "etag": [f"{row:032x}" for row in range(rows)],
+        "label": np.full(rows, -1),
+        "class_name": pa.nulls(rows, pa.string()),
+    }
     folder.mkdir()
-    _index(rows).save(folder / "index")
-    with _open(folder, Index.open(folder / "index")) as dataset:
-        started, session = time.perf_counter(), dataset._images.open_cache()
-        for row in range(rows):
-            session.keep(session.slot(row), b"%*d" % (BODY_BYTES, row), None)
-        session.flush()
+    Index.from_table(pa.table(columns)).save(folder / "index")
+    with _open_dataset(folder, Index.open(folder / "index")) as dataset:
+        started = time.perf_counter()
+        dataset.warm()
         return time.perf_counter() - started
 
 
-def measure(folder: Path, seed: int, reads: int = 50_000) -> dict[str, float]:
+def measure(folder: Path, seed: int, reads: int = 50_000) -> CacheCosts:
+    """Measure the cache that `fill` has made in `folder`."""
     index = Index.open(folder / "index")
-    _open(folder, index, cached=False)  # The AWS SDK loads once, with a cache or without.
+    S3ImageDataset(index)  # This imports the AWS SDK, which is not part of opening a cache.
     started = time.perf_counter()
-    dataset = _open(folder, index)
-    opening = time.perf_counter() - started
-    batches = np.random.default_rng(seed).integers(len(index), size=(reads // 500, 500))
-    before, *_, after = DataLoader(dataset, batch_sampler=batches, num_workers=1, collate_fn=own_memory)
-    chance = np.random.default_rng(seed + 1000)
-    scattered = _read(dataset, chance.integers(len(index), size=reads))
-    # As many different entries at either size, so that the system's caches favour neither.
-    rows = chance.permutation(len(index))[:1000]
-    _read(dataset, rows)
-    from_memory = _read(dataset, np.resize(rows, reads))
-    from_device = median(_read(dataset, rows, from_device=True) for _ in range(5))
+    dataset = _open_dataset(folder, index)
+    open_seconds = time.perf_counter() - started
+    rng = np.random.default_rng(seed)
+    batches = rng.integers(len(index), size=(reads // 500, 500))
+    before, *_, after = DataLoader(
+        dataset, batch_sampler=batches, num_workers=1, collate_fn=collate_to_memory
+    )
+    scattered = _time_reads(dataset, rng.integers(len(index), size=reads))
+    # Both sizes of cache read the same number of different entries, so the system's caches favour neither.
+    files = _sample_entry_files(folder, rng, 1000)
+    rows = np.array([int(file.read_bytes()[:BODY_BYTES]) for file in files])
+    _time_reads(dataset, rows)
+    from_page_cache, from_device = _time_reads(dataset, np.resize(rows, reads)), []
+    for _ in range(5):
+        _drop_from_page_cache(files)
+        from_device.append(_time_reads(dataset, rows))
     assert (dataset.stats().disk_hits, dataset.stats().requests) == (3 * reads + 6 * len(rows), 0)
-    figures = {"open": opening, "memory": from_memory, "device": from_device, "scattered": scattered}
-    return figures | {"heap": after / 1e6, "growth": (after - before) / 1e6}
+    memory = after / 1e6, (after - before) / 1e6
+    return CacheCosts(open_seconds, from_page_cache, median(from_device), scattered, *memory)
 
 
-def _read(dataset: S3ImageDataset, rows: np.ndarray, from_device: bool = False) -> float:
-    """Microseconds for each row."""
-    session = dataset._images.open_cache()
-    for row in rows if from_device else ():
-        with open(session.disk.folder.entry(session.slot(row).data.name), "rb") as file:
+def _open_dataset(folder: Path, index: Index) -> S3ImageDataset:
+    cache = Cache(disk=8192 * len(index) + 10**7, dir=folder, store="bytes")
+    return S3ImageDataset(index, decoder=len, cache=cache)
+
+
+def _sample_entry_files(folder: Path, rng: np.random.Generator, count: int) -> list[Path]:
+    """Return the files of random entries. docs/cache-format.md describes where they are."""
+    paths = glob.glob("s3stream-*/?/*", root_dir=folder)
+    return [folder / paths[number] for number in rng.permutation(len(paths))[:count]]
+
+
+def _drop_from_page_cache(files: list[Path]) -> None:
+    for path in files:
+        with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _time_reads(dataset: S3ImageDataset, rows: np.ndarray) -> float:
+    """Read `rows` in batches, and return the microseconds per row."""
     batches = [rows[start : start + 50].tolist() for start in range(0, len(rows), 50)]
     started = time.perf_counter()
     for batch in batches:
@@ -86,40 +110,35 @@ def _read(dataset: S3ImageDataset, rows: np.ndarray, from_device: bool = False) 
     return (time.perf_counter() - started) / len(rows) * 1e6
 
 
+def cost_table(runs: dict[int, list[CacheCosts]], fill_seconds: dict[int, float]) -> str:
+    header = ["Entries", "Opening", "Read from the page cache", "From the device", "Of any row"]
+    header += ["`warm()` per entry", "A worker's memory", "Its growth"]
+    rows = []
+    for entries, costs in report.medians(runs).items():
+        reads = costs.page_cache_read, costs.device_read, costs.scattered_read
+        times = [f"{micros:.0f} µs" for micros in (*reads, fill_seconds[entries] / entries * 1e6)]
+        memory = f"{costs.worker_mb:.0f} MB", f"{costs.worker_growth_mb:.1f} MB"
+        rows.append([f"{entries:,}", f"{costs.open_seconds:.2f} s", *times, *memory])
+    return report.table(header, rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--entries", type=int, default=1_000_000, help="it needs 4.2 kB of disk for each")
+    parser.add_argument("--entries", type=int, default=1_000_000, help="each needs 4.2 kB of disk")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.measure:
-        print(json.dumps(measure(Path(arguments.measure[0]), int(arguments.measure[1]))))
-        return
-    with tempfile.TemporaryDirectory() as scratch, isolated_from_aws():
-        os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", XDG_CACHE_HOME=scratch)
-        runs: dict[int, list[dict[str, float]]] = {1000: [], arguments.entries: []}
-        written = {rows: fill(Path(scratch, str(rows)), rows) / rows * 1e6 for rows in runs}
+    with tempfile.TemporaryDirectory() as scratch, isolated_from_aws(), Threaded() as server:
+        server.intercept = numbered_object
+        os.environ.update(AWS_ENDPOINT_URL=server.url, XDG_CACHE_HOME=scratch)
+        folders = {entries: Path(scratch, str(entries)) for entries in (1000, arguments.entries)}
+        fill_seconds = {entries: fill(folder, entries) for entries, folder in folders.items()}
         os.sync()
+        runs: dict[int, list[CacheCosts]] = {entries: [] for entries in folders}
         for seed in range(arguments.repeats):
-            for rows, figures in runs.items():
-                command = [sys.executable, "-m", __spec__.name, "--measure", f"{scratch}/{rows}", str(seed)]
-                figures.append(json.loads(subprocess.check_output(command)))
-        _report(runs, written)  # Before the folder is deleted, which takes minutes.
-
-
-def _report(runs: dict[int, list[dict[str, float]]], written: dict[int, float]) -> None:
-    reads = {"memory": "A read, from memory", "device": "From the device", "scattered": "Of any row"}
-    print(
-        f"| Entries | Opening | {' | '.join(reads.values())} | A write | Worker's own memory | Its growth |"
-    )
-    print("|--:" * 8 + "|")
-    for rows, figures in runs.items():
-        mid = {name: median(each[name] for each in figures) for name in figures[0]}
-        micros = " | ".join(f"{each:.0f} µs" for each in (*map(mid.get, reads), written[rows]))
-        print(
-            f"| {rows:,} | {mid['open']:.2f} s | {micros} | {mid['heap']:.0f} MB | {mid['growth']:.1f} MB |"
-        )
-    sys.stdout.flush()
+            for entries, folder in folders.items():
+                runs[entries].append(run_in_new_interpreter(measure, folder, seed))
+        # The table is printed before the folder is deleted, which takes minutes.
+        print(cost_table(runs, fill_seconds), flush=True)
 
 
 if __name__ == "__main__":

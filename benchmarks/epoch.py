@@ -1,75 +1,94 @@
-"""One contender's epoch, and all contenders' in turn."""
-
-from __future__ import annotations
+"""Timing one epoch of a contender, from before its workers start until they have ended."""
 
 import os
-import shutil
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from benchmarks import cases
 from benchmarks.contenders import CONTENDERS, Job
-from benchmarks.processes import Launcher, interleaved
-from benchmarks.report import Run
+from benchmarks.processes import Launcher
 from benchmarks.slow_s3 import requests_so_far
 
 
-def race(
-    launcher: Launcher, names: Sequence[str], job: Job, repeats: int, counted: bool = True
-) -> dict[str, list[Run]]:
-    runs: dict[str, list[Run]] = {name: [] for name in names}
-    for repeat, name in interleaved(names, repeats):
-        environment = CONTENDERS[name].environment
-        run, peak = launcher.run(
-            "benchmarks.epoch:measure", name, job, repeat, counted, environment=environment
-        )
-        shutil.rmtree(job.cache, ignore_errors=True)
-        runs[name].append(run._replace(peak_mb=peak / 1e6))
-        print(f"{repeat + 1}/{repeats} {name}: {run}", file=sys.stderr)
-    return runs
+class EpochResult(NamedTuple):
+    """The figures of one epoch. `cpu_ms` and `requests` are per image. A real bucket counts no requests."""
+
+    images_per_second: float
+    first_batch_seconds: float
+    cpu_ms: float
+    requests: float | None
+    peak_mb: float = 0
+
+    def __str__(self) -> str:
+        return f"{self.images_per_second:.0f} images/s, {self.cpu_ms:.2f} ms of CPU each"
 
 
-def measure(name: str, job: Job, seed: int, counted: bool) -> Run:
+def measure_cases(
+    launcher: Launcher,
+    chosen: list[cases.Case],
+    job: Job,
+    repeats: int,
+    endpoints: Mapping[str, Mapping[str, str]] | None = None,
+) -> cases.Results:
+    """Time `repeats` epochs of each case, interleaved."""
+
+    def add_peak_memory(result: EpochResult, peak: int) -> EpochResult:
+        return result._replace(peak_mb=peak / 1e6)
+
+    return cases.measure(launcher, f"{__name__}:measure", chosen, job, repeats, endpoints, add_peak_memory)
+
+
+def measure(name: str, job: Job, seed: int) -> EpochResult:
+    """Time one shuffled epoch of a contender in this process."""
     contender = CONTENDERS[name]
-    dataset = contender.make(job)
-    if contender.is_warm:
+    dataset = contender.make_dataset(job)
+    if contender.is_cached:
         dataset.warm()
-    os.sync()  # Or the epoch would share the machine with the writing of earlier files.
-    requests = requests_so_far() if counted else 0
-    loader, expected = loader_for(dataset, job, seed, int(contender.is_slow), contender.has_our_loader)
-    cpu, started = _cpu_seconds(), time.perf_counter()
+    os.sync()  # Otherwise the kernel would write earlier files to disk during the epoch.
+    requests_before = requests_so_far() if job.is_simulated else 0
+    loader, expected = make_loader(dataset, job, seed, int(contender.is_serial), contender.loader_options)
+    cpu_before, started = _cpu_seconds(), time.perf_counter()
     images, first_batch = 0, 0.0
     for batch, _ in loader:
         first_batch = first_batch or time.perf_counter() - started
         assert batch.shape[1:] == (3, 224, 224) and batch.dtype == torch.uint8
         images += len(batch)
-    seconds, cpu = time.perf_counter() - started, _cpu_seconds() - cpu
+    seconds, cpu = time.perf_counter() - started, _cpu_seconds() - cpu_before
     assert images == expected
-    requests = (requests_so_far() - requests) / images if counted else None
-    return Run(images / seconds, first_batch, 1000 * cpu / images, requests, 0)
+    requests = (requests_so_far() - requests_before) / images if job.is_simulated else None
+    return EpochResult(images / seconds, first_batch, 1000 * cpu / images, requests)
 
 
-def loader_for(
-    dataset: Dataset, job: Job, seed: int, slow_rounds: int, is_ours: bool, **options
+def make_loader(
+    dataset: Dataset, job: Job, seed: int, serial_batches: int, our_options: Mapping | None
 ) -> tuple[DataLoader, int]:
-    """A shuffled epoch, and its images. With `slow_rounds` it is a tenth, or that many batches a worker."""
+    """Return a loader for one shuffled epoch, and the number of images that it will deliver.
+
+    Args:
+        serial_batches: 0 for a whole epoch. A dataset that fetches one image at a time is slow, so it reads
+            only a tenth of the keys, but at least this many batches for each worker.
+        our_options: Further arguments for s3stream's DataLoader, or None for torch's DataLoader.
+    """
     torch.manual_seed(seed)
     rows = torch.randperm(job.keys).tolist()
-    if is_ours:
+    if our_options is not None:
         import s3stream
 
-        # Its workers end with the epoch, like everyone else's.
-        options |= {"shuffle": True, "seed": seed, "num_workers": job.workers, "persistent_workers": False}
-        return s3stream.DataLoader(dataset, job.batch_size, **options), len(rows)
-    if slow_rounds:
-        rounds = max(1, job.workers) * job.batch_size  # Whole rounds, so that no worker idles at the end.
-        rows = rows[: max(slow_rounds, round(len(rows) / 10 / rounds)) * rounds]
+        # Its workers end with the epoch, as the other contenders' do.
+        options = {"seed": seed, "num_workers": job.workers, "persistent_workers": False, **our_options}
+        return s3stream.DataLoader(dataset, job.batch_size, shuffle=True, **options), len(rows)
+    if serial_batches:
+        # Every worker gets the same number of batches, so that none is idle at the end.
+        round_size = max(1, job.workers) * job.batch_size
+        rows = rows[: max(serial_batches, round(len(rows) / 10 / round_size)) * round_size]
     sampler = None if isinstance(dataset, IterableDataset) else rows
     return DataLoader(dataset, job.batch_size, sampler=sampler, num_workers=job.workers), len(rows)
 
 
 def _cpu_seconds() -> float:
-    return sum(os.times()[:4])  # Workers count once they have ended.
+    """Return the CPU time of this process and of its workers that have ended."""
+    return sum(os.times()[:4])

@@ -1,43 +1,44 @@
-"""s3stream on loose files against WebDataset and MosaicML Streaming on shards, with the repacking apart."""
+"""Compare s3stream on loose files with WebDataset and MosaicML Streaming on shards."""
 
-from __future__ import annotations
-
+import argparse
 from pathlib import Path
 
-from benchmarks import bucket, photos, report
+from benchmarks import bucket, epoch, photos, report
+from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS, PACKED, Job
-from benchmarks.epoch import race
 from benchmarks.processes import Launcher
 
 
-def main() -> None:
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = bucket.flags(__doc__, keys=5120)
     parser.add_argument("--formats", nargs="+", choices=PACKED, default=PACKED)
     parser.add_argument(
-        "--latencies", nargs="+", type=float, help="for 110 KB; by default the usual one and 150"
+        "--latencies", nargs="+", type=float, help="in ms, for the 110 KB images (--latency-ms and 150)"
     )
-    arguments = parser.parse_args()
-    names, usual = (
-        ["local", *arguments.formats, "s3stream-loader"],
-        photos.load(arguments.images, arguments.keys),
-    )
+    return parser.parse_args(argv)
+
+
+def run(arguments: argparse.Namespace, launcher: Launcher) -> None:
+    cases = [Case(name) for name in ("local", *arguments.formats, "s3stream-loader")]
+    originals = photos.load(arguments.images, arguments.keys)
     title = f"Simulated S3, {arguments.keys:,} keys, 2 workers, batch 64, median of {arguments.repeats}"
     paragraphs, runs = [f"{title}."], {}
     sizes = {
-        "110 KB": (usual, arguments.latencies or (arguments.latency_ms, 150)),
-        "10 KB": (photos.small(usual), (arguments.latency_ms,)),
+        "110 KB": (originals, arguments.latencies or (arguments.latency_ms, 150)),
+        "10 KB": (photos.small(originals), (arguments.latency_ms,)),
     }
-    with Launcher() as launcher:
-        for size, (images, latencies) in sizes.items():
-            with bucket.laid_out(images, arguments.keys) as scratch:
-                paragraphs.append(
-                    f"Repacking {size} objects: {_repack(launcher, arguments.formats, scratch / 'files')}."
-                )
-                for latency in latencies:
-                    with bucket.served(scratch, latency):
-                        raced = race(launcher, names, Job(bucket.SOURCE, scratch, 2, 64), arguments.repeats)
-                    runs[setting := f"{size} at {latency:g} ms"] = raced
-                    paragraphs += [f"{setting}:", report.speeds(raced)]
+    for size, (images, latencies) in sizes.items():
+        with bucket.laid_out(images, arguments.keys) as scratch:
+            times = [_repack(launcher, name, scratch / "files") for name in arguments.formats]
+            paragraphs.append(f"Repacking {size} objects: {'; '.join(times)}.")
+            for latency in latencies:
+                with bucket.served(scratch, latency):
+                    job = Job(bucket.SOURCE, scratch, 2, 64)
+                    results = epoch.measure_cases(launcher, cases, job, arguments.repeats)
+                results.exit_if_failed()
+                setting = f"{size} at {latency:g} ms"
+                runs[setting] = results.over("http")
+                paragraphs += [f"{setting}:", report.speed_table(runs[setting])]
     chart = report.figure(title, width=11, height=2.8)
     for panel, setting in zip(chart.subplots(1, len(runs), sharey=True), runs, strict=True):
         report.draw_speeds(panel, report.medians(runs[setting]))
@@ -45,16 +46,14 @@ def main() -> None:
     report.publish(arguments.out / "packed", paragraphs, runs, chart)
 
 
-def _repack(launcher: Launcher, formats: list[str], files: Path) -> str:
-    said = []
-    for name in formats:
-        seconds, _ = launcher.run(
-            "benchmarks.shards:repack", name, files, environment=CONTENDERS[name].environment
-        )
-        size = sum(path.stat().st_size for path in (files / name).iterdir())
-        said.append(f"{CONTENDERS[name].title} {seconds:.1f} s for {size / 1e6:.0f} MB")
-    return "; ".join(said)
+def _repack(launcher: Launcher, name: str, files: Path) -> str:
+    """Write one format's shards, and return a description of their time and size."""
+    contender = CONTENDERS[name]
+    seconds, _ = launcher.run("benchmarks.shards:repack", name, files, environment=contender.environment)
+    size = sum(path.stat().st_size for path in (files / name).iterdir())
+    return f"{contender.title} {seconds:.1f} s for {size / 1e6:.0f} MB"
 
 
 if __name__ == "__main__":
-    main()
+    with Launcher() as launcher:
+        run(parse_arguments(), launcher)

@@ -1,6 +1,4 @@
-"""Super-resolution: patches from 2K images, with the costly preprocessing cached in a budget or in a dict."""
-
-from __future__ import annotations
+"""Compare ways to cache costly preprocessing, on super-resolution patches that are cut from 2K images."""
 
 import shutil
 import sys
@@ -14,108 +12,103 @@ from PIL import Image
 
 from benchmarks import bucket, photos, report
 from benchmarks.contenders import Job
-from benchmarks.processes import Launcher, interleaved, memory_of
+from benchmarks.processes import Launcher, interleaved, total_memory
 from s3stream import Cache, DataLoader, S3ImageDataset
 from s3stream.cache import maintenance
 from s3stream.cache.folder import Folder
 
 SCALE, PATCH, RAM = 4, 48, "300MB"
-WAYS = {"none": "No cache", "dict": "A dict in each worker", "ours": f'`Cache(ram="{RAM}", disk=...)`'}
+CACHES = {"none": "No cache", "dict": "A dict in each worker", "ours": f'`Cache(ram="{RAM}", disk=...)`'}
 
 
 def low_and_high(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
+    """Return a low-resolution copy of the image, and the image itself."""
     low = image.resize((image.width // SCALE, image.height // SCALE), Image.Resampling.BICUBIC)
     return np.asarray(low), np.asarray(image)
 
 
 def patch_pair(pair: tuple[np.ndarray, np.ndarray]) -> list[torch.Tensor]:
+    """Return the same random patch from the low-resolution and the high-resolution image."""
     top, left = (int(torch.randint(side - PATCH + 1, ())) for side in pair[0].shape[:2])
     return [
-        torch.tensor(each[top * scale : (top + PATCH) * scale, left * scale : (left + PATCH) * scale])
-        for each, scale in zip(pair, (1, SCALE), strict=True)
+        torch.tensor(array[top * scale : (top + PATCH) * scale, left * scale : (left + PATCH) * scale])
+        for array, scale in zip(pair, (1, SCALE), strict=True)
     ]
 
 
-class Remembering(torch.utils.data.Dataset):
-    """What people write, given our concurrent fetching for what it lacks."""
+class DictCachedDataset(torch.utils.data.Dataset):
+    """The usual hand-written cache: a dict in each worker. It fetches its misses concurrently, as we do."""
 
     def __init__(self, inner: S3ImageDataset) -> None:
-        self.inner, self.kept = inner, {}
+        self.inner, self.cached = inner, {}
 
     def __len__(self) -> int:
         return len(self.inner)
 
     def prefetch(self, rows: list[int]) -> None:
-        self.inner.prefetch([row for row in rows if row not in self.kept])
+        self.inner.prefetch([row for row in rows if row not in self.cached])
 
     def __getitem__(self, row: int):
-        if row not in self.kept:
-            self.kept[row] = self.inner[row]
-        return patch_pair(self.kept[row][0]), self.kept[row][1]
+        if row not in self.cached:
+            self.cached[row] = self.inner[row]
+        return patch_pair(self.cached[row][0]), self.cached[row][1]
 
 
-def train(way: str, job: Job, seed: int, epochs: int) -> list[tuple[float, float]]:
-    """After each epoch, its patches per second and the megabytes in use, the RAM tier's included."""
-    cache = Cache(ram=RAM, disk=12_000_000 * job.keys, dir=job.cache) if way == "ours" else None
+def train(cache_kind: str, job: Job, seed: int, epochs: int) -> list[tuple[float, float]]:
+    """Return each epoch's patches per second, and the MB in use after it, the RAM tier included."""
+    cache = Cache(ram=RAM, disk=12_000_000 * job.keys, dir=job.cache) if cache_kind == "ours" else None
     options = {"preprocess": low_and_high, "preprocess_key": "x4", "cache": cache}
-    dataset = S3ImageDataset(job.index, None if way == "dict" else patch_pair, **options)
-    dataset, figures = Remembering(dataset) if way == "dict" else dataset, []
+    dataset = S3ImageDataset(job.index, None if cache_kind == "dict" else patch_pair, **options)
+    dataset, figures = DictCachedDataset(dataset) if cache_kind == "dict" else dataset, []
     with DataLoader(dataset, job.batch_size, shuffle=True, seed=seed, num_workers=job.workers) as loader:
         for _ in range(epochs):
             started = time.perf_counter()
             rate = sum(len(high) for (_, high), _ in loader) / (time.perf_counter() - started)
             in_tier = maintenance.usage(Folder.in_ram(cache.dir)).bytes if cache else 0
-            figures.append((rate, (memory_of(psutil.Process()) + in_tier) / 1e6))
+            figures.append((rate, (total_memory(psutil.Process()) + in_tier) / 1e6))
     return figures
 
 
 def main() -> None:
     parser = bucket.flags(__doc__, keys=256)
-    parser.add_argument("--epochs", type=int, default=6, help="of each way with a cache; without one, two")
+    parser.add_argument("--epochs", type=int, default=6, help="epochs of each row with a cache")
     arguments = parser.parse_args()
     runs: dict[tuple[str, int], list] = {
-        (way, keys): [] for way in WAYS for keys in (arguments.keys // 4, arguments.keys)
+        (cache_kind, keys): [] for cache_kind in CACHES for keys in (arguments.keys // 4, arguments.keys)
     }
-    images = photos.two_k(photos.load(arguments.images, arguments.keys))
+    images = photos.png_2k(photos.load(arguments.images, arguments.keys))
     with Launcher() as launcher:
         for keys in (arguments.keys // 4, arguments.keys):
             with bucket.laid_out(images, keys) as scratch, bucket.served(scratch, arguments.latency_ms):
                 job = Job(bucket.SOURCE, scratch, 2, 8)
-                for repeat, way in interleaved(list(WAYS), arguments.repeats):
-                    epochs = 2 if way == "none" else arguments.epochs
-                    runs[way, keys].append(
-                        launcher.run("benchmarks.patches:train", way, job, repeat, epochs)[0]
-                    )
+                for repeat, cache_kind in interleaved(list(CACHES), arguments.repeats):
+                    epochs = 2 if cache_kind == "none" else arguments.epochs
+                    figures, _ = launcher.run("benchmarks.patches:train", cache_kind, job, repeat, epochs)
+                    runs[cache_kind, keys].append(figures)
                     shutil.rmtree(job.cache, ignore_errors=True)
-                    print(
-                        f"{repeat + 1}/{arguments.repeats} {way}, {keys} images: {runs[way, keys][-1][-1]}",
-                        file=sys.stderr,
-                    )
+                    case = f"{repeat + 1}/{arguments.repeats} {cache_kind}, {keys} images"
+                    print(f"{case}: {figures[-1][0]:.0f} patches/s", file=sys.stderr)
     setting = (
         f"Simulated S3 at {arguments.latency_ms:g} ms, 2 workers, batch 8, median of {arguments.repeats}"
     )
-    report.publish(arguments.out / "patches", *shown(setting, runs))
+    report.publish(arguments.out / "patches", *summarise(setting, runs))
 
 
-def shown(setting: str, runs: dict[tuple[str, int], list]) -> tuple:
+def summarise(setting: str, runs: dict[tuple[str, int], list]) -> tuple:
+    """Return the paragraphs, the raw figures and the chart for `report.publish`."""
     chart, rows, most = report.figure(setting, height=3.6), [], max(keys for _, keys in runs)
-    axes, colours = chart.subplots(), {"none": report.OTHERS, "dict": "#d1495b", "ours": report.OURS}
-    for (way, keys), each in runs.items():
-        rates, sizes = (
-            [median(epoch[part] for epoch in epochs) for epochs in zip(*each, strict=True)] for part in (0, 1)
-        )
-        rows.append(
-            [
-                WAYS[way],
-                str(keys),
-                f"{rates[0]:,.0f}",
-                f"{rates[-1]:,.0f}",
-                f"{sizes[0]:,.0f}",
-                f"{sizes[-1]:,.0f}",
-            ]
-        )
-        style, label = "o-" if keys == most else "o:", f"{WAYS[way].strip('`')}, {keys} images"
-        axes.plot(range(1, len(sizes) + 1), sizes, style, color=colours[way], label=label)
+    axes, colours = (
+        chart.subplots(),
+        {"none": report.PEER_COLOUR, "dict": "#d1495b", "ours": report.OUR_COLOUR},
+    )
+    for (cache_kind, keys), repeats in runs.items():
+        by_epoch = list(zip(*repeats, strict=True))
+        rates = [median(rate for rate, _ in epoch) for epoch in by_epoch]
+        sizes = [median(size for _, size in epoch) for epoch in by_epoch]
+        cells = (f"{figure:,.0f}" for figure in (rates[0], rates[-1], sizes[0], sizes[-1]))
+        rows.append([CACHES[cache_kind], str(keys), *cells])
+        style, label = "o-" if keys == most else "o:", f"{CACHES[cache_kind].strip('`')}, {keys} images"
+        axes.plot(range(1, len(sizes) + 1), sizes, style, color=colours[cache_kind], label=label)
     axes.set(xlabel="epoch", ylabel="memory in MB", ylim=(0, None))
     chart.legend(loc="outside right center", frameon=False, fontsize=8)
     header = ["", "Images", "Patches/s, first epoch", "Last epoch", "MB after the first", "After the last"]

@@ -1,6 +1,4 @@
-"""The packed formats: writing a folder's images into their shards, and reading those from the bucket."""
-
-from __future__ import annotations
+"""Writing images into the shards of WebDataset and MosaicML Streaming, and reading those from S3."""
 
 import os
 import random
@@ -10,21 +8,21 @@ from pathlib import Path
 
 from benchmarks.slow_s3 import BUCKET
 
-TARS = 4
-"""Two for each worker. MosaicML's shards have its default size, 64 MiB."""
+TAR_FILES = 4
+"""WebDataset gets two shards for each worker. MosaicML's shards have their default size, 64 MiB."""
 
 
 def repack(format: str, files: Path) -> float:
-    """The seconds that it takes, from local files in the page cache to local shards."""
+    """Write the local files, which are in the page cache, into local shards. Return the seconds taken."""
     write = {"webdataset": _write_tars, "mosaic": _write_mds}[format]
     paths = sorted((files / "train").glob("*/*"))
-    random.Random(0).shuffle(paths)  # Both need that, as they shuffle only in part when they read.
+    random.Random(0).shuffle(paths)  # Both formats need this, as they shuffle only partly when reading.
     (files / format).mkdir()
     return write(paths, files / format)
 
 
 def read_tars(files: Path, decode: Callable):
-    """Streamed by curl, as its documentation has it for the web, with its usual buffer."""
+    """Return a WebDataset that streams through curl, as its docs advise, with the usual shuffle buffer."""
     import webdataset
 
     base = f"{os.environ['AWS_ENDPOINT_URL']}/{BUCKET}/webdataset"
@@ -34,17 +32,21 @@ def read_tars(files: Path, decode: Callable):
 
 
 def read_mds(local: Path, batch_size: int, decode: Callable):
-    """With its default shuffle and look-ahead. It downloads each shard to `local`."""
+    """Return a StreamingDataset with its default shuffle and prefetch. It downloads shards to `local`."""
     from streaming import StreamingDataset
 
-    class Images(StreamingDataset):
+    class DecodedDataset(StreamingDataset):
+        """A StreamingDataset that returns a transformed image and its label."""
+
         def __getitem__(self, row: int):
             sample = super().__getitem__(row)
             return decode(sample["jpg"]), sample["cls"]
 
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
-    dataset = Images(remote=f"s3://{BUCKET}/mosaic", local=str(local), shuffle=True, batch_size=batch_size)
-    # Or its workers inherit the connection that fetched its index, and read each other's bytes.
+    dataset = DecodedDataset(
+        remote=f"s3://{BUCKET}/mosaic", local=str(local), shuffle=True, batch_size=batch_size
+    )
+    # Otherwise the workers inherit the connection that fetched its index, and read each other's bytes.
     dataset.streams[0]._downloader.clean_up()
     return dataset
 
@@ -57,7 +59,7 @@ def _write_tars(paths: list[Path], folder: Path) -> float:
     from webdataset import ShardWriter
 
     started = time.perf_counter()
-    with ShardWriter(str(folder / "%04d.tar"), maxcount=-(-len(paths) // TARS), verbose=0) as writer:
+    with ShardWriter(str(folder / "%04d.tar"), maxcount=-(-len(paths) // TAR_FILES), verbose=0) as writer:
         for number, sample in enumerate(_samples(paths)):
             writer.write({"__key__": f"{number:08d}", **sample})
     return time.perf_counter() - started

@@ -1,7 +1,5 @@
 """The models that the benchmarks feed."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 
@@ -12,7 +10,10 @@ MODELS = ("none", "resnet50", "resnet18")
 
 
 def step_of(name: str, device: str, is_mixed: bool) -> Callable:
-    """It takes normalised images and their labels, on the device."""
+    """Return a training step that takes normalised images and their labels, both on the device.
+
+    `is_mixed` turns on mixed precision on a GPU. The step of the model "none" does nothing.
+    """
     if name == "none":
         return lambda *_: None
     torch.backends.cudnn.benchmark = True
@@ -29,17 +30,17 @@ def step_of(name: str, device: str, is_mixed: bool) -> Callable:
     return step
 
 
-def finish(device: str) -> None:
+def synchronize(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
 
 
-def seconds_alone(step: Callable, batch_size: int, device: str) -> float:
-    """Of one step on resident data, after some that tune its kernels."""
+def seconds_per_step(step: Callable, batch_size: int, device: str) -> float:
+    """Return the time of one step on data that is already on the device. A GPU first tunes its kernels."""
     batch = torch.randn(batch_size, 3, 224, 224, device=device), torch.zeros(batch_size, device=device).long()
     for steps in (3, 20) if device == "cuda" else (1,):
         started = time.perf_counter()
         for _ in range(steps):
             step(*batch)
-        finish(device)
+        synchronize(device)
     return (time.perf_counter() - started) / steps

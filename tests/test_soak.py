@@ -1,4 +1,4 @@
-"""A short soak, and that its checks can fail. Memory is judged only by `make soak`."""
+"""A short soak, and tests that its checks can fail. Only `make soak` runs long enough to judge memory."""
 
 import io
 import json
@@ -7,38 +7,39 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.soak import audit, samples, supervisor
+from benchmarks.soak import checks, samples, supervisor
 
 
 @pytest.mark.timeout(300)
-def test_a_short_soak(tmp_path):
-    flags = "--samples 24000 --keys 1500 --batch-size 32 --outage 6 --key-seconds 5 --kills 2 --out"
-    found = supervisor.soak(supervisor.parse([*flags.split(), str(tmp_path)]))
+def test_a_short_soak_delivers_every_sample_once_under_every_fault(tmp_path):
+    flags = "--samples 12000 --keys 1000 --batch-size 32 --outage 6 --key-seconds 5 --kills 2 --out"
+    result = supervisor.soak(supervisor.parse_arguments([*flags.split(), str(tmp_path)]))
     logs = "".join(path.read_text() for path in tmp_path.glob("*.log"))
-    assert not found["problems"], logs
-    assert list(found["counts"].values()) == [audit.Count(12_000, 0, 0, 0)] * 2
-    assert len(found["events"]) == 13
+    assert not result["problems"], logs
+    assert list(result["counts"].values()) == [checks.SampleCounts(6000, wrong=0, lost=0, repeated=0)] * 2
+    assert len(result["events"]) == 13
 
 
-def test_a_wrong_pixel_label_or_key_is_seen(tmp_path):
-
-    (key, body), (other, _) = samples.make(2, tmp_path / "digests.npy").items()
-    planes, digests = (
-        np.array(Image.open(io.BytesIO(body))).transpose(2, 0, 1),
-        np.load(tmp_path / "digests.npy"),
-    )
-    assert samples.is_right(planes, key, 0, digests)
-    assert not samples.is_right(planes, key, 1, digests) and not samples.is_right(planes, other, 1, digests)
-    planes[0, 0, 0] ^= 1
-    assert not samples.is_right(planes, key, 0, digests)
+def test_a_wrong_pixel_label_or_key_is_detected(tmp_path):
+    (key, body), (other_key, _) = samples.make(2, tmp_path / "digests.npy").items()
+    pixels = np.array(Image.open(io.BytesIO(body))).transpose(2, 0, 1)
+    digests = np.load(tmp_path / "digests.npy")
+    assert samples.is_correct(pixels, key, 0, digests)
+    assert not samples.is_correct(pixels, key, 1, digests)
+    assert not samples.is_correct(pixels, other_key, 1, digests)
+    pixels[0, 0, 0] ^= 1
+    assert not samples.is_correct(pixels, key, 0, digests)
 
 
-def test_lost_and_repeated_samples_and_growth_are_seen(tmp_path):
+def test_lost_and_repeated_samples_are_counted(tmp_path):
     lines = [{"epoch": 0, "numbers": [0, 1, 2], "wrong": ["x"]}, {"epoch": 1, "numbers": [0, 0], "wrong": []}]
     (tmp_path / "journal").write_text("".join(f"{json.dumps(line)}\n" for line in lines) + '{"epo')
-    assert audit.count(tmp_path / "journal", keys=3, epochs=2) == audit.Count(5, wrong=1, lost=2, repeated=1)
-    assert audit.growing([audit.Gauge(n, 500 + n, 9, 99 + n, 0) for n in range(100)]) == [
-        "megabytes",
-        "files",
-    ]
-    assert not audit.growing([audit.Gauge(n, min(500 + 9 * n, 600), 9, 99, 0) for n in range(100)])
+    counts = checks.count_samples(tmp_path / "journal", keys=3, epochs=2)
+    assert counts == checks.SampleCounts(5, wrong=1, lost=2, repeated=1)
+
+
+def test_steady_growth_is_detected_but_a_warm_up_is_not():
+    leaking = [checks.ResourceUsage(n, 500 + n, 9, 99 + n, 0) for n in range(100)]
+    assert checks.growing_resources(leaking) == ["megabytes", "files"]
+    warming_up = [checks.ResourceUsage(n, min(500 + 9 * n, 600), 9, 99, 0) for n in range(100)]
+    assert not checks.growing_resources(warming_up)

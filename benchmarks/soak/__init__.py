@@ -1,1 +1,1 @@
-"""Two jobs on one cache, through every fault that we know how to stage. Each sample is checked."""
+"""The soak test: two jobs share one cache under injected faults, and each sample is checked."""

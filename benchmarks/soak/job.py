@@ -1,6 +1,7 @@
-"""A job with no model. Its journal is its checkpoint: a line for each batch, with the loader's state."""
+"""One of the soak's jobs: a training loop with no model.
 
-from __future__ import annotations
+It writes a journal, with a line for each batch. The line has the loader's state, so it is also a checkpoint.
+"""
 
 import faulthandler
 import json
@@ -13,18 +14,22 @@ import numpy as np
 import torch
 
 from benchmarks.soak import samples
-from benchmarks.soak.audit import lines_of
+from benchmarks.soak.checks import complete_lines
 from s3stream import Cache, DataLoader, S3ImageDataset, S3Options, S3StreamError
 from s3stream.transforms import CenterCrop
 
 
-def _planes(pixels: np.ndarray) -> torch.Tensor:
+def _channels_first(pixels: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
 
 def train(folder: Path, name: str, epochs: int, batch_size: int, budget: int, verify_md5: bool) -> None:
+    """Run all the epochs. The job that is not "steady" resumes whenever one of its workers is killed."""
     if name == "steady":
-        store, options = "pixels", {"transform": _planes, "preprocess": np.array, "preprocess_key": "array"}
+        store, options = (
+            "pixels",
+            {"transform": _channels_first, "preprocess": np.array, "preprocess_key": "array"},
+        )
     else:
         store, options = "bytes", {"transform": CenterCrop(samples.SIDE, crop_fraction=1)}
     cache = Cache(ram=budget, disk=budget, dir=folder / "cache", store=store)
@@ -33,15 +38,16 @@ def train(folder: Path, name: str, epochs: int, batch_size: int, budget: int, ve
     with DataLoader(dataset, batch_size, shuffle=True, num_workers=2, device="cpu") as loader:
         while True:
             try:
-                return _carry_on(loader, folder / f"{name}.journal", np.load(folder / "digests.npy"), epochs)
+                return _resume(loader, folder / f"{name}.journal", np.load(folder / "digests.npy"), epochs)
             except (S3StreamError, RuntimeError) as error:
                 if name == "steady" or "DataLoader worker" not in str(error) or "Caught" in str(error):
                     raise
                 print(f"Resuming after: {error}", flush=True)
 
 
-def _carry_on(loader: DataLoader, path: Path, digests: np.ndarray, epochs: int) -> None:
-    lines = lines_of(path)
+def _resume(loader: DataLoader, path: Path, digests: np.ndarray, epochs: int) -> None:
+    """Continue from the last line of the journal at `path`, and append a line for each batch."""
+    lines = complete_lines(path)
     with open(path, "r+b", buffering=0) as journal:
         journal.seek(journal.truncate(sum(map(len, lines))))  # A kill may have cut the last line short.
         if lines:
@@ -55,7 +61,7 @@ def _carry_on(loader: DataLoader, path: Path, digests: np.ndarray, epochs: int) 
                 line = {
                     "epoch": epoch,
                     "numbers": list(map(samples.number_of, keys)),
-                    "wrong": [each[1] for each in batch if not samples.is_right(*each, digests)],
+                    "wrong": [sample[1] for sample in batch if not samples.is_correct(*sample, digests)],
                     "state": loader.state_dict(),
                 }
                 journal.write(f"{json.dumps(line)}\n".encode())

@@ -1,6 +1,4 @@
-"""The soak's images, and what each must look like by Pillow alone."""
-
-from __future__ import annotations
+"""The soak's images, and the digests of their pixels as Pillow decodes them."""
 
 import io
 from pathlib import Path
@@ -13,10 +11,13 @@ SIDE, CLASSES = 64, 10
 
 
 def make(count: int, digests: Path) -> dict[str, bytes]:
-    """By key. Every tenth is a PNG, and every key needs quoting."""
-    chance, objects, expected = np.random.default_rng(0), {}, []
+    """Return `count` image files by key, and save the digests of their pixels to `digests`.
+
+    Every tenth is a PNG, and every key has characters that need quoting in a URL.
+    """
+    rng, objects, expected = np.random.default_rng(0), {}, []
     for number in range(count):
-        image = Image.fromarray(chance.integers(0, 256, (8, 8, 3), np.uint8)).resize((SIDE, SIDE))
+        image = Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).resize((SIDE, SIDE))
         image.save(file := io.BytesIO(), "JPEG" if number % 10 else "PNG")
         objects[f"train/class {number % CLASSES}/é+%{number:08d}.jpg"] = file.getvalue()
         expected.append(digest(np.asarray(Image.open(file).convert("RGB")).transpose(2, 0, 1)))
@@ -28,9 +29,9 @@ def number_of(key: str) -> int:
     return int(key[-12:-4])
 
 
-def digest(planes: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(planes.tobytes())
+def digest(pixels: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(pixels.tobytes())
 
 
-def is_right(planes: np.ndarray, key: str, label: int, digests: np.ndarray) -> bool:
-    return digest(planes) == int(digests[number_of(key)]) and label == number_of(key) % CLASSES
+def is_correct(pixels: np.ndarray, key: str, label: int, digests: np.ndarray) -> bool:
+    return digest(pixels) == int(digests[number_of(key)]) and label == number_of(key) % CLASSES

@@ -1,12 +1,11 @@
-"""Run two jobs on one cache under faults, an outage, expiring keys and kills, and check every sample."""
-
-from __future__ import annotations
+"""Run two jobs on one cache under faults, an outage, expiring credentials and kills. Check each sample."""
 
 import argparse
 import contextlib
 import json
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -16,23 +15,28 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+from matplotlib.figure import Figure
 
 from benchmarks import report
 from benchmarks.bucket import SOURCE
-from benchmarks.processes import ROOT, heap_of
+from benchmarks.processes import ROOT, total_anonymous_memory
 from benchmarks.slow_s3 import FAULTS, Stored
-from benchmarks.soak import audit, samples
-from benchmarks.soak.weather import Weather
+from benchmarks.soak import checks, samples
+from benchmarks.soak.fault_injector import FaultInjector
 from s3stream import build_index
 from s3stream.cache import maintenance
 from s3stream.cache.folder import Folder
 from s3stream.demo.server import isolated_from_aws
 
-_SECONDS_OF_A_HANG = 60
-"""With no batch, once S3 is back."""
+_SHARED_REGION = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +(/dev/shm/.*|/memfd:.*)", re.MULTILINE)
+"""A line of /proc/PID/maps for shared memory. The groups are its start, end, inode and path."""
+_HANG_SECONDS = 60
+"""A job hangs if it gives no batch for this long while S3 is up."""
 
 
-class Job:
+class JobProcess:
+    """The process of one job, with its journal, its log and the readings of its resources."""
+
     def __init__(self, folder: Path, settings: dict, variables: dict[str, str], batches: int) -> None:
         self.name, self._batches = settings["name"], batches
         self.journal, self.log = folder / f"{self.name}.journal", folder / f"{self.name}.log"
@@ -40,8 +44,8 @@ class Job:
         self._variables = {
             name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name
         } | variables
-        self.gauges: list[audit.Gauge] = []
-        self._read = self._lines = 0
+        self.readings: list[checks.ResourceUsage] = []
+        self._bytes_read = self._lines = 0
         self.journal.touch()
         self.start()
 
@@ -50,101 +54,115 @@ class Job:
             self.process = psutil.Popen(
                 self._command, env=self._variables, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
             )
-        self.moved_at, self._lines_at_start = time.monotonic(), self._lines
+        self.last_progress_at, self._lines_at_start = time.monotonic(), self._lines
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    def kill_a_worker(self) -> bool:
+    def kill_worker(self) -> bool:
+        """Kill a random worker, and return whether there was one."""
         with contextlib.suppress(psutil.Error, IndexError):
-            workers = [each for each in self.process.children() if each.cmdline() == self.process.cmdline()]
+            workers = [
+                child for child in self.process.children() if child.cmdline() == self.process.cmdline()
+            ]
             random.choice(workers).kill()
             return True
         return False
 
     def progress(self) -> float:
+        """Read the journal's new lines, and return the fraction of its batches that the job has done."""
         with open(self.journal, "rb") as journal:
-            journal.seek(self._read)
-            news = journal.read().rpartition(b"\n")
-        if news[1]:
-            self._read, self._lines = self._read + len(news[0]) + 1, self._lines + news[0].count(b"\n") + 1
-            self.moved_at = time.monotonic()
+            journal.seek(self._bytes_read)
+            new = journal.read()
+        if b"\n" in new:
+            self._bytes_read += new.rindex(b"\n") + 1
+            self._lines += new.count(b"\n")
+            self.last_progress_at = time.monotonic()
         return self._lines / self._batches
 
-    def gauge(self, seconds: float) -> None:
-        with contextlib.suppress(psutil.Error):
+    def record_usage(self, seconds: float) -> None:
+        """Add a reading of the job's resources, unless it is starting or has finished."""
+        with contextlib.suppress(psutil.Error, OSError):
             members = [self.process, *self.process.children()]
-            if len(members) >= 3 and self._lines_at_start < self._lines < self._batches:
-                threads, files = (
-                    sum(each.num_threads() for each in members),
-                    sum(each.num_fds() for each in members),
-                )
-                batches = {
-                    each.path: each.size
-                    for member in members
-                    for each in member.memory_maps(grouped=False)
-                    if "/torch_" in each.path and "shm" in each.path
-                }
-                self.gauges.append(
-                    audit.Gauge(
-                        seconds, heap_of(self.process) / 1e6, threads, files, sum(batches.values()) / 1e6
-                    )
-                )
+            if len(members) < 3 or not self._lines_at_start < self._lines < self._batches:
+                return
+            threads = sum(member.num_threads() for member in members)
+            files = sum(member.num_fds() for member in members)
+            megabytes = total_anonymous_memory(self.process) / 1e6
+            batch_megabytes = _shared_batch_bytes(members) / 1e6
+            self.readings.append(checks.ResourceUsage(seconds, megabytes, threads, files, batch_megabytes))
+
+
+def _shared_batch_bytes(processes: list[psutil.Process]) -> int:
+    """Return the size of the shared memory that these processes have mapped, apart from the RAM cache."""
+    sizes = {}
+    for process in processes:
+        maps = Path(f"/proc/{process.pid}/maps").read_text()
+        for start, end, inode, path in _SHARED_REGION.findall(maps):
+            if "/s3stream-v1-" not in path:
+                sizes[inode] = int(end, 16) - int(start, 16)
+    return sum(sizes.values())
 
 
 class Soak:
-    """The steady job is never touched, so that its workers grow old. The battered one is killed."""
+    """One run of the soak, which starts two jobs, injects the faults and watches for problems.
 
-    def __init__(self, arguments: argparse.Namespace, folder: Path, weather: Weather) -> None:
-        self._arguments, self._folder, self._weather = arguments, folder, weather
+    The "steady" job is never interrupted, so that a leak in its workers can show. The "killed" job loses
+    workers, and is once killed as a whole.
+    """
+
+    def __init__(self, arguments: argparse.Namespace, folder: Path, server: FaultInjector) -> None:
+        self._arguments, self._folder, self._server = arguments, folder, server
         self.epochs = -(-arguments.samples // (2 * arguments.keys))
         settings = {
             "epochs": self.epochs,
             "batch_size": arguments.batch_size,
             "verify_md5": not arguments.no_verify_md5,
         }
-        self._budget = settings["budget"] = (
-            3000 * arguments.keys
-        )  # Between them, the tiers hold under a third.
+        # The two tiers together hold less than a third of the data.
+        self._budget = settings["budget"] = 3000 * arguments.keys
         batches = self.epochs * -(-arguments.keys // arguments.batch_size)
-        keys = {
-            "steady": {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{weather.url}/_keys/job"},
-            "battered": {"AWS_SHARED_CREDENTIALS_FILE": str(weather.keys_file)},
+        credentials = {
+            "steady": {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{server.url}/_keys/job"},
+            "killed": {"AWS_SHARED_CREDENTIALS_FILE": str(server.credentials_file)},
         }
         self.jobs = [
-            Job(folder, {"name": name, **settings}, variables, batches) for name, variables in keys.items()
+            JobProcess(folder, {"name": name, **settings}, variables, batches)
+            for name, variables in credentials.items()
         ]
         self.events: Counter[str] = Counter()
         self.problems: list[str] = []
-        self._outage = threading.Thread(target=weather.outage, args=(arguments.outage,), daemon=True)
+        self._outage = threading.Thread(target=server.run_outage, args=(arguments.outage,), daemon=True)
         kills = [
-            (0.2 + 0.65 * number / arguments.kills, self._kill_a_worker) for number in range(arguments.kills)
+            (0.2 + 0.65 * number / arguments.kills, self._kill_worker) for number in range(arguments.kills)
         ]
         others = [
-            (0.1, self._kill_the_job),
-            (0.3, self._cut_off),
-            (0.5, self._damage_the_cache),
-            (0.7, self._clear_the_cache),
+            (0.1, self._kill_job),
+            (0.3, self._start_outage),
+            (0.5, self._corrupt_cache),
+            (0.7, self._clear_cache),
         ]
-        self._plan = sorted(kills + others, key=lambda each: each[0])
+        # Each fault is injected once the killed job has done this fraction of its batches.
+        self._schedule = sorted(kills + others, key=lambda fault: fault[0])
 
     def run(self) -> None:
-        started = gauged = time.monotonic()
+        started = checked_at = time.monotonic()
         while not self.problems and any(job.process.poll() is None for job in self.jobs):
             time.sleep(0.05)
             progress = [job.progress() for job in self.jobs]
-            if self._plan and progress[1] >= self._plan[0][0]:
-                self._plan.pop(0)[1]()
-            if (now := time.monotonic()) > gauged + self._arguments.key_seconds / 5:
-                gauged = now
-                self._weather.renew_keys()
-                self._weigh_the_cache()
+            if self._schedule and progress[1] >= self._schedule[0][0]:
+                self._schedule.pop(0)[1]()
+            if (now := time.monotonic()) > checked_at + self._arguments.key_seconds / 5:
+                checked_at = now
+                self._server.renew_credentials()
+                self._check_cache_budget()
                 for job in self.jobs:
-                    if not self._outage.is_alive():  # With no connections, it would seem to grow afterwards.
-                        job.gauge(now - started)
-                    self._watch(job, now)
+                    # In an outage a job has no connections, so its open files would seem to grow afterwards.
+                    if not self._outage.is_alive():
+                        job.record_usage(now - started)
+                    self._check_for_hang(job, now)
         self.problems += [
             f"{job.name} ended with {job.process.returncode}" for job in self.jobs if job.process.poll()
         ]
@@ -154,75 +172,76 @@ class Soak:
                 f"{resumed} loops ended early, for {self.events['killed workers']} killed workers"
             )
 
-    def _weigh_the_cache(self) -> None:
+    def _check_cache_budget(self) -> None:
         for tier in (Folder.on_disk, Folder.in_ram):
             with contextlib.suppress(OSError), (folder := tier(self._folder / "cache")).locked():
                 if sum(path.stat().st_blocks * 512 for path in folder.path.glob("?/*")) > self._budget:
                     self.problems.append(f"{folder.path} is over its budget")
 
-    def _watch(self, job: Job, now: float) -> None:
+    def _check_for_hang(self, job: JobProcess, now: float) -> None:
         if self._outage.is_alive():
-            job.moved_at = now
-        elif job.process.poll() is None and now > job.moved_at + _SECONDS_OF_A_HANG:
+            job.last_progress_at = now
+        elif job.process.poll() is None and now > job.last_progress_at + _HANG_SECONDS:
             os.killpg(job.process.pid, signal.SIGUSR1)  # Each process writes its stacks to the log.
             time.sleep(1)
             self.problems.append(f"{job.name} hangs")
 
-    def _kill_a_worker(self) -> None:
-        self.events["killed workers"] += self.jobs[1].kill_a_worker()
+    def _kill_worker(self) -> None:
+        self.events["killed workers"] += self.jobs[1].kill_worker()
 
-    def _kill_the_job(self) -> None:
+    def _kill_job(self) -> None:
         self.jobs[1].kill()
         self.jobs[1].start()
         self.events["killed jobs"] += 1
 
-    def _cut_off(self) -> None:
+    def _start_outage(self) -> None:
         self._outage.start()
         time.sleep(min(self._arguments.outage / 10, 1))
-        self._kill_a_worker()  # Its successors have never seen S3 answer.
+        self._kill_worker()  # The new workers then start without ever having reached S3.
         self.events["seconds of outage"] += self._arguments.outage
 
-    def _damage_the_cache(self) -> None:
+    def _corrupt_cache(self) -> None:
         for path in list(Folder.on_disk(self._folder / "cache").path.glob("?/*"))[::10]:
             with contextlib.suppress(OSError), open(path, "r+b") as entry:
                 self.events["damaged cache entries"] += bool(entry.write(b"damage"))
 
-    def _clear_the_cache(self) -> None:
+    def _clear_cache(self) -> None:
         for tier in (Folder.on_disk, Folder.in_ram):
             self.events["cleared cache entries"] += maintenance.clear(tier(self._folder / "cache")).entries
 
 
-def parse(given: list[str] | None) -> argparse.Namespace:
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--samples", type=int, default=1_000_000, help="between the two jobs")
+    parser.add_argument("--samples", type=int, default=1_000_000, help="samples for the two jobs together")
     parser.add_argument("--keys", type=int, default=10_000, help="samples in an epoch")
     parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--outage", type=int, default=60, help="its seconds")
-    parser.add_argument("--key-seconds", type=float, default=20, help="for which credentials hold")
-    parser.add_argument("--kills", type=int, default=12, help="of a worker")
+    parser.add_argument("--outage", type=int, default=60, help="seconds for which S3 is down")
+    parser.add_argument("--key-seconds", type=float, default=20, help="seconds until credentials expire")
+    parser.add_argument("--kills", type=int, default=12, help="workers to kill")
     parser.add_argument(
-        "--no-verify-md5", action="store_true", help="lets flipped bytes through, to test the soak"
+        "--no-verify-md5", action="store_true", help="let corrupt bodies through, to test the soak"
     )
     parser.add_argument(
         "--out", type=Path, default=Path("benchmark-results"), help="where results and logs go"
     )
-    return parser.parse_args(given)
+    return parser.parse_args(argv)
 
 
 def soak(arguments: argparse.Namespace) -> dict:
+    """Run the soak, and return its problems, events, sample counts and resource readings."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(isolated_from_aws())
-        weather = stack.enter_context(Weather(arguments.key_seconds, folder / "keys"))
-        weather.objects = {
+        server = stack.enter_context(FaultInjector(arguments.key_seconds, folder / "keys"))
+        server.objects = {
             key: Stored(body) for key, body in samples.make(arguments.keys, folder / "digests.npy").items()
         }
-        os.environ.update(AWS_ENDPOINT_URL=weather.url, XDG_CACHE_HOME=str(folder), OMP_NUM_THREADS="1")
+        os.environ.update(AWS_ENDPOINT_URL=server.url, XDG_CACHE_HOME=str(folder), OMP_NUM_THREADS="1")
         build_index(SOURCE, folder / "index")
-        weather.renew_keys()
-        started, run = time.monotonic(), Soak(arguments, folder, weather)
+        server.renew_credentials()
+        started, run = time.monotonic(), Soak(arguments, folder, server)
         try:
             run.run()
         finally:
@@ -231,69 +250,50 @@ def soak(arguments: argparse.Namespace) -> dict:
                 job.kill()
                 (arguments.out / f"soak-{job.name}.log").write_bytes(job.log.read_bytes())
             maintenance.free_unused_ram()
-        counts = {job.name: audit.count(job.journal, arguments.keys, run.epochs) for job in run.jobs}
-    events = {name: weather.counts[name] for name in ("get", *FAULTS, "expired")} | run.events
-    run.problems += [f"there was no case of: {name}" for name, number in events.items() if not number]
-    run.problems += [f"{job.name} was never gauged" for job in run.jobs if not job.gauges]
+        counts = {job.name: checks.count_samples(job.journal, arguments.keys, run.epochs) for job in run.jobs}
+    events = {name: server.counts[name] for name in ("get", *FAULTS, "expired")} | run.events
+    run.problems += [f"this event never happened: {name}" for name, number in events.items() if not number]
+    run.problems += [f"{job.name} was never measured" for job in run.jobs if not job.readings]
     return {
         "seconds": time.monotonic() - started,
         "problems": run.problems,
         "events": events,
         "counts": counts,
-        "gauges": {job.name: job.gauges for job in run.jobs},
+        "readings": {job.name: job.readings for job in run.jobs},
     }
 
 
-def main() -> None:
-    arguments = parse(None)
-    found = soak(arguments)
-    problems, rows = found["problems"], []
+def _draw_readings(readings: dict[str, list[checks.ResourceUsage]]) -> Figure:
     chart = report.figure("The soak: each job with its workers", width=11, height=3)
-    panels = dict(zip(audit.ALLOWED, chart.subplots(1, 4), strict=True))
-    for name, count in found["counts"].items():
-        gauges = found["gauges"][name] or [audit.Gauge(0, 0, 0, 0, 0)]
-        problems += [
-            f"{name} has {number:,} {kind} samples"
-            for kind, number in count._asdict().items()
-            if number and kind != "delivered"
-        ]
-        problems += [f"{name}'s {what} grow" for what in audit.growing(gauges)]
-        early, late = audit.early_and_late(gauges)
-        rows.append(
-            [
-                name,
-                *(f"{each:,}" for each in count),
-                *(f"{a:,.0f}, {b:,.0f}" for a, b in zip(early[1:], late[1:], strict=True)),
-            ]
-        )
-        for what, panel in panels.items():
-            panel.plot(
-                [each.seconds for each in gauges], [getattr(each, what) for each in gauges], label=name
-            )
-    for what, panel in panels.items():
+    labels = {"files": "open files", "batch_megabytes": "megabytes of batches"}
+    for resource, panel in zip(checks.ALLOWED_GROWTH, chart.subplots(1, 4), strict=True):
+        for name, usages in readings.items():
+            values = [getattr(usage, resource) for usage in usages]
+            panel.plot([usage.seconds for usage in usages], values, label=name)
         panel.set(
-            xlabel="seconds",
-            ylabel={"files": "open files", "shared": "megabytes of batches"}.get(what, what),
-            ylim=(0, 1.1 * panel.get_ylim()[1]),
+            xlabel="seconds", ylabel=labels.get(resource, resource), ylim=(0, 1.1 * panel.get_ylim()[1])
         )
-    panels["megabytes"].legend(frameon=False)
-    header = [
-        "Job",
-        "Samples",
-        "Wrong",
-        "Lost",
-        "Repeated",
-        "MB early, late",
-        "Threads",
-        "Open files",
-        "MB of batches",
-    ]
-    events = ", ".join(f"{name} {number:,}" for name, number in found["events"].items())
+    chart.axes[0].legend(frameon=False)
+    return chart
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    result = soak(arguments)
+    problems, rows = result["problems"], []
+    for name, counts in result["counts"].items():
+        readings = result["readings"][name] or [checks.ResourceUsage(0, 0, 0, 0, 0)]
+        for kind in ("wrong", "lost", "repeated"):
+            if number := getattr(counts, kind):
+                problems.append(f"{name} has {number:,} {kind} samples")
+        problems += [f"{name}'s {resource} grow" for resource in checks.growing_resources(readings)]
+        early, late = checks.early_and_late(readings)
+        usage = [f"{before:,.0f}, {after:,.0f}" for before, after in zip(early[1:], late[1:], strict=True)]
+        rows.append([name, *(f"{count:,}" for count in counts), *usage])
+    header = ["Job", "Samples", "Wrong", "Lost", "Repeated"]
+    header += ["MB: early, late", "Threads", "Open files", "MB of batches"]
+    events = ", ".join(f"{name} {number:,}" for name, number in result["events"].items())
     verdict = f"FAILED: {'; '.join(problems)}. See the logs in {arguments.out}." if problems else "Passed."
-    report.publish(
-        arguments.out / "soak",
-        [f"In {found['seconds']:.0f} s: {events}.", report.table(header, rows), verdict],
-        found,
-        chart,
-    )
+    paragraphs = [f"In {result['seconds']:.0f} s: {events}.", report.table(header, rows), verdict]
+    report.publish(arguments.out / "soak", paragraphs, result, _draw_readings(result["readings"]))
     sys.exit(bool(problems))
