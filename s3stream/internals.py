@@ -5,7 +5,11 @@ Nothing is imported at the top, because the command line loads this module and m
 """
 
 import contextlib
+import inspect
+import multiprocessing
+import queue
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +52,73 @@ def wake_receiver(iterator: Any) -> None:
     """Wake a thread that waits for a dead worker's batch. torch would take five seconds to notice."""
     with contextlib.suppress(AttributeError, OSError):
         iterator._data_queue._writer.send_bytes(b"")
+
+
+def watch_index_queue(on_batch: Callable[[list[Any]], None]) -> bool:
+    """In a worker of torch's loader, call `on_batch` with each batch's indices as they reach its queue.
+
+    A thread moves every message from torch's queue to a local one, which the worker then reads instead.
+    Return False, and change nothing, if this process does not run the worker loop that we know.
+    """
+    process = multiprocessing.current_process()
+    worker_loop: Any = getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_loop", None)
+    if worker_loop is None or getattr(process, "_target", None) is not worker_loop:
+        return False
+    arguments = dict(
+        zip(inspect.signature(worker_loop).parameters, getattr(process, "_args", ()), strict=False)
+    )
+    if "index_queue" not in arguments:
+        return False
+    receive = arguments["index_queue"].get
+    moved: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+
+    def move_messages() -> None:
+        try:
+            while (message := receive()) is not None:  # None tells the worker to end.
+                if type(message) is tuple and len(message) == 2 and isinstance(message[1], list):
+                    on_batch(message[1])
+                moved.put((message, None))
+            moved.put((None, None))
+        except Exception as error:
+            moved.put((None, error))
+
+    def get(block: bool = True, timeout: float | None = None) -> Any:
+        message, error = moved.get(block, timeout)
+        if error is not None:
+            raise error
+        return message
+
+    threading.Thread(target=move_messages, name="s3stream-indices", daemon=True).start()
+    arguments["index_queue"].get = get
+    return True
+
+
+def collate_with(samples: Any, stack: Callable[[list[Any]], Any]) -> Any:
+    """Collate like torch's `default_collate`, but stack tensors with `stack` unless it returns None."""
+    module, tensor_type = sys.modules["torch.utils.data._utils.collate"], sys.modules["torch"].Tensor
+    functions = dict(module.default_collate_fn_map)
+    default = functions[tensor_type]
+
+    def collate_tensors(tensors: list[Any], **options: Any) -> Any:
+        # A user may have registered a function of their own for tensors.
+        stacked = stack(tensors) if default is module.collate_tensor_fn else None
+        return default(tensors, **options) if stacked is None else stacked
+
+    functions[tensor_type] = collate_tensors
+    return module.collate(samples, collate_fn_map=functions)
+
+
+class AccelerateHook:
+    """A mixin that tells a loader when Accelerate's `prepare` is about to rebuild it."""
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate reads this attribute before it does anything else with a loader."""
+        self._before_accelerate_prepare()
+        return False
+
+    def _before_accelerate_prepare(self) -> None:
+        raise NotImplementedError
 
 
 def flatten_tensors(tensors: list[Any]) -> Any:

@@ -66,7 +66,7 @@ def epoch(dataset, workers=0, **options):
 
 def finish_writing(dataset):
     """A batch waits only a moment for its writes. What is still queued is a hit, for this dataset alone."""
-    if cache := dataset._images.open_cache():
+    if cache := dataset.__sample_reader__().images.open_cache():
         cache.flush()
 
 

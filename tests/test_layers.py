@@ -8,7 +8,7 @@ from s3stream import errors
 from tests.data import ROOT, python
 
 LAYERS = [
-    "__main__", "cli", "demo", "profiling", "loading", "dataset", "transforms", "reader",
+    "__main__", "cli", "demo", "profiling", "loading", "dataset", "transforms", "generators", "reading",
     "images", "index", "cache", "store", "stats", "stages", "machine", "process", "internals", "errors",
 ]  # fmt: skip
 
@@ -35,7 +35,7 @@ def test_imports_point_down():
 
 
 def test_the_lower_layers_and_the_command_line_load_without_torch():
-    code = "import sys, s3stream.cli, s3stream.reader; from s3stream import build_index, S3Options, Index\n"
+    code = "import sys, s3stream.cli, s3stream.reading; from s3stream import build_index, S3Options, Index\n"
     assert python(code + "print('torch' in sys.modules)") == "False\n"
 
 

@@ -108,7 +108,7 @@ def test_device_memory_is_not_reused_while_the_model_lags_behind(through):
 def test_a_pinned_buffer_is_not_reused_while_its_copy_waits():
     prefetcher = GPUPrefetcher([Filled()[row] for row in range(12)], "cuda")
     list(prefetcher)
-    with torch.cuda.stream(prefetcher._idle[0]._stream):
+    with torch.cuda.stream(prefetcher._idle_copiers[0]._stream):
         torch.cuda._sleep(2_000_000_000)  # Every copy queues behind this, while the host could go on.
     assert [torch.stack(batch.aminmax()).tolist() for batch in list(prefetcher)] == [
         [n, n] for n in range(12)

@@ -120,14 +120,15 @@ def warm(
         cache=Cache(disk=disk_budget, dir=cache_dir),
         s3=s3,
     ) as dataset:
-        assert dataset._images.cache is not None
-        form = dataset._images.cache.describe()
+        reader = dataset.__sample_reader__()
+        assert reader.images.cache is not None
+        form = reader.images.cache.describe()
         with _as_usage_error(tier):
             before = maintenance.usage(tier)
             warmed = dataset.warm(workers=workers)
             after = maintenance.usage(tier)
     click.echo(
-        f"{warmed.added + warmed.already_there:,} of {len(dataset) * len(dataset._channels):,} objects are "
+        f"{warmed.added + warmed.already_there:,} of {len(dataset) * len(reader.columns):,} objects are "
         f"cached: {warmed.added:,} added, {warmed.already_there:,} already there. "
         f"The cache keeps {form}, and takes {format_size(after.bytes)}."
     )

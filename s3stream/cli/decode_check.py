@@ -12,18 +12,18 @@ from s3stream.index import Index
 from s3stream.index.checks import CheckReport, has_image_extension
 from s3stream.index.rows import Rows, parts_of
 from s3stream.machine import usable_cores
-from s3stream.reader import Decoding, Reader
+from s3stream.reading import DecodePlan, ObjectReader
 from s3stream.stats import SharedCounters
 from s3stream.store import StoreFactory
 
-_CHUNK = 64
+_MIN_CHUNK_ROWS = 64
 _KINDS: dict[type, str] = {MissingObjectError: "missing", ChangedObjectError: "changed"}
 
 
 def decode_all(
     index: Index, access: StoreFactory, report: CheckReport, on_done: Callable[[int], object]
 ) -> None:
-    """Fetch and decode the objects of the rows that are sound so far, and add the failures to `report`.
+    """Decode the objects of the rows that passed the other checks, and add the failures to `report`.
 
     Files without an image extension are skipped.
     """
@@ -35,40 +35,40 @@ def decode_all(
         report.not_images += int((report.is_sound & ~is_image).sum())
         wanted, counters = np.flatnonzero(report.is_sound & is_image), SharedCounters()
         stores = {source: access.store(source, counters) for source in rows.sources}
-        with contextlib.closing(Reader(rows, stores, None)) as reader:
+        with contextlib.closing(ObjectReader(rows, stores, None)) as reader:
             _decode(reader, rows, wanted, decoder.image, report, on_done)
 
 
 def _decode(
-    reader: Reader,
+    reader: ObjectReader,
     rows: Rows,
     wanted: NDArray[np.int64],
     decode: Callable[[bytes], object],
     report: CheckReport,
     on_done: Callable[[int], object],
 ) -> None:
-    def fault_of(row: int) -> Exception | None:
+    def error_of(row: int) -> Exception | None:
         try:
-            reader.take(row, Decoding(None, shortcut=decode))
+            reader.read(DecodePlan(None, fused=decode), row)
         except (BadSampleError, ChangedObjectError) as error:
             return error
         return None
 
     cores = usable_cores()
-    step = max(_CHUNK, 8 * cores)
-    threads = ThreadPoolExecutor(cores)  # Pillow lets go of the GIL while it decodes.
+    step = max(_MIN_CHUNK_ROWS, 8 * cores)
+    threads = ThreadPoolExecutor(cores)  # Pillow releases the GIL while it decodes.
     try:
         for start in range(0, len(wanted), step):
             chunk = wanted[start : start + step].tolist()
             with reader.batch(chunk):
                 reader.prefetch(wanted[start + step : start + 2 * step].tolist())
-                for row, fault in zip(chunk, threads.map(fault_of, chunk), strict=True):
-                    if fault is not None:
-                        kind = _KINDS.get(type(fault), "undecodable")
+                for row, error in zip(chunk, threads.map(error_of, chunk), strict=True):
+                    if error is not None:
+                        kind = _KINDS.get(type(error), "undecodable")
                         report.add(kind, rows.source(row), rows.keys[row : row + 1])
-                        report.causes[rows.url(row)], report.is_sound[row] = str(fault), False
+                        report.causes[rows.url(row)], report.is_sound[row] = str(error), False
             report.decoded += len(chunk)
             on_done(report.decoded)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-        reader.drop_requests(awaited_too=True)
+        reader.cancel_requests(awaited_too=True)

@@ -1,79 +1,80 @@
-"""Batched fetching that survives subclasses, `Subset` and `+`.
+"""Concurrent fetching under torch's DataLoader, through subclasses, `Subset` and `+`.
 
-A batch is announced to the datasets underneath, then read one item at a time through the ordinary
-`__getitem__`. So overrides are honoured, and transforms draw their random numbers in index order.
+A batch's rows are requested together, and then read one by one through the ordinary `__getitem__`. So a
+subclass's method is used, and transforms draw their random numbers in the order of the indices.
 """
 
-from __future__ import annotations
-
-import abc
 import contextlib
+import functools
+import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, get_worker_info
 
-from s3stream.dataset.routing import read_through, route
-from s3stream.errors import RowError, S3StreamWarning
-from s3stream.index.index import as_row
+from s3stream import internals
+from s3stream.dataset.nesting import getitem_through, has_custom_getitems, leaf_datasets
+from s3stream.dataset.routing import announce, route
+from s3stream.errors import S3StreamWarning
 
 
-class Batched(Dataset[Any], abc.ABC):
+class BatchedDataset(Dataset[Any]):
+    """The base class of our datasets, which fetch all the objects of a batch at the same time."""
+
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
         indices = list(indices)
-        self._before_a_batch()
-        with self._expecting(indices):
+        groups = route(self, indices)
+        for group in groups:
+            if group.reader and group.reader.gpu_cache:
+                message = "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
+                group.reader.counters.warn_once("gpu", message)
+        with announce(groups):
+            _prefetch_queued_batches(os.getpid())
             return [self[index] for index in indices]
 
-    def __add__(self, other: Dataset[Any]) -> Concat:
-        return Concat([self, other])
+    __default_getitems__ = __getitems__
 
-    def _before_a_batch(self) -> None:
-        """Of torch's loader. Ours reads the items itself."""
-
-    @abc.abstractmethod
-    def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
-        """These items are about to be read. Indices that are out of range are left for `__getitem__`."""
+    def __add__(self, other: Dataset[Any]) -> "BatchedConcatDataset":
+        return BatchedConcatDataset([self, other])
 
 
-class Concat(Batched, ConcatDataset[Any]):
-    """What `a + b` gives."""
+class BatchedConcatDataset(BatchedDataset, ConcatDataset[Any]):
+    """The result of `a + b`: a `ConcatDataset` that fetches a batch at a time, which torch's does not."""
 
-    def __init__(self, parts: Iterable[Dataset[Any]]) -> None:
-        ConcatDataset.__init__(self, parts)
+    def __init__(self, datasets: Iterable[Dataset[Any]]) -> None:
+        ConcatDataset.__init__(self, datasets)
         names: dict[int, str] = {}
-        for label, name in (pair for classes in _class_lists(self) for pair in enumerate(classes)):
-            if names.setdefault(label, name) != name:
-                warnings.warn(
-                    f"The joined datasets disagree: label {label} is {names[label]!r} in one and {name!r} in "
-                    "another. Index one of them with --classes-from, or give it a target_transform.",
-                    S3StreamWarning,
-                    stacklevel=3,
-                )
-                return
+        for dataset in leaf_datasets(self):
+            classes = getattr(dataset, "classes", None)
+            if getattr(dataset, "target_transform", None) is not None or not isinstance(classes, list):
+                continue
+            for label, name in enumerate(classes):
+                if names.setdefault(label, name) != name:
+                    warnings.warn(
+                        f"The joined datasets disagree: label {label} is {names[label]!r} in one and "
+                        f"{name!r} in another. Index one with --classes-from, or give it a target_transform.",
+                        S3StreamWarning,
+                        stacklevel=3,
+                    )
+                    return
 
-    __getitem__ = read_through
-
-    def _expecting(self, indices: Sequence[SupportsIndex]) -> contextlib.AbstractContextManager[object]:
-        return route(self, indices).expecting()
-
-
-def valid_rows(indices: Iterable[SupportsIndex], length: int) -> list[int]:
-    rows = []
-    for index in indices:
-        with contextlib.suppress(RowError):  # A subclass may give such an index a meaning.
-            rows.append(as_row(index, length))
-    return rows
+    __getitem__ = getitem_through
 
 
-def _class_lists(dataset: Dataset[Any]) -> Iterator[Sequence[str]]:
-    """Of the parts that give their labels unchanged."""
-    if isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            yield from _class_lists(part)
-    elif isinstance(dataset, Subset):
-        yield from _class_lists(dataset.dataset)
-    elif getattr(dataset, "target_transform", None) is None:
-        classes = getattr(dataset, "classes", None)
-        yield classes if isinstance(classes, list) else ()
+@functools.cache
+def _prefetch_queued_batches(_pid: int) -> None:
+    """In a worker of torch's DataLoader, prefetch each batch as soon as it reaches the worker's queue.
+
+    Otherwise the worker would wait for the slowest request of every batch, with nothing else in flight.
+    """
+    if (worker := get_worker_info()) is None or has_custom_getitems(worker.dataset):
+        return
+
+    def prefetch(indices: list[Any]) -> None:
+        with contextlib.suppress(Exception):  # Reading the batch meets the same error, and raises it.
+            for group in route(worker.dataset, indices):
+                if group.reader and not has_custom_getitems(group.dataset):
+                    group.reader.prefetch(group.rows)
+
+    internals.watch_index_queue(prefetch)

@@ -1,87 +1,117 @@
-"""What a dataset is made of, inside `Subset`, `ConcatDataset` and users' wrappers."""
+"""How datasets nest in `Subset`, `ConcatDataset` and users' wrappers. No other module unwraps them."""
 
-from __future__ import annotations
-
+import bisect
 import itertools
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
 import xxhash
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from s3stream.dataset.batched import Batched
-from s3stream.dataset.channel import Channel
-from s3stream.dataset.images import S3ImageDataset
-from s3stream.dataset.routing import is_transparent
-
-_PLAIN_BATCHING = (None, Subset.__getitems__, Batched.__getitems__)
+from s3stream.dataset.sample_reader import reader_of
+from s3stream.index.index import as_row
 
 
-def all_within(dataset: object, _above: tuple[object, ...] = ()) -> list[object]:
-    """Itself too, and each once. Ours are not looked into."""
-    parts = [] if isinstance(dataset, S3ImageDataset) else _parts(dataset, _above)
-    found = (each for part in parts for each in all_within(part, (*_above, dataset)))
-    return list({id(each): each for each in (dataset, *found)}.values())
-
-
-def our_datasets(dataset: object) -> list[S3ImageDataset]:
-    return [each for each in all_within(dataset) if isinstance(each, S3ImageDataset)]
-
-
-def channels(dataset: object) -> list[Channel]:
-    return [channel for part in our_datasets(dataset) for channel in part._channels]
-
-
-def has_own_batching(dataset: Any) -> bool:
-    """Its batches come from a `__getitems__` of the user's, which may do more than read each item."""
-    while (method := getattr(type(dataset), "__getitems__", None)) is Subset.__getitems__:
-        dataset = dataset.dataset
-    return method not in _PLAIN_BATCHING
-
-
-def likely_wrapped(dataset: Any, _above: tuple[object, ...] = ()) -> dict[int, Any]:
-    """By each wrapper's `id`, the dataset that it holds, if it holds one of its own length.
-
-    Most such wrappers add a transform and pass the index on. One that fetches by itself is left to that.
-    """
-    kind, parts = type(dataset), _parts(dataset, _above)
-    if hasattr(kind, "prefetch") or getattr(kind, "__getitems__", None) not in _PLAIN_BATCHING:
-        return {}
-    guesses = {key: held for part in parts for key, held in likely_wrapped(part, (*_above, dataset)).items()}
-    if isinstance(dataset, Subset | ConcatDataset):
-        return guesses if is_transparent(dataset) else {**guesses, id(dataset): None}
-    lengths = [len(each) if isinstance(each, Sized) else None for each in (dataset, *parts)]
-    return {**guesses, id(dataset): parts[0]} if len(parts) == 1 and lengths[0] == lengths[1] else {}
-
-
-def fingerprint(dataset: object, _above: tuple[object, ...] = ()) -> str:
-    """Of which sample each index gives. Saved states hold it, so it must never change."""
-    digest = xxhash.xxh3_128(b"%d;" % (len(dataset) if isinstance(dataset, Sized) else -1))
-    if isinstance(dataset, S3ImageDataset):
-        digest.update(dataset._rows.fingerprint().encode())
-        return digest.hexdigest()
-    if isinstance(dataset, Subset):
-        digest.update(np.ascontiguousarray(np.asarray(dataset.indices), "<i8").data)
-    parts = [fingerprint(part, (*_above, dataset)) for part in _parts(dataset, _above)]
-    # The order of a wrapper's attributes means nothing.
-    digest.update("".join(parts if isinstance(dataset, ConcatDataset) else sorted(parts)).encode())
-    return digest.hexdigest()
-
-
-def _parts(dataset: object, above: tuple[object, ...]) -> list[object]:
+def children(dataset: object) -> list[Any]:
+    """Return the datasets that `dataset` holds directly. A wrapper's are found among its attributes."""
     if isinstance(dataset, ConcatDataset):
         return list(dataset.datasets)
     if isinstance(dataset, Subset):
         return [dataset.dataset]
-    held: list[object] = []
-    for value in getattr(dataset, "__dict__", {}).values():
-        items = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else [value]
-        )
-        held += itertools.takewhile(lambda each: isinstance(each, Dataset), items)
-    return [part for part in held if not any(part is each for each in (*above, dataset))]
+    found: list[Any] = []
+    for value in () if reader_of(dataset) else getattr(dataset, "__dict__", {}).values():
+        if isinstance(value, dict):
+            value = value.values()
+        elif not isinstance(value, list | tuple):
+            value = [value]
+        found += itertools.takewhile(lambda item: isinstance(item, Dataset), value)
+    return found
+
+
+def nested_datasets(dataset: object) -> list[Any]:
+    """Return `dataset` and every dataset nested in it, without duplicates."""
+    found, pending = {}, [dataset]
+    while pending:
+        if id(current := pending.pop()) not in found:
+            found[id(current)] = current
+            pending += reversed(children(current))
+    return list(found.values())
+
+
+def leaf_datasets(dataset: object) -> Iterator[Any]:
+    """Yield the datasets that remain once every unmodified `Subset` and `ConcatDataset` is unwrapped."""
+    if is_transparent(dataset) and not has_custom_getitems(dataset):
+        for child in children(dataset):
+            yield from leaf_datasets(child)
+    else:
+        yield dataset
+
+
+def locate(container: ConcatDataset[Any] | Subset[Any], row: int) -> tuple[Any, Any]:
+    """Return the dataset inside `container` that holds a row, and the row's index there."""
+    if isinstance(container, Subset):
+        return container.dataset, container.indices[row]
+    number = bisect.bisect_right(container.cumulative_sizes, row)
+    return container.datasets[number], row - (container.cumulative_sizes[number - 1] if number else 0)
+
+
+def getitem_through(container: Any, index: Any) -> Any:
+    """Read an item of a `ConcatDataset`. Unlike torch's method, this takes any kind of integer."""
+    dataset, row = locate(container, as_row(index, len(container)))
+    return dataset[row]
+
+
+def is_transparent(dataset: object) -> bool:
+    """Return whether `dataset` is a `Subset` or a `ConcatDataset` that passes items on unchanged."""
+    method = getattr(type(dataset), "__getitem__", None)
+    return method in (Subset.__getitem__, ConcatDataset.__getitem__, getitem_through)
+
+
+def has_custom_getitems(dataset: Any) -> bool:
+    """Return whether batches come from a user's `__getitems__`, which may do more than read each item."""
+    while (method := getattr(type(dataset), "__getitems__", None)) is Subset.__getitems__:
+        dataset = dataset.dataset
+    return method is not None and method is not getattr(type(dataset), "__default_getitems__", None)
+
+
+def guess_wrappers(dataset: Any, ancestors: tuple[object, ...] = ()) -> dict[int, Any]:
+    """Return, by `id`, the wrappers that probably pass their index on, each with the dataset that it holds.
+
+    Most wrappers that hold one dataset of their own length only add a transform. A wrapper with its own
+    `prefetch` or `__getitems__` does its own fetching, and is left out.
+    """
+    is_container = isinstance(dataset, Subset | ConcatDataset)
+    batches_by_itself = has_custom_getitems(dataset) and type(dataset).__getitems__ is not Subset.__getitems__
+    if hasattr(type(dataset), "prefetch") or batches_by_itself:
+        return {}
+    inner, guesses = _children_below(dataset, ancestors), {}
+    for child in inner:
+        guesses |= guess_wrappers(child, (*ancestors, dataset))
+    if is_container:
+        return guesses if is_transparent(dataset) else guesses | {id(dataset): None}
+    if len(inner) == 1 and _length(inner[0]) == _length(dataset):
+        return guesses | {id(dataset): inner[0]}
+    return {}
+
+
+def digest(dataset: object, ancestors: tuple[object, ...] = ()) -> str:
+    """Return a digest of which sample each index gives. Saved states hold it, so it must never change."""
+    result = xxhash.xxh3_128(b"%d;" % _length(dataset))
+    if reader := reader_of(dataset):
+        result.update(reader.images.rows.fingerprint().encode())
+    elif isinstance(dataset, Subset):
+        result.update(np.ascontiguousarray(np.asarray(dataset.indices), "<i8").data)
+    parts = [digest(child, (*ancestors, dataset)) for child in _children_below(dataset, ancestors)]
+    # The order of a wrapper's attributes means nothing.
+    result.update("".join(parts if isinstance(dataset, ConcatDataset) else sorted(parts)).encode())
+    return result.hexdigest()
+
+
+def _children_below(dataset: object, ancestors: tuple[object, ...]) -> list[Any]:
+    """Return the children, except those that refer back to `dataset` or one of its ancestors."""
+    return [child for child in children(dataset) if all(child is not up for up in (*ancestors, dataset))]
+
+
+def _length(dataset: object) -> int:
+    return len(dataset) if isinstance(dataset, Sized) else -1

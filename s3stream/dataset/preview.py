@@ -1,6 +1,4 @@
-"""A contact sheet of samples."""
-
-from __future__ import annotations
+"""The picture that `preview` returns: a grid of samples with their targets."""
 
 import colorsys
 import math
@@ -14,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from s3stream.errors import UsageError
 
-MOST_SAMPLES = 1024
+MAX_SAMPLES = 1024
 _SIDE, _GAP, _LINE = 160, 6, 14
 _COLOURS = np.array(
     [(0, 0, 0), *(colorsys.hsv_to_rgb(number * 0.618 % 1, 0.75, 255) for number in range(1, 256))], np.uint8
@@ -22,34 +20,34 @@ _COLOURS = np.array(
 
 
 def contact_sheet(samples: Iterable[tuple[Any, Any]], classes: Sequence[str]) -> Image.Image:
-    """`classes` name the targets, if those are labels. A target that is a picture stands beside its image."""
+    """Draw the samples in a grid. Labels are shown by their names in `classes`, and masks beside images."""
     cells = [_cell(image, target, classes) for image, target in samples]
     width, height = max(cell.width for cell in cells) + _GAP, cells[0].height + _GAP
-    across = min(len(cells), math.ceil(math.sqrt(len(cells) * height / width)))
-    sheet = Image.new("RGB", (across * width + _GAP, -(-len(cells) // across) * height + _GAP), "white")
+    columns = min(len(cells), math.ceil(math.sqrt(len(cells) * height / width)))
+    sheet = Image.new("RGB", (columns * width + _GAP, -(-len(cells) // columns) * height + _GAP), "white")
     for number, cell in enumerate(cells):
-        sheet.paste(cell, (number % across * width + _GAP, number // across * height + _GAP))
+        sheet.paste(cell, (number % columns * width + _GAP, number // columns * height + _GAP))
     return sheet
 
 
 def _cell(image: Any, target: Any, classes: Sequence[str]) -> Image.Image:
-    pictures = [_drawn(array, is_mask=False) for array in _pictures(image)]
+    pictures = [_thumbnail(array, is_mask=False) for array in _pictures(image)]
     if not pictures:
         raise UsageError(
             f"preview draws images, arrays and tensors, and a sample is a {type(image).__name__}."
         )
-    pictures += [_drawn(array, is_mask=True) for array in _pictures(target)]
+    pictures += [_thumbnail(array, is_mask=True) for array in _pictures(target)]
     cell = Image.new("RGB", (len(pictures) * _SIDE, _SIDE + _LINE), "white")
     for number, picture in enumerate(pictures):
         cell.paste(picture, (number * _SIDE + (_SIDE - picture.width) // 2, (_SIDE - picture.height) // 2))
-    # Pillow's own font has only ASCII, so other characters are spelt as escapes.
-    words = _caption(target, classes)[:200].encode("unicode_escape").decode()
-    ImageDraw.Draw(cell).text((0, _SIDE + 1), words, fill="black")
+    # Pillow's own font has only ASCII, so other characters are written as escapes.
+    text = _caption(target, classes)[:200].encode("unicode_escape").decode()
+    ImageDraw.Draw(cell).text((0, _SIDE + 1), text, fill="black")
     return cell
 
 
 def _pictures(value: Any) -> Iterator[NDArray[Any]]:
-    """Those in it, each as height, width and channels."""
+    """Yield every picture nested in `value`, as an array of height, width and channels."""
     if isinstance(value, tuple | list | dict):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _pictures(part)
@@ -63,7 +61,7 @@ def _pictures(value: Any) -> Iterator[NDArray[Any]]:
         yield np.atleast_3d(value)
 
 
-def _drawn(array: NDArray[Any], is_mask: bool) -> Image.Image:
+def _thumbnail(array: NDArray[Any], is_mask: bool) -> Image.Image:
     array = array[..., :3] if array.shape[2] >= 3 else array[..., :1]
     # A grey photo has more values than any mask has classes.
     if is_mask and array.shape[2] == 1 and array.dtype.kind != "f" and len(np.unique(array)) <= 64:

@@ -1,94 +1,80 @@
-"""Which dataset, and which of its rows, an index leads to through `Subset` and `ConcatDataset`."""
+"""Grouping a batch's indices by the innermost dataset that holds each of them."""
 
-from __future__ import annotations
-
-import bisect
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import MappingProxyType
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
+from s3stream.dataset.nesting import is_transparent, locate
+from s3stream.dataset.sample_reader import SampleReader, reader_of
 from s3stream.errors import RowError
 from s3stream.index.index import as_row
 
 
-class Routed:
-    """Rows, grouped by the dataset that holds them."""
+@dataclass
+class RowGroup:
+    """The rows of a batch that belong to one dataset, and their positions in the batch."""
 
-    def __init__(self) -> None:
-        self._parts: dict[int, tuple[Any, list[int]]] = {}
-        self.count = 0
-
-    def add(self, part: Any, rows: list[int]) -> None:
-        self._parts.setdefault(id(part), (part, []))[1].extend(rows)
-        self.count += len(rows)
-
-    def extend(self, other: Routed) -> None:
-        for part, rows in other._parts.values():
-            self.add(part, rows)
-
-    def narrowed(self, keep: Callable[[Any, list[int]], list[int]]) -> Routed:
-        """To the rows that `keep` returns for each dataset."""
-        fewer = Routed()
-        for part, rows in self._parts.values():
-            if kept := keep(part, rows):
-                fewer.add(part, kept)
-        return fewer
-
-    def overlaps(self, other: Routed) -> bool:
-        shared = self._parts.keys() & other._parts.keys()
-        return any(not set(self._parts[key][1]).isdisjoint(other._parts[key][1]) for key in shared)
-
-    def prefetch(self) -> None:
-        for part, rows in self._parts.values():
-            part.prefetch(rows)
-
-    @contextlib.contextmanager
-    def expecting(self) -> Iterator[None]:
-        """They are about to be read."""
-        with contextlib.ExitStack() as stack:
-            for part, rows in self._parts.values():
-                if hasattr(type(part), "_expecting"):
-                    stack.enter_context(part._expecting(rows))
-                else:
-                    part.prefetch(rows)
-            yield
+    dataset: Any
+    reader: SampleReader | None
+    """It is None for a user's wrapper that offers a `prefetch`."""
+    positions: list[int] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
 
 
-def route(dataset: Any, indices: Iterable[Any], guesses: Mapping[int, Any] = MappingProxyType({})) -> Routed:
-    """To our datasets, and to wrappers that offer a `prefetch`. Odd indices are left for `__getitem__`.
+def route(dataset: Any, indices: Sequence[Any], wrappers: Mapping[int, Any] | None = None) -> list[RowGroup]:
+    """Group indices by the dataset that can fetch them: one of ours, or a wrapper that has a `prefetch`.
 
-    `guesses` has, by a wrapper's `id`, the dataset to which it probably passes its indices.
+    `wrappers` is the result of `guess_wrappers`. Invalid indices are left out, for `__getitem__` to handle.
     """
-    routed = Routed()
-    for index in indices:
-        part = dataset
-        with contextlib.suppress(RowError):
-            while is_transparent(part) or id(part) in guesses:
-                if isinstance(part, Subset | ConcatDataset):
-                    part, index = step_into(part, as_row(index, len(part)))
-                else:
-                    part = guesses[id(part)]
-            # Of the type, since a wrapper may pass on attributes of a dataset whose rows are not its own.
-            if hasattr(type(part), "prefetch"):
-                routed.add(part, [as_row(index, len(part))])
-    return routed
+    groups: dict[int, RowGroup] = {}
+    pending, wrappers = [(dataset, list(enumerate(indices)))], wrappers or {}
+    while pending:
+        dataset, items = pending.pop()
+        if is_transparent(dataset) or id(dataset) in wrappers:
+            pending += _step_inside(dataset, items, wrappers)
+        elif hasattr(type(dataset), "prefetch"):
+            group = groups.setdefault(id(dataset), RowGroup(dataset, reader_of(dataset)))
+            # A subclass may claim more rows than its index has.
+            row_count = len(group.reader.images.rows) if group.reader else len(dataset)
+            for position, row in _valid_rows(items, len(dataset)):
+                if row < row_count:
+                    group.positions.append(position)
+                    group.rows.append(row)
+    return list(groups.values())
 
 
-def is_transparent(dataset: object) -> bool:
-    read = getattr(type(dataset), "__getitem__", None)
-    return read in (Subset.__getitem__, ConcatDataset.__getitem__, read_through)
+@contextlib.contextmanager
+def announce(groups: Iterable[RowGroup]) -> Iterator[None]:
+    """Request the rows that the block is about to read."""
+    with contextlib.ExitStack() as stack:
+        for group in groups:
+            if group.reader:
+                stack.enter_context(group.reader.batch(group.rows))
+            else:
+                group.dataset.prefetch(group.rows)
+        yield
 
 
-def read_through(whole: Any, index: Any) -> Any:
-    part, row = step_into(whole, as_row(index, len(whole)))
-    return part[row]
+def _step_inside(
+    dataset: Any, items: list[tuple[int, Any]], wrappers: Mapping[int, Any]
+) -> list[tuple[Any, list[tuple[int, Any]]]]:
+    """Return each dataset one level inside `dataset`, with the positions and indices that lead to it."""
+    if not isinstance(dataset, Subset | ConcatDataset):
+        return [(wrappers[id(dataset)], items)]
+    inside: dict[int, tuple[Any, list[tuple[int, Any]]]] = {}
+    for position, row in _valid_rows(items, len(dataset)):
+        child, index = locate(dataset, row)
+        inside.setdefault(id(child), (child, []))[1].append((position, index))
+    return list(reversed(inside.values()))
 
 
-def step_into(whole: ConcatDataset[Any] | Subset[Any], row: int) -> tuple[Any, int]:
-    if isinstance(whole, Subset):
-        return whole.dataset, whole.indices[row]
-    number = bisect.bisect_right(whole.cumulative_sizes, row)
-    return whole.datasets[number], row - (whole.cumulative_sizes[number - 1] if number else 0)
+def _valid_rows(items: list[tuple[int, Any]], length: int) -> Iterator[tuple[int, int]]:
+    for position, index in items:
+        if type(index) is int and 0 <= index < length:
+            yield position, index
+        else:
+            with contextlib.suppress(RowError):  # A subclass may give such an index a meaning.
+                yield position, as_row(index, length)

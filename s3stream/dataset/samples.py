@@ -1,6 +1,4 @@
-"""ImageFolder's `samples`, without a Python object per row."""
-
-from __future__ import annotations
+"""ImageFolder's `samples` list, with no Python object kept for each row."""
 
 from collections.abc import Sequence
 from typing import SupportsIndex, overload
@@ -10,7 +8,7 @@ from s3stream.index.rows import Rows
 
 
 class Samples(Sequence[tuple[str, int]]):
-    """Pairs of URL and label, made when asked for. A slice is a list."""
+    """A read-only list of `(url, label)` pairs, each made when it is asked for. A slice is a real list."""
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
@@ -26,7 +24,7 @@ class Samples(Sequence[tuple[str, int]]):
         return self._rows.url(row), int(self._rows.labels[row])
 
     def __len__(self) -> int:
-        return len(self._rows.labels)
+        return len(self._rows)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Samples | list):

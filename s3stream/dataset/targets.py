@@ -1,6 +1,4 @@
-"""What the dataset's `target` gives for a row."""
-
-from __future__ import annotations
+"""The dataset's `target` argument: which values go with each image."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +17,10 @@ from s3stream.index.building.summary import abbreviate_list
 
 
 class Targets:
+    """Looks up the target of a row: a label, another column of the index, a partner file, or a tuple."""
+
     def __init__(self, index: Index, target: str | Sequence[str]) -> None:
         self._index, self._target = index, target
-        self._is_single = isinstance(target, str)
         names = [target] if isinstance(target, str) or not isinstance(target, list | tuple) else target
         table, pairs = index.table, schema.pairs_in(index.table.column_names)
         for name in names or [target]:
@@ -35,42 +34,41 @@ class Targets:
         self._getters = {name: self._getter(name) for name in self.names if name not in self.pairs}
 
     def of(self, row: int, partners: Mapping[str, Any]) -> Any:
-        values = tuple(
-            partners[name] if name in partners else self._getters[name](row) for name in self.names
-        )
-        return values[0] if self._is_single else values
+        if isinstance(name := self._target, str):
+            return partners[name] if name in partners else self._getters[name](row)
+        return tuple(partners[name] if name in partners else self._getters[name](row) for name in self.names)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Targets, (self._index, self._target)
 
     def _getter(self, name: str) -> Callable[[int], Any]:
+        """Return the function that reads a row's value from a column, in a type that torch can collate."""
         table = self._index.table
         if name == "row":
             return int
         if name == "label" and schema.has_several_labels(table.schema):
             return partial(_multi_hot, schema.whole(table["labels"]), len(self._index.classes))
         values = schema.whole(table.column(table.column_names.index(name)))
-        kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
-        if schema.is_list(kind) and _is_number(kind.value_type) and not values.null_count:
+        dtype = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+        if schema.is_list(dtype) and _is_number(dtype.value_type) and not values.null_count:
             return lambda row: torch.tensor(values[row].values.to_numpy(zero_copy_only=False))
-        if pa.types.is_temporal(kind):  # torch cannot collate dates.
+        if pa.types.is_temporal(dtype):  # torch cannot collate dates.
             return lambda row: str(values[row].as_py() or "")
-        if pa.types.is_decimal(kind) or (_is_number(kind) and values.null_count):
+        if pa.types.is_decimal(dtype) or (_is_number(dtype) and values.null_count):
             return lambda row: math.nan if (value := values[row].as_py()) is None else float(value)
-        if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        if pa.types.is_string(dtype) or pa.types.is_large_string(dtype):
             return lambda row: values[row].as_py() or ""
         if values.null_count:
             row = pc.index(values.is_null(), True).as_py()
-            raise UsageError(
-                printable(
-                    f"The target '{name}' is empty for {self._index.key(row)}. Fill it, or `select` other "
-                    "rows."
-                )
-            )
+            problem = printable(f"The target '{name}' is empty for {self._index.key(row)}.")
+            raise UsageError(f"{problem} Fill it, or `select` other rows.")
+        if pa.types.is_integer(values.type):
+            return values.to_numpy().item  # type: ignore[no-any-return]
         return lambda row: values[row].as_py()
 
 
 def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
+    """Return a matrix with a row for each sample, which has a 1 for each of the sample's classes."""
     labels = schema.whole(index.table["labels"])
     matrix = np.zeros((len(labels), len(index.classes)), np.int64)
     matrix[schema.owners(labels), labels.flatten().to_numpy()] = 1
@@ -78,8 +76,8 @@ def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
     return matrix
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+def _is_number(dtype: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_boolean(dtype))
 
 
 def _multi_hot(labels: pa.Array, classes: int, row: int) -> torch.Tensor:

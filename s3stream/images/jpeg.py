@@ -74,10 +74,6 @@ class Jpeg(NamedTuple):
                 pixels = pixels[top : top + height, left : left + width]
         return self._upright(pixels)
 
-    def decode_top(self, rows: int) -> Pixels | None:
-        """Decode the first `rows` rows."""
-        return self.decode_region(0, 0, rows, self.shape[1])
-
     def strip_metadata(self) -> "StrippedJpeg | None":
         """Return the file without its metadata, for the decoder on the device.
 

@@ -1,7 +1,6 @@
-"""An index's rows one at a time, for the dataset, with no Python object kept per row."""
+"""Access to an index's rows by number, with no Python object kept for each row."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from s3stream.store import ObjectRef
 
 
 class Rows:
-    """Each row's own object, or with `pair` its partner of that name."""
+    """The columns that locate one object for each row of an index: its image, or its partner in `pair`."""
 
     def __init__(self, index: Index, pair: str = "") -> None:
         table = index.table
@@ -33,13 +32,16 @@ class Rows:
         self._index, self._pair = index, pair
         self._fingerprint: str | None = None
 
+    def __len__(self) -> int:
+        return len(self.sizes)
+
     @property
     def root(self) -> str:
-        """Of several sources, the part that they share."""
+        """The source's URL, or the folder that all the sources have in common."""
         return shared_folder(self.sources)
 
     def fingerprint(self) -> str:
-        """Of each row's key, ETag and label, not its source. Saved states hold it: it must never change."""
+        """Return a digest of every row's key, ETag and label. Saved states hold it, so it must not change."""
         if self._fingerprint is None:
             digest = xxhash.xxh3_128()
             for column in (self.labels, *text_parts(self.keys), *text_parts(self.etags)):
@@ -48,23 +50,26 @@ class Rows:
         return self._fingerprint
 
     def source(self, row: int) -> str:
-        return self.sources[int(self.source_numbers[row])]
+        return self.sources[self.source_numbers.item(row)]
 
-    def size(self, row: int) -> int:
-        return int(self.sizes[row])
-
-    def ref(self, row: int) -> ObjectRef:
-        """A copy has ETags of its own, so the original's are not held against it."""
-        is_copy = self._originals is not None and self._originals[row].as_py() not in (None, self.source(row))
-        return ObjectRef(self.keys[row].as_py(), self.size(row), "" if is_copy else self.etags[row].as_py())
+    def refs(self, rows: Sequence[int]) -> list[ObjectRef]:
+        """Return the object versions to request. A copy has its own ETags, so its ETag is left empty."""
+        etags = texts_at(self.etags, rows)
+        if self._originals is not None:
+            for number, row in enumerate(rows):
+                if self._originals[row].as_py() not in (None, self.source(row)):
+                    etags[number] = ""
+        return list(map(ObjectRef, texts_at(self.keys, rows), map(self.sizes.item, rows), etags))
 
     def are_copies(self) -> NDArray[np.bool_]:
+        """Return, for each row, whether it points at a copy of the object that was indexed."""
         if self._originals is None:
-            return np.zeros(len(self.sizes), bool)
+            return np.zeros(len(self), bool)
         numbers = {source: number for number, source in enumerate(self.sources)}
-        same = np.array([*(numbers.get(each, -1) for each in self._originals.dictionary.to_pylist()), -1])
+        originals = self._originals.dictionary.to_pylist()
+        source_of_original = np.array([*(numbers.get(source, -1) for source in originals), -1])
         original = self._originals.indices.fill_null(-1).to_numpy()
-        return np.asarray((original >= 0) & (same[original] != self.source_numbers))
+        return np.asarray((original >= 0) & (source_of_original[original] != self.source_numbers))
 
     def url(self, row: int) -> str:
         return f"{self.source(row)}{self.keys[row].as_py()}"
@@ -74,12 +79,19 @@ class Rows:
 
 
 def parts_of(index: Index) -> dict[str, Rows]:
-    """The rows' own objects under "", and each pair's under its name."""
+    """Return the images' rows under the name "", and each pair's rows under its name."""
     return {pair: Rows(index, pair) for pair in ["", *schema.pairs_in(index.table.column_names)]}
 
 
+def texts_at(column: pa.Array, rows: Sequence[int]) -> list[str]:
+    """Return some values of a large-string column. Reading its buffers is faster than Arrow's scalars."""
+    _, offset_buffer, text_buffer = column.buffers()
+    offsets, text = memoryview(offset_buffer).cast("q")[column.offset :], memoryview(text_buffer or b"")
+    return [str(text[offsets[row] : offsets[row + 1]], "utf-8") for row in rows]
+
+
 def text_parts(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-    """The lengths of a column's texts, and their bytes end to end."""
+    """Return the lengths of a large-string column's values, and their bytes end to end."""
     if not len(column):
         return np.zeros(0, np.int64), np.zeros(0, np.uint8)
     _, offsets, text = column.buffers()

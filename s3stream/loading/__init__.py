@@ -1,4 +1,4 @@
-"""Batches for the training loop: their order, the workers that make them, and their way to the device."""
+"""Batches for the training loop: their order, the workers that make them, and the copy to the device."""
 
 from s3stream.loading.loader import DataLoader
 from s3stream.loading.prefetcher import GPUPrefetcher

@@ -1,6 +1,4 @@
-"""GPUPrefetcher."""
-
-from __future__ import annotations
+"""The public wrapper that brings any iterable's batches to a device."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,15 +7,19 @@ from typing import Any
 import torch
 
 from s3stream.errors import UsageError
-from s3stream.loading.staging import Staged, Stager, transformed, usable_device
+from s3stream.loading.device.copier import BatchInTransit, DeviceCopier, usable_device
+from s3stream.loading.tensors import apply_batch_transform
 from s3stream.stages import stage
 
 
 class GPUPrefetcher:
-    """Copies any iterable's next batch to the device while the model works on this one.
+    """Wraps any iterable, and copies its next batch to the device while the model works on the current one.
 
-    A batch is any nesting of tensors in tuples, lists, dicts and dataclasses. `transform` runs on the
-    device: on the first item of a tuple or a list, and else on the whole batch.
+    Args:
+        iterable: The batches. Each may be any nesting of tensors in tuples, lists, dicts and dataclasses.
+        device: The device on which the batches arrive.
+        transform: A function that runs on the device. It gets the first item of a tuple or a list, and any
+            other batch whole.
     """
 
     def __init__(
@@ -28,46 +30,48 @@ class GPUPrefetcher:
     ) -> None:
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be one callable, not a {type(transform).__name__}.")
-        self._iterable, self._device, self._transform = iterable, usable_device(device), transform
-        self._idle: list[Stager] = []
-        """Kept between epochs, as each new stream takes memory of its own from torch's allocator."""
+        self.iterable, self.device, self.transform = iterable, usable_device(device), transform
+        self._idle_copiers: list[DeviceCopier] = []
+        """They are kept between epochs, as each new stream takes memory of its own from torch's allocator."""
 
     @property
     def dataset(self) -> Any:
-        """The wrapped loader's."""
-        return self._iterable.dataset  # type: ignore[attr-defined]
+        """The wrapped loader's dataset."""
+        return self.iterable.dataset  # type: ignore[attr-defined]
 
     @property
     def sampler(self) -> Any:
-        """The wrapped loader's."""
-        return self._iterable.sampler  # type: ignore[attr-defined]
+        """The wrapped loader's sampler."""
+        return self.iterable.sampler  # type: ignore[attr-defined]
 
     def __len__(self) -> int:
-        return len(self._iterable)  # type: ignore[arg-type]
+        return len(self.iterable)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
         # The iterable is read on the caller's thread: it may draw from the generators that the model uses.
-        batches = iter(self._iterable)
-        stager = self._idle.pop() if self._idle else Stager(self._device)
+        batches = iter(self.iterable)
+        copier = self._idle_copiers.pop() if self._idle_copiers else DeviceCopier(self.device)
         try:
-            with ThreadPoolExecutor(1, "s3stream-prefetch") as copier:
-                coming = _send_next(batches, stager, copier)
-                while coming is not None:
+            with ThreadPoolExecutor(1, "s3stream-prefetch") as thread:
+                upcoming = _send_next(batches, copier, thread)
+                while upcoming is not None:
                     with stage("copy"):
-                        batch = stager.collect(coming.result())
-                    coming = _send_next(batches, stager, copier)
-                    yield batch if self._transform is None else transformed(batch, self._transform)
+                        batch = copier.receive(upcoming.result())
+                    upcoming = _send_next(batches, copier, thread)
+                    yield batch if self.transform is None else apply_batch_transform(self.transform, batch)
         finally:
-            self._idle.append(stager)
+            self._idle_copiers.append(copier)
 
 
-def _send_next(batches: Iterator[Any], stager: Stager, copier: ThreadPoolExecutor) -> Future[Staged] | None:
+def _send_next(
+    batches: Iterator[Any], copier: DeviceCopier, thread: ThreadPoolExecutor
+) -> Future[BatchInTransit] | None:
     try:
         with stage("wait"):
-            return copier.submit(stager.send, next(batches))
+            return thread.submit(copier.send, next(batches))
     except StopIteration:
         return None
-    except Exception as error:  # It is raised in its turn, after the good batch before it.
-        failed: Future[Staged] = Future()
+    except Exception as error:  # The error is raised only after the good batch before it.
+        failed: Future[BatchInTransit] = Future()
         failed.set_exception(error)
         return failed

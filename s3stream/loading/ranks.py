@@ -1,6 +1,4 @@
-"""This process's place in the job. It is looked up when needed, as the process group may start late."""
-
-from __future__ import annotations
+"""This process's rank in the job. It is looked up on each use, as the process group may start late."""
 
 import os
 import socket
@@ -13,8 +11,8 @@ from s3stream.machine import usable_cores
 
 T = TypeVar("T")
 
-# Beyond this they outrun any one GPU, and each holds batches in /dev/shm.
-_MOST_WORKERS = 32
+# More workers than this outrun any one GPU, and each holds several batches in shared memory.
+_MAX_WORKERS = 32
 
 
 def in_group() -> bool:
@@ -30,12 +28,12 @@ def rank() -> int:
 
 
 def launched_size() -> int:
-    """What the launcher says, whether or not the process group has been started."""
+    """Return the number of ranks that the launcher started, even if there is no process group yet."""
     return _from_environment("WORLD_SIZE") or 1
 
 
 def node_of(rank: int) -> str:
-    """A name for the machine of `rank`, if that is this process or all machines are alike."""
+    """Return a name for the machine of `rank`. It is right for this process, or if all machines are alike."""
     if in_group() and (node := os.environ.get("GROUP_RANK")):
         return node
     per_node = _from_environment("LOCAL_WORLD_SIZE")
@@ -49,11 +47,12 @@ def gather(value: T) -> list[T]:
 
 
 def workers_per_rank() -> int:
+    """Return this rank's share of the usable cores, which is what `num_workers="auto"` means."""
     sharing = _from_environment("LOCAL_WORLD_SIZE")
     if not sharing and "SLURM_LOCALID" not in os.environ:  # Slurm gives each task cores of its own.
         processes = max(world_size(), launched_size())
         sharing = processes > 1 and min(processes, torch.cuda.device_count() or processes)
-    return min(max(usable_cores() // (sharing or 1), 1), _MOST_WORKERS)
+    return min(max(usable_cores() // (sharing or 1), 1), _MAX_WORKERS)
 
 
 def _from_environment(name: str) -> int:

@@ -1,41 +1,26 @@
-"""One order for the whole job, of which each rank takes every nth position."""
+"""The public sampler, which gives an `Order` the interface of torch's `DistributedSampler`."""
 
-from __future__ import annotations
-
-import warnings
 from collections.abc import Iterator, Sized
 from numbers import Integral
 from typing import Any, Literal
 
-import numpy as np
 from torch.utils.data import DistributedSampler
 
-from s3stream.dataset import nesting
-from s3stream.errors import S3StreamWarning, UsageError
-from s3stream.loading import generators, ranks, shuffling
-from s3stream.loading.shuffling import Numbers
-
-CHUNK = 4096
-"""Positions that are worked out at once."""
-
-Nodes = tuple[int, ...]
-
-_DIFFERENCES = (
-    "seeds. Give all the same",
-    "datasets. Seed any random_split alike",
-    "epochs, states or batch sizes. Give all the same",
-)
+from s3stream.errors import UsageError
+from s3stream.loading.agreement import RankAgreement
+from s3stream.loading.order import CHUNK_POSITIONS, Nodes, Order
 
 
 class Sampler(DistributedSampler[int]):
-    """torch's `DistributedSampler`, with no list of all rows, and resumable on any number of ranks.
+    """A `DistributedSampler` that keeps no list of all rows, and can resume on any number of ranks.
 
     Args:
-        num_replicas, rank: By default those of the process group at the time of use, or 1 and 0 without one.
-        seed: By default the loader's, or one that is drawn and shared by all ranks.
-        drop_last: Give each rank the same count by leaving out a few samples, not by repeating a few.
-        pad: False gives each sample exactly once, so some ranks get one fewer. For validation.
-        locality: "node" keeps each sample on one machine, so that each machine's cache needs only its share.
+        num_replicas: The number of ranks. The default is the process group's at the time of use, or 1.
+        rank: This process's rank. The default is the process group's at the time of use, or 0.
+        seed: The seed of the shuffle. The default is the loader's, or one that all ranks draw together.
+        drop_last: Give each rank the same number of samples by leaving a few out, not by repeating a few.
+        pad: If False, each sample comes exactly once, so some ranks get one fewer. Use it for validation.
+        locality: "node" keeps each sample on one machine, so that each machine caches only its share.
     """
 
     def __init__(
@@ -50,7 +35,7 @@ class Sampler(DistributedSampler[int]):
         pad: bool = True,
         locality: Literal["node"] | None = None,
     ) -> None:
-        # Not torch's constructor, which needs the process group at once.
+        # torch's constructor is not called, because it needs the process group at once.
         if not isinstance(dataset, Sized):
             raise UsageError(f"The dataset must have a length, and a {type(dataset).__name__} has none.")
         if (num_replicas, rank) != (None, None) and not (
@@ -65,32 +50,25 @@ class Sampler(DistributedSampler[int]):
             raise UsageError("pad=False gives every sample, and drop_last=True leaves some out. Choose one.")
         self.dataset: Any = dataset
         self.shuffle, self.drop_last, self.pad, self.locality = bool(shuffle), drop_last, pad, locality
-        self.epoch = 0
-        self._shard = None if num_replicas is None or rank is None else (num_replicas, rank)
-        self._given_seed = None if seed is None else whole_number(seed, "seed")
-        self._drawn_seed = generators.new_seed()
-        self._fallback_seed = self._epochs_set = 0
-        self._nodes: Nodes | None = None
-        """None until the ranks have agreed."""
+        self.epoch = self.set_epoch_calls = 0
+        shard = None if num_replicas is None or rank is None else (num_replicas, rank)
+        self.rank_agreement = RankAgreement(None if seed is None else whole_number(seed, "seed"), shard)
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._shard[0] if self._shard else ranks.world_size()
+        return self.rank_agreement.layout()[0]
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self._shard[1] if self._shard else ranks.rank()
+        return self.rank_agreement.layout()[1]
 
     @property
     def seed(self) -> int:
-        if self._given_seed is not None:
-            return self._given_seed
-        # Ranks that will not meet in `_agree` must still have one seed.
-        return self._fallback_seed if self.num_replicas > 1 and not self._must_agree else self._drawn_seed
+        return self.rank_agreement.seed(self.shuffle)
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self._given_seed = whole_number(seed, "seed")
+        self.rank_agreement.given_seed = whole_number(seed, "seed")
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -98,80 +76,24 @@ class Sampler(DistributedSampler[int]):
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
-        return self._positions(0).stop
+        return order_of(self).positions().stop
 
     def set_epoch(self, epoch: int) -> None:
-        """Needed under torch's loader. Ours moves on by itself."""
+        """Choose the epoch of the next loop. torch's loader needs this call, and ours advances by itself."""
         self.epoch = whole_number(epoch, "The epoch")
-        self._epochs_set += 1
+        self.set_epoch_calls += 1
 
     def __len__(self) -> int:
-        return len(self._positions(0))
+        return len(order_of(self).positions())
 
     def __iter__(self) -> Iterator[int]:
-        return self._stream(self._positions(0), self.epoch)
-
-    def _stream(self, positions: range, epoch: int) -> Iterator[int]:
-        nodes = self._agree()
-        for start in range(0, len(positions), CHUNK):
-            yield from self._rows(as_array(positions[start : start + CHUNK]), epoch, nodes).tolist()
-
-    def _positions(self, done: int) -> range:
-        """This rank's, once the job has had the first `done` of the epoch."""
-        left, world = max(len(self.dataset) - done, 0), self.num_replicas
-        if self.pad:
-            left += -(left % world) if self.drop_last else -left % world
-        return range(done + self.rank, done + left, world)
-
-    def _rows(self, positions: Numbers, epoch: int, nodes: Nodes) -> Numbers:
-        if not self.shuffle:
-            return positions % len(self.dataset)
-        if nodes:
-            return shuffling.shuffled_by_node(positions, len(self.dataset), self.seed, epoch, nodes)
-        return shuffling.shuffled(positions, len(self.dataset), self.seed, epoch)
-
-    @property
-    def _must_agree(self) -> bool:
-        return self.shuffle and ranks.world_size() == self.num_replicas > 1 and self.rank == ranks.rank()
-
-    def _agree(self, start: object = None) -> Nodes:
-        """Share the seed, and check that all ranks shuffle the same thing. Returns their machines."""
-        if self._nodes is not None:
-            return self._nodes
-        if self._must_agree:
-            alike = self._given_seed, nesting.fingerprint(self.dataset), start
-            seeds, names, *compared = zip(
-                *ranks.gather((self.seed, ranks.node_of(self.rank), *alike)), strict=True
-            )
-            for values, difference in zip(compared, _DIFFERENCES, strict=True):
-                if len(set(values)) > 1:
-                    raise UsageError(
-                        f"The ranks would overlap, as they have different {difference}, or pass "
-                        "distributed=False to the loader if each is to read all of its own dataset."
-                    )
-            self._drawn_seed = seeds[0]
-        else:
-            if self._shard is None and not ranks.in_group() and ranks.launched_size() > 1:
-                warnings.warn(
-                    f"WORLD_SIZE is {ranks.launched_size()}, but there is no process group yet, so this rank "
-                    "reads the whole dataset. Call torch.distributed.init_process_group first, or pass "
-                    "distributed=False.",
-                    S3StreamWarning,
-                    stacklevel=2,
-                )
-            if self.num_replicas == 1:
-                return ()  # A group may yet be started.
-            names = tuple(map(ranks.node_of, range(self.num_replicas)))
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        self._nodes = tuple(map(numbers.__getitem__, names)) if self.locality and len(numbers) > 1 else ()
-        return self._nodes
+        return _rows_at(self, order_of(self).positions(), self.epoch)
 
 
-class Unsharded:
-    """What a framework finds in `loader.batch_sampler`, and builds a loader of its own on.
+class UnshardedSampler:
+    """The whole job's order, which a framework finds in `loader.batch_sampler` to build its own loader on.
 
-    Accelerate's `prepare` shards that itself, so it is the whole job's order. With several ranks nobody else
-    may have it, since we cannot tell whether they will shard it.
+    Accelerate's `prepare` shards it. With several ranks no one else may read it, because they might not.
     """
 
     def __init__(self, sampler: Sampler, refusal: str) -> None:
@@ -190,17 +112,29 @@ class Unsharded:
         if self._sampler.num_replicas > 1 and not self.will_be_sharded:
             raise UsageError(
                 "Another loader is being built on this one's batch_sampler, and would lose its sharding. "
-                "Build it on loader.sampler. In place of Accelerate's skip_first_batches, use "
-                "load_state_dict."
+                "Build it on loader.sampler. Replace Accelerate's skip_first_batches by load_state_dict."
             )
-        return self._sampler._stream(range(len(self)), self._sampler.epoch)
+        return _rows_at(self._sampler, range(len(self)), self._sampler.epoch)
 
 
-def as_array(positions: range) -> Numbers:
-    return np.arange(positions.start, positions.stop, positions.step, dtype=np.int64)
+def order_of(sampler: Sampler) -> Order:
+    """Return the order that the sampler's settings, its dataset and the process group give right now."""
+    layout, length = (sampler.num_replicas, sampler.rank), len(sampler.dataset)
+    return Order(length, sampler.shuffle, sampler.seed, *layout, sampler.pad, sampler.drop_last)
+
+
+def agree_with_other_ranks(sampler: Sampler, start: object = None) -> Nodes:
+    return sampler.rank_agreement.reach(sampler.dataset, sampler.shuffle, bool(sampler.locality), start)
 
 
 def whole_number(value: object, name: str) -> int:
     if not isinstance(value, Integral):
         raise UsageError(f"{name} must be a whole number, not {value!r}.")
     return int(value)
+
+
+def _rows_at(sampler: Sampler, positions: range, epoch: int) -> Iterator[int]:
+    nodes = agree_with_other_ranks(sampler)
+    order = order_of(sampler)  # This comes second, as the agreement may change the seed.
+    for start in range(0, len(positions), CHUNK_POSITIONS):
+        yield from order.rows(positions[start : start + CHUNK_POSITIONS], epoch, nodes)

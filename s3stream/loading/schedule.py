@@ -1,107 +1,122 @@
-"""Which batch goes out when, and what its worker is told of those to come. It runs on the training thread."""
-
-from __future__ import annotations
+"""Which batch goes to a worker when, and which later batches that worker hears about."""
 
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from s3stream.loading.order import Batch, Order, Place
+from s3stream.loading.batches import IndexBatch, Position
+from s3stream.loading.custom_batches import Batches
 
-# How far a worker may look ahead. How far it does is up to the latency that it meets.
-_MOST_BATCHES, _FEWEST_BATCHES, _ROWS = 64, 2, 1024
+# A worker hears about this many rows ahead, within these numbers of batches. It fetches only as far ahead
+# as the latency requires.
+_LOOKAHEAD_ROWS, _MIN_LOOKAHEAD_BATCHES, _MAX_LOOKAHEAD_BATCHES = 1024, 2, 64
 
 
 class Task(NamedTuple):
+    """The message that asks a worker for one batch."""
+
     run: int
     number: int
     seed: int
     epoch: int
     indices: list[Any]
     positions: range
-    coming: list[tuple[int, list[Any]]]
-    """The numbers and indices of this worker's later batches, of which it has not been told yet."""
+    upcoming: list[tuple[int, list[Any]]]
+    """The numbers and indices of this worker's later batches that it has not heard about yet."""
 
 
 class Schedule:
-    """One run: the batches from `start` on. `depth` of them are under way at any time.
+    """Turns the batches from `start` on into tasks, and keeps `depth` of them in progress at all times.
 
-    A `seamless` run goes on into the next epoch, but by no more than `depth` batches until that begins.
+    With `continues`, it goes on into the next epoch, but by at most `depth` batches until that epoch begins.
+    It runs on the training thread.
     """
 
     def __init__(
-        self, order: Order, start: Place, run: int, seed: int, workers: int, depth: int, seamless: bool
+        self,
+        batches: Batches,
+        start: Position,
+        run: int,
+        seed: int,
+        workers: int,
+        depth: int,
+        continues: bool,
     ) -> None:
-        self._order, self._run, self._seed = order, run, seed
-        self._workers, self._depth, self._seamless = max(workers, 1), depth, seamless
-        self.start = start
-        """Of the epoch that is next to begin."""
-        self._begun: int | None = None
-        self._drawing, self._batches = start.epoch, order.batches(start)
-        self._early = 0
-        """Batches drawn from the epoch after the one that is being delivered."""
-        self._drawn: deque[Batch] = deque()
+        self._batches, self._run, self._seed = batches, run, seed
+        self._workers, self._depth, self._continues = max(workers, 1), depth, continues
+        self._next_start = start
+        self._current_epoch: int | None = None
+        self._drawing_epoch, self._stream = start.epoch, batches.from_position(start)
+        self._drawn_early = 0
+        """How many batches have been drawn from the epoch after the current one."""
+        self._undelivered: deque[IndexBatch] = deque()
         self._delivered = self._issued = 0
-        self._told = list(range(self._workers))
+        self._last_announced = list(range(self._workers))
+        """For each worker, the number of the last batch that it has heard about."""
         self._tasks: deque[Task] = deque()
-        self._top_up()
+        self._issue_tasks()
 
     def tasks(self) -> Iterator[Task]:
-        """For torch, on any thread. It never asks for more than `depth` beyond those delivered."""
+        """Yield the tasks to torch, on any thread. It never asks for more than `depth` undelivered ones."""
         while self._tasks:
             yield self._tasks.popleft()
 
-    def begin(self) -> None:
-        if self._drawing == self.start.epoch:
-            self._early = 0
-        self._begun, self.start = self.start.epoch, Place(self.start.epoch + 1)
-        self._top_up()
+    def is_ready_for(self, start: Position) -> bool:
+        """Return whether the batches in progress are the first ones of a loop that begins at `start`."""
+        return self._next_start == start and bool(self._undelivered) and self.upcoming() is None
 
-    @property
-    def is_over(self) -> bool:
-        return not self._drawn
+    def begin_epoch(self) -> None:
+        epoch = self._next_start.epoch
+        if self._drawing_epoch == epoch:
+            self._drawn_early = 0
+        self._current_epoch, self._next_start = epoch, Position(epoch + 1)
+        self._issue_tasks()
 
-    def upcoming(self) -> Batch | None:
-        """None at the end of the epoch that has begun."""
-        return self._drawn[0] if self._drawn and self._drawn[0].after.epoch == self._begun else None
+    def upcoming(self) -> IndexBatch | None:
+        """Return the next batch to deliver, or None at the end of the current epoch."""
+        batch = self._undelivered[0] if self._undelivered else None
+        return batch if batch and batch.end.epoch == self._current_epoch else None
 
     @property
     def upcoming_worker(self) -> int:
         return self._delivered % self._workers
 
     def advance(self) -> None:
-        self._drawn.popleft()
+        self._undelivered.popleft()
         self._delivered += 1
-        self._top_up()
+        self._issue_tasks()
 
-    def _top_up(self) -> None:
+    def _issue_tasks(self) -> None:
         while self._issued < self._delivered + self._depth and (batch := self._batch(self._issued)):
-            number, worker, coming = self._issued, self._issued % self._workers, []
-            reach = min(max(_ROWS // max(len(batch.indices), 1), _FEWEST_BATCHES), _MOST_BATCHES)
+            number, worker, upcoming = self._issued, self._issued % self._workers, []
+            count = _LOOKAHEAD_ROWS // max(len(batch.indices), 1)
+            count = min(max(count, _MIN_LOOKAHEAD_BATCHES), _MAX_LOOKAHEAD_BATCHES)
             # torch deals tasks to its workers in turn.
-            untold = max(self._told[worker], number) + self._workers
-            for later in range(untold, number + reach * self._workers + 1, self._workers):
-                if (ahead := self._batch(later)) is None:
+            first = max(self._last_announced[worker], number) + self._workers
+            for later in range(first, number + count * self._workers + 1, self._workers):
+                if (later_batch := self._batch(later)) is None:
                     break
-                coming.append((later, ahead.indices))
-                self._told[worker] = later
-            epoch = batch.after.epoch
+                upcoming.append((later, later_batch.indices))
+                self._last_announced[worker] = later
+            epoch = batch.end.epoch
             self._tasks.append(
-                Task(self._run, number, self._seed, epoch, batch.indices, batch.positions, coming)
+                Task(self._run, number, self._seed, epoch, batch.indices, batch.positions, upcoming)
             )
             self._issued += 1
 
-    def _batch(self, number: int) -> Batch | None:
-        while number >= self._delivered + len(self._drawn):
-            is_early = self._drawing > (self.start.epoch if self._begun is None else self._begun)
-            if is_early and self._early >= self._depth:
+    def _batch(self, number: int) -> IndexBatch | None:
+        """Return the run's batch with this number, or None if there is none or it may not be drawn yet."""
+        while number >= self._delivered + len(self._undelivered):
+            current = self._next_start.epoch if self._current_epoch is None else self._current_epoch
+            is_early = self._drawing_epoch > current
+            if is_early and self._drawn_early >= self._depth:
                 return None
-            if batch := next(self._batches, None):
-                self._drawn.append(batch)
-                self._early += is_early
-            elif self._seamless and not is_early:
-                self._drawing += 1
-                self._batches = self._order.batches(Place(self._drawing))
+            if batch := next(self._stream, None):
+                self._undelivered.append(batch)
+                self._drawn_early += is_early
+            elif self._continues and not is_early:
+                self._drawing_epoch += 1
+                self._stream = self._batches.from_position(Position(self._drawing_epoch))
             else:
                 return None
-        return self._drawn[number - self._delivered]
+        return self._undelivered[number - self._delivered]

@@ -1,6 +1,4 @@
-"""The loader's state as plain data. docs/loading.md describes the format."""
-
-from __future__ import annotations
+"""Saving and loading a loader's state as plain data. docs/loading.md describes the format."""
 
 import pickle
 from collections.abc import Mapping
@@ -8,92 +6,84 @@ from typing import Any
 
 from s3stream.errors import UsageError
 from s3stream.loading import ranks
-from s3stream.loading.order import Order, OurOrder, Place, Snapshot, UsersOrder
+from s3stream.loading.batches import OrderBatches, Position, SamplerSnapshot
+from s3stream.loading.custom_batches import Batches, CustomBatches
 
 VERSION = 1
 _FIELDS = {"dataset": str, "samples": int, "order": str, "seed": int, "epoch": int}
 _CUSTOM_FIELDS = {"batches": int, "finished": bool, "world_size": int, "next_batch": str, "sampler": list}
 
 
-def save(place: Place, order: Order, seed: int, dataset: str, samples: int) -> dict[str, Any]:
-    state: dict[str, Any] = {
-        "version": VERSION,
-        "dataset": dataset,
-        "samples": samples,
-        "order": _kind(order),
-        "seed": seed,
-    }
-    state["epoch"] = place.epoch
-    if isinstance(order, OurOrder):
-        return (
-            state
-            | {"done": place.done}
-            | ({"nodes": list(place.nodes)} if place.nodes and place.done else {})
-        )
+def save(position: Position, batches: Batches, seed: int, digest: str, samples: int) -> dict[str, Any]:
+    state = {"version": VERSION, "dataset": digest, "samples": samples, "order": _order_name(batches)}
+    state |= {"seed": seed, "epoch": position.epoch}
+    if isinstance(batches, OrderBatches):
+        nodes = {"nodes": list(position.nodes)} if position.nodes and position.done else {}
+        return {**state, "done": position.done, **nodes}
     return state | {
-        "batches": place.done,
-        "finished": place.is_finished,
+        "batches": position.done,
+        "finished": position.is_finished,
         "world_size": ranks.world_size(),
-        "next_batch": place.next_batch,
-        "sampler": [[each.batches, pickle.loads(each.state)] for each in place.snapshots],
+        "next_batch": position.next_batch,
+        "sampler": [[snapshot.batches, pickle.loads(snapshot.state)] for snapshot in position.snapshots],
     }
 
 
 def load(
-    state: object, order: Order, given_seed: int | None, dataset: str, samples: int
-) -> tuple[Place, int]:
-    """The place and the seed. Nothing has been changed if it raises."""
+    state: object, batches: Batches, given_seed: int | None, digest: str, samples: int
+) -> tuple[Position, int]:
+    """Check a saved state, and return its position and its seed. If it raises, it has changed nothing."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise UsageError(
             f"The loader's state has format version {version}, and this s3stream reads up to version "
             f"{VERSION}. Upgrade s3stream."
         )
-    if not isinstance(state, Mapping) or version != VERSION or not _is_sound(state):
+    if not isinstance(state, Mapping) or version != VERSION or not _is_well_formed(state):
         raise UsageError(
             "This is not what an s3stream DataLoader's state_dict() returns. Pass that, unchanged."
         )
-    anew = "or start the epoch anew with set_epoch instead"
-    if state["dataset"] != dataset:
+    restart = "or start the epoch again with set_epoch"
+    if state["dataset"] != digest:
         raise UsageError(
             f"The state is from another index or subset: it had {state['samples']:,} samples, and this has "
             f"{samples:,}{', but other ones' * (samples == state['samples'])}. Use the index file and the "
-            f"split that it was saved with, {anew}."
+            f"split that it was saved with, {restart}."
         )
     if given_seed not in (None, state["seed"]):
         raise UsageError(
             f"The state has the seed {state['seed']}, and the loader {given_seed}. Pass seed=None."
         )
-    if state["order"] != _kind(order):
+    if state["order"] != _order_name(batches):
         raise UsageError(
-            f"The state's order is {state['order']!r}, and this loader's is {_kind(order)!r}. Use the same "
-            f"shuffle and sampler, {anew}."
+            f"The state's order is {state['order']!r}, and this loader's is {_order_name(batches)!r}. Use "
+            f"the same shuffle and sampler, {restart}."
         )
-    if isinstance(order, OurOrder):
-        return Place(state["epoch"], state["done"], tuple(state.get("nodes", ()))), state["seed"]
-    saved = state["sampler"] if order.stateful is not None else ()
-    snapshots = tuple(Snapshot(batches, pickle.dumps(each)) for batches, each in saved)
+    if isinstance(batches, OrderBatches):
+        return Position(state["epoch"], state["done"], tuple(state.get("nodes", ()))), state["seed"]
+    saved = state["sampler"] if batches.is_stateful else ()
+    snapshots = tuple(SamplerSnapshot(count, pickle.dumps(sampler_state)) for count, sampler_state in saved)
     if state["batches"] and not state["finished"]:
         if state["world_size"] != ranks.world_size():
             raise UsageError(
                 f"The state is from {state['world_size']} ranks, and there are now {ranks.world_size()}. "
-                "With your own sampler only the same number can resume within an epoch: use shuffle=True, "
-                f"{anew}."
+                "With your own sampler, only the same number can resume within an epoch. Use shuffle=True, "
+                f"{restart}."
             )
         if not snapshots:
             raise UsageError(
                 "Your sampler has no state_dict and load_state_dict, so it cannot resume within an epoch. "
-                "Give "
-                'it those, or save between epochs. To repeat this epoch, set the state\'s "batches" to 0.'
+                'Add them, or save between epochs. To repeat this epoch, set the state\'s "batches" to 0.'
             )
     if snapshots:
-        order.restore(snapshots[0])
-    return Place(
+        batches.restore(snapshots[0])
+    position = Position(
         state["epoch"], state["batches"], None, snapshots, state["next_batch"], state["finished"]
-    ), state["seed"]
+    )
+    return position, state["seed"]
 
 
-def _is_sound(state: Mapping[str, Any]) -> bool:
+def _is_well_formed(state: Mapping[str, Any]) -> bool:
     fields = _FIELDS | (_CUSTOM_FIELDS if state.get("order") == "custom" else {"done": int})
     nodes = state.get("nodes", [])
     return (
@@ -104,7 +94,7 @@ def _is_sound(state: Mapping[str, Any]) -> bool:
     )
 
 
-def _kind(order: Order) -> str:
-    if isinstance(order, UsersOrder):
+def _order_name(batches: Batches) -> str:
+    if isinstance(batches, CustomBatches):
         return "custom"
-    return "shuffled" if order.sampler.shuffle else "sequential"
+    return "shuffled" if batches.sampler.shuffle else "sequential"

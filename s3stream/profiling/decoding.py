@@ -59,14 +59,15 @@ def _time(body: bytes, side: int) -> tuple[tuple[int, int], tuple[float, ...]]:
     decoder, crop = ImageDecoder(), RandomResizedCrop(side, flip=True)
     size, pillow = _timed(_crop_as_torchvision_does, body, crop)
     pixels, shrinking = _timed(decode_to_short_side, body, decoder, short_side_for(side))
-    fused, from_pixels = _timed(crop.decode_and_crop, body, decoder)[1], _timed(crop, pixels)[1]
+    fused = _timed(lambda: crop.to_tensor(crop.decode_and_draw(decoder, body)))[1]
+    from_pixels = _timed(crop, pixels)[1]
     return size, (pillow, fused, shrinking + from_pixels, from_pixels, pixels.nbytes)
 
 
 def _crop_as_torchvision_does(body: bytes, crop: RandomResizedCrop) -> tuple[int, int]:
     """Do the work of torchvision's `RandomResizedCrop` and `ToTensor`, and return the image's size."""
     image = ImageDecoder().image(body)
-    top, left, height, width = crop.choose_box(image.height, image.width)
+    top, left, height, width = crop.draw_geometry(image.height, image.width)[:4]
     part = image.crop((left, top, left + width, top + height)).resize(crop.size, Image.Resampling.BILINEAR)
     torch.from_numpy(np.array(part)).permute(2, 0, 1).contiguous().float().div(255)
     return image.size

@@ -89,7 +89,7 @@ class NetworkMeter(contextlib.ExitStack):
             first = self._start_get(row := next(self._order)).result(_FIRST_GET_SECONDS)
         except concurrent.futures.TimeoutError:
             raise UnreachableError(
-                f"{printable(self._rows.url(row))} ({self._rows.size(row):,} bytes) did not arrive in "
+                f"{printable(self._rows.url(row))} ({self._rows.sizes[row]:,} bytes) did not arrive in "
                 f"{_FIRST_GET_SECONDS} s. Check the network, or train nearer to the bucket."
             ) from None
         except (BadSampleError, ChangedObjectError):
@@ -143,7 +143,7 @@ class NetworkMeter(contextlib.ExitStack):
         if (source := self._rows.source(row)) not in self._stores:
             self._stores[source] = self._factory.store(source, self._counters)
             self.callback(self._stores[source].close)
-        return self._stores[source].timed_get(self._rows.ref(row))
+        return self._stores[source].timed_get(*self._rows.refs([row]))
 
 
 def _region_of_this_machine(profile: str | None) -> str | None:

@@ -1,4 +1,4 @@
-"""Crops that fuse with decoding, and normalisation that waits for the batch."""
+"""Crops that the dataset can combine with decoding, and normalisation of whole batches."""
 
 from s3stream.transforms.crops import CenterCrop, RandomResizedCrop
 from s3stream.transforms.normalize import Normalize

@@ -1,6 +1,4 @@
-"""torchvision's two crops, on arrays, with no PIL image in between."""
-
-from __future__ import annotations
+"""torchvision's two crops, working on arrays with no PIL image in between."""
 
 import abc
 import functools
@@ -14,35 +12,46 @@ import torch
 from PIL import Image
 
 from s3stream.errors import DecodeError, UsageError
-from s3stream.images import Box, ImageDecoder, Pixels, filter_name, pixels_of, resize
+from s3stream.images import (
+    Box,
+    ImageDecoder,
+    Pixels,
+    copy_to_planes,
+    filter_name,
+    pixels_of,
+    resize,
+    resize_into,
+)
 from s3stream.images.jpeg import largest_reduction
 from s3stream.stages import stage
-from s3stream.transforms.batch_memory import new_image
 
 Size = int | Sequence[int]
 Then = Callable[[torch.Tensor], Any] | None
 
 
-class Geometry(NamedTuple):
-    """A window is resized to `rows` and `columns`, and the output begins at `top` and `left` in that."""
+class CropGeometry(NamedTuple):
+    """Where a crop lies: a window of the image is resized, and the output starts at `top`, `left` in that."""
 
     window_top: int
     window_left: int
-    height: int
-    width: int
-    rows: int
-    columns: int
+    window_height: int
+    window_width: int
+    resized_height: int
+    resized_width: int
     top: int = 0
     left: int = 0
     flip: bool = False
 
-    @classmethod
-    def whole(cls, height: int, width: int) -> Geometry:
-        return cls(0, 0, height, width, height, width)
+
+class PendingCrop(NamedTuple):
+    """Decoded pixels together with the crop that was drawn for them, before any resizing."""
+
+    pixels: Pixels
+    geometry: CropGeometry
 
 
 class Crop(abc.ABC):
-    """Chooses a region from an image's shape, then renders it. The dataset hands it arrays or bytes."""
+    """The base class of our crops. A crop is first drawn from the image's shape, and then rendered."""
 
     def __init__(self, size: Size, interpolation: object, then: Then, reduced_decode: bool) -> None:
         sides = list(size) if isinstance(size, Sequence) else [size]
@@ -56,69 +65,85 @@ class Crop(abc.ABC):
         self.reduced_decode = reduced_decode
 
     def __call__(self, image: Image.Image | torch.Tensor | Pixels) -> Any:
-        """From a PIL image, a uint8 CHW tensor or a uint8 HWC array to a uint8 CHW tensor."""
+        """Crop a PIL image, a uint8 CHW tensor or a uint8 HWC array, and return a uint8 CHW tensor."""
+        return self.to_tensor(self.draw(image))
+
+    @abc.abstractmethod
+    def draw_geometry(self, height: int, width: int) -> CropGeometry:
+        """Choose the crop for an image of this shape. No other method draws random numbers."""
+
+    def draw(self, image: Image.Image | torch.Tensor | Pixels) -> PendingCrop:
         with stage("transform"):
             pixels = _as_pixels(image)
-            return self._finish(self._render(pixels, self.choose_box(*pixels.shape[:2])))
+            return PendingCrop(pixels, self.draw_geometry(*pixels.shape[:2]))
 
-    def decode_and_crop(self, data: bytes, decoder: ImageDecoder) -> Any:
-        """Chooses the region from a JPEG's header, and then decodes no more than it needs."""
+    def decode_and_draw(self, decoder: ImageDecoder, data: bytes) -> PendingCrop:
+        """Draw the crop from a JPEG's header, and then decode only as much of the image as it needs."""
         jpeg = decoder.open_jpeg(data)
         if jpeg is None:
-            return self(decoder.pixels(data))
-        generator = torch.get_rng_state()
-        box = self.choose_box(*jpeg.shape)
-        # The smallest scale at which the region still has the output's resolution.
-        spare = min(box.height / self.size[0], box.width / self.size[1]) if self.reduced_decode else 1
-        shrink = largest_reduction(spare)
-        pixels = jpeg.decode(shrink) if shrink > 1 else jpeg.decode_top(self._rows_needed(box, jpeg.shape[0]))
-        if pixels is None:
-            try:
-                pixels = pixels_of(decoder.image(data))
-            except DecodeError:
-                torch.set_rng_state(generator)  # A substitute gets the crop that it gets on every other path.
-                raise
+            return self.draw(decoder.pixels(data))
+        generator_state = torch.get_rng_state()
+        geometry = self.draw_geometry(*jpeg.shape)
+        top, left, height, width = geometry[:4]
+        # This is the smallest scale at which the window still has the output's resolution.
+        surplus = min(height / geometry.resized_height, width / geometry.resized_width)
+        if self.reduced_decode and (reduction := largest_reduction(surplus)) > 1:
+            if (pixels := jpeg.decode(reduction)) is not None:
+                y_scale, x_scale = pixels.shape[0] / jpeg.shape[0], pixels.shape[1] / jpeg.shape[1]
+                rows = slice(round(top * y_scale), round((top + height) * y_scale))
+                pixels = pixels[rows, round(left * x_scale) : round((left + width) * x_scale)]
+        else:
+            pixels = jpeg.decode_region(top, left, height, width)
+        if pixels is not None:
+            return PendingCrop(pixels, CropGeometry(0, 0, *pixels.shape[:2], *geometry[4:]))
+        try:
+            return PendingCrop(pixels_of(decoder.image(data)), geometry)
+        except DecodeError:
+            torch.set_rng_state(generator_state)  # A substitute must get the same crop on every path.
+            raise
+
+    def render(self, crop: PendingCrop, out: Pixels) -> None:
+        """Resize a drawn crop into `out`, a contiguous CHW array."""
+        window_top, window_left, height, width, rows, columns, top, left, flip = crop.geometry
+        window = crop.pixels[window_top : window_top + height, window_left : window_left + width]
+        out_height, out_width = out.shape[1:]
         with stage("transform"):
-            return self._finish(self._render(pixels, box, jpeg.shape if shrink > 1 else None))
+            if (rows, columns) == (out_height, out_width):
+                resize_into(window, out, self.interpolation, flip)
+            elif rows * columns <= 8 * out_height * out_width:
+                resized = resize(window, (rows, columns), self.interpolation)
+                copy_to_planes(resized[top : top + out_height, left : left + out_width], out)
+            else:  # A long strip could take gigabytes if all of it were resized.
+                y_scale, x_scale = height / rows, width / columns
+                box = Box(top * y_scale, left * x_scale, out_height * y_scale, out_width * x_scale)
+                copy_to_planes(resize(window, (out_height, out_width), self.interpolation, box), out)
 
-    def _rows_needed(self, box: Box, height: int) -> int:
-        """How many of the image's rows, from the top, `_render` reads."""
-        return height
-
-    @abc.abstractmethod
-    def choose_box(self, height: int, width: int) -> Box:
-        """The region that the output shows."""
-
-    @abc.abstractmethod
-    def _geometry(self, height: int, width: int) -> Geometry:
-        """What `_choose` and `_render` would do, with the same random numbers, for a device to carry out."""
-
-    @abc.abstractmethod
-    def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
-        """`full` is the shape that `box` was chosen from, where `pixels` may have been decoded smaller."""
-
-    def _finish(self, pixels: Pixels) -> Any:
-        # Stacking a batch of channels-last views costs several times as much as this copy.
-        planes = pixels.transpose(2, 0, 1)
-        if self.then is None and (place := new_image(planes.shape)) is not None:
-            np.copyto(place.numpy(), planes)
-            return place
-        tensor = torch.from_numpy(planes.copy())
-        return tensor if self.then is None else self.then(tensor)
+    def to_tensor(self, crop: PendingCrop) -> Any:
+        """Render a drawn crop into a new tensor, and apply `then`."""
+        out = np.empty((crop.pixels.shape[2], *self.size), np.uint8)
+        self.render(crop, out)
+        with stage("transform"):
+            return torch.from_numpy(out) if self.then is None else self.then(torch.from_numpy(out))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={v!r}' for name, v in vars(self).items())})"
+        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({settings})"
 
 
 class RandomResizedCrop(Crop):
-    """torchvision's `RandomResizedCrop`, and with `flip` its `RandomHorizontalFlip`.
+    """torchvision's `RandomResizedCrop`, followed by its `RandomHorizontalFlip` if `flip` is set.
 
-    From a PIL image, a uint8 CHW tensor or a uint8 HWC array to a uint8 CHW tensor. `size`, `scale` and
-    `ratio` are as there, and `interpolation` is a name, or torchvision's or Pillow's constant.
+    It takes a PIL image, a uint8 CHW tensor or a uint8 HWC array, and returns a uint8 CHW tensor. It draws
+    from torch's generator just as torchvision does, so the same seed gives the same crops.
 
-    It draws from torch's generator as they do, so the same seed gives the same crops. `then` gets the
-    uint8 CHW tensor. `reduced_decode` lets a dataset decode large JPEGs at a smaller scale, which gives
-    slightly different pixels.
+    Args:
+        size: The output's side, or its height and width.
+        scale: The smallest and the largest share of the image's area that the crop covers.
+        ratio: The smallest and the largest ratio of the crop's width to its height.
+        flip: Mirror half of the crops from left to right.
+        interpolation: A filter's name, or torchvision's or Pillow's constant for it.
+        then: A further transform, which gets the uint8 CHW tensor.
+        reduced_decode: Let the dataset decode large JPEGs at a smaller scale. The pixels differ slightly.
     """
 
     def __init__(
@@ -139,42 +164,29 @@ class RandomResizedCrop(Crop):
         self.ratio = _as_range(ratio, "ratio", may_be_zero=False)
         self.flip = flip
 
-    def choose_box(self, height: int, width: int) -> Box:
+    def draw_geometry(self, height: int, width: int) -> CropGeometry:
         log_ratio = _logarithms(*self.ratio)
-        draw = torch.empty(1)
+        fraction = torch.empty(1)
         for _ in range(10):
-            area = height * width * draw.uniform_(*self.scale).item()
-            ratio = draw.uniform_(*log_ratio).exp_().item()
+            area = height * width * fraction.uniform_(*self.scale).item()
+            ratio = fraction.uniform_(*log_ratio).exp_().item()
             rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < rows <= height and 0 < columns <= width:
-                top = int(torch.randint(height - rows + 1, (1,)))
-                return Box(top, int(torch.randint(width - columns + 1, (1,))), rows, columns)
-        rows = min(height, max(round(width / self.ratio[0]), 1))
-        columns = min(width, max(round(height * self.ratio[1]), 1))
-        return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
-
-    def _rows_needed(self, box: Box, height: int) -> int:
-        return int(box.top + box.height)
-
-    def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
-        down, across = (pixels.shape[0] / full[0], pixels.shape[1] / full[1]) if full else (1, 1)
-        rows = slice(round(box.top * down), round((box.top + box.height) * down))
-        columns = slice(round(box.left * across), round((box.left + box.width) * across))
-        resized = resize(pixels[rows, columns], self.size, self.interpolation)
-        return resized[:, ::-1] if self._draw_flip() else resized
-
-    def _geometry(self, height: int, width: int) -> Geometry:
-        top, left, rows, columns = map(int, self.choose_box(height, width))
-        return Geometry(top, left, rows, columns, *self.size, flip=self._draw_flip())
-
-    def _draw_flip(self) -> bool:
-        return self.flip and torch.rand(1).item() < 0.5
+                top = int(torch.randint(height - rows + 1, (1,)).item())
+                left = int(torch.randint(width - columns + 1, (1,)).item())
+                break
+        else:
+            rows = min(height, max(round(width / self.ratio[0]), 1))
+            columns = min(width, max(round(height * self.ratio[1]), 1))
+            top, left = (height - rows) // 2, (width - columns) // 2
+        flip = self.flip and fraction.uniform_().item() < 0.5
+        return CropGeometry(top, left, rows, columns, *self.size, 0, 0, flip)
 
 
 class CenterCrop(Crop):
-    """torchvision's `Resize(round(size / crop_fraction))` followed by its `CenterCrop(size)`.
+    """torchvision's `Resize(round(size / crop_fraction))`, followed by its `CenterCrop(size)`.
 
-    Its input, its output and the other arguments are as for `RandomResizedCrop`.
+    Its input, its output and its other arguments are those of `RandomResizedCrop`.
     """
 
     def __init__(
@@ -191,45 +203,24 @@ class CenterCrop(Crop):
             raise UsageError(f"crop_fraction must be above 0 and at most 1, not {crop_fraction!r}.")
         self.crop_fraction = crop_fraction
 
-    def _layout(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """The resized image's height and width, and the crop's top and left in it."""
+    def draw_geometry(self, height: int, width: int) -> CropGeometry:
         rows, columns = (round(side / self.crop_fraction) for side in self.size)
         if rows * width >= columns * height:
             columns = rows * width // height
         else:
             rows = columns * height // width
-        return rows, columns, round((rows - self.size[0]) / 2), round((columns - self.size[1]) / 2)
-
-    def choose_box(self, height: int, width: int) -> Box:
-        return self._region(self._layout(height, width), height, width)
-
-    def _geometry(self, height: int, width: int) -> Geometry:
-        return Geometry(0, 0, height, width, *self._layout(height, width))
-
-    def _region(self, layout: tuple[int, int, int, int], height: int, width: int) -> Box:
-        """Where the crop lies in pixels of that height and width."""
-        rows, columns, top, left = layout
-        down, across = height / rows, width / columns
-        return Box(top * down, left * across, self.size[0] * down, self.size[1] * across)
-
-    def _render(self, pixels: Pixels, box: Box, full: tuple[int, int] | None = None) -> Pixels:
-        height, width = pixels.shape[:2]
-        rows, columns, top, left = layout = self._layout(*(full or (height, width)))
-        if rows * columns <= 8 * math.prod(self.size):
-            resized = resize(pixels, (rows, columns), self.interpolation)
-            return resized[top : top + self.size[0], left : left + self.size[1]]
-        # A long strip, resized whole, could take gigabytes.
-        return resize(pixels, self.size, self.interpolation, self._region(layout, height, width))
+        top, left = round((rows - self.size[0]) / 2), round((columns - self.size[1]) / 2)
+        return CropGeometry(0, 0, height, width, rows, columns, top, left)
 
 
-def fusable(transform: object) -> Crop | None:
-    """The transform, if it is one of our crops and no subclass expects a PIL image in its `__call__`."""
+def as_crop(transform: object) -> Crop | None:
+    """Return the transform if it is one of our crops. A subclass with its own `__call__` does not count."""
     return transform if isinstance(transform, Crop) and type(transform).__call__ is Crop.__call__ else None
 
 
 @functools.lru_cache(maxsize=16)
 def _logarithms(*ratios: float) -> list[float]:
-    """In float32, as torchvision has them: a last bit of difference can round a side the other way."""
+    """Return the logarithms in float32, like torchvision. The last bit can change how a side is rounded."""
     return torch.tensor(ratios).log().tolist()
 
 
@@ -246,7 +237,7 @@ def _as_range(bounds: Sequence[float], name: str, *, may_be_zero: bool) -> tuple
 def _as_pixels(image: object) -> Pixels:
     if isinstance(image, np.ndarray):
         if image.dtype == np.uint8 and image.ndim in (2, 3) and image.size:
-            return np.atleast_3d(image)
+            return image if image.ndim == 3 else image[..., None]
     elif isinstance(image, Image.Image):
         return pixels_of(image)
     elif isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.ndim == 3 and image.is_cpu:

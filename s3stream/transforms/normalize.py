@@ -1,6 +1,4 @@
-"""From a uint8 batch to floats, after the copy to the device, which is then a quarter of the size."""
-
-from __future__ import annotations
+"""Conversion of uint8 batches to floats. Done on the device, it makes the copy a quarter of the size."""
 
 from collections.abc import Sequence
 
@@ -12,10 +10,13 @@ _PRESETS = {"imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
 
 
 class Normalize(torch.nn.Module):
-    """`(x / 255 - mean) / std` for a uint8 NCHW batch or CHW image, on the device where it is.
+    """Computes `(x / 255 - mean) / std` for a uint8 NCHW batch or CHW image, on the tensor's own device.
 
-    Give `"imagenet"`, or `mean` and `std` per channel on the scale 0 to 1. The result has `dtype`, and
-    with `channels_last` that memory format.
+    Args:
+        mean: "imagenet", or the mean of each channel on the scale 0 to 1.
+        std: The standard deviation of each channel, on the same scale.
+        dtype: The floating-point type of the result.
+        channels_last: Return batches in torch's channels-last memory format.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class Normalize(torch.nn.Module):
         if isinstance(mean, str) and mean.lower() in _PRESETS and std is None:
             mean, std = _PRESETS[mean.lower()]
         try:
-            means, stds = (torch.as_tensor(each, dtype=torch.float64).flatten() for each in (mean, std))
+            means, stds = (torch.as_tensor(arg, dtype=torch.float64).flatten() for arg in (mean, std))
             means, stds = means + torch.zeros_like(stds), stds + torch.zeros_like(means)
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(
@@ -46,7 +47,7 @@ class Normalize(torch.nn.Module):
         self.mean, self.std = tuple(means.tolist()), tuple(stds.tolist())
         self.dtype = dtype
         self.channels_last = channels_last
-        # Not buffers: a model's `half()` would round them, and they would join its `state_dict`.
+        # These are not buffers, because a model's `half()` would round them and save them.
         self._constants: dict[torch.device, torch.Tensor] = {}
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
@@ -66,7 +67,7 @@ class Normalize(torch.nn.Module):
             )
         scale, shift = self._constants_on(batch.device)
         layout = torch.channels_last if self.channels_last and batch.ndim == 4 else torch.contiguous_format
-        # Worked out in at least float32 and rounded once.
+        # The result is computed in float32 or wider, and rounded once.
         wide = batch.to(scale.dtype, memory_format=layout)
         return wide.mul_(scale).add_(shift).to(self.dtype)
 

@@ -1,0 +1,75 @@
+"""One object for each row of a dataset, with the stores, the cache and the reader that deliver it."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from s3stream.cache import Cache, CacheSession, DatasetCache, PixelForm
+from s3stream.dataset.preprocessor import Preprocessor
+from s3stream.errors import DecodeError, UsageError, printable
+from s3stream.index.addresses import Addresses
+from s3stream.index.rows import Rows
+from s3stream.process import PerProcess
+from s3stream.reading import DecodePlan, ObjectReader
+from s3stream.stats import SharedCounters
+from s3stream.store import Store
+
+
+class ObjectColumn:
+    """A dataset's images, or the partner files of one pair. Each column has its own reader and cache."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        preprocessor: Preprocessor,
+        make_store: Callable[[str], Store],
+        budgets: Cache | None,
+        pixel_form: PixelForm | None,
+        counters: SharedCounters,
+    ) -> None:
+        self.rows, self.preprocessor, self.caches_pixels = rows, preprocessor, pixel_form is not None
+        self.reader: PerProcess[ObjectReader] = PerProcess()
+        self.cache: DatasetCache | None = None
+        self._make_store, self._budgets, self._counters = make_store, budgets, counters
+        self._stores = {source: make_store(source) for source in rows.sources}
+        if budgets:
+            addresses = Addresses(rows, [store.address for store in self._stores.values()])
+            self.cache = DatasetCache(budgets, addresses, pixel_form, counters)
+            self.open_cache()
+
+    def caching_bytes(self) -> "ObjectColumn":
+        """Return a column of the same objects that keeps only their bytes in the cache."""
+        if self._budgets and self._budgets.store == "pixels":
+            raise UsageError('To decode on the device, the cache must keep bytes. Remove its store="pixels".')
+        return ObjectColumn(
+            self.rows, self.preprocessor, self._make_store, self._budgets, None, self._counters
+        )
+
+    def read(self, plan: DecodePlan, row: int) -> Any:
+        try:
+            return self.open_reader().read(plan, row)
+        except DecodeError as error:
+            problem = printable(f"Cannot decode {self.rows.url(row)}: {error}.")
+            has_decoder = self.preprocessor.custom_decoder is not None
+            remedy = "Fix the decoder or the object" if has_decoder else "Fix it (or pass a `decoder`)"
+            raise DecodeError(f"{problem} {remedy}, or delete it and index again.") from error.__cause__
+
+    def open_reader(self) -> ObjectReader:
+        return self.reader.get(self._make_reader)
+
+    def open_cache(self) -> CacheSession | None:
+        return self.cache.open(in_worker=get_worker_info() is not None) if self.cache else None
+
+    def close(self) -> None:
+        self.reader.close()
+        if self.cache:
+            self.cache.close()
+
+    def _make_reader(self) -> ObjectReader:
+        if get_worker_info() is not None:
+            # A full collection in a forked worker writes to every object of torch's that it inherited,
+            # which takes most of a second and copies their pages. Python's docs advise this remedy.
+            gc.freeze()
+        return ObjectReader(self.rows, self._stores, self.open_cache())

@@ -1,0 +1,168 @@
+"""A worker's part of cropping on the device: it gathers whole images and draws the crops."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from s3stream.dataset.encoded_batch import DESCRIPTOR, JPEG, MAX_GPU_CACHE_SIDE, ON_GPU, PIXELS, EncodedBatch
+from s3stream.dataset.forms import Allocate, BatchRequest, BatchWriter, SampleForm, WrittenBatch, plain_crop
+from s3stream.dataset.routing import RowGroup
+from s3stream.dataset.sample_reader import SampleReader
+from s3stream.generators import seed_torch
+from s3stream.images import Pixels
+from s3stream.images.jpeg import StrippedJpeg, largest_reduction
+from s3stream.images.short_side import shape_at_short_side
+from s3stream.stages import stage
+from s3stream.transforms.crops import Crop, CropGeometry
+
+MAX_WHOLE_PIXELS = 1 << 20
+"""A worker crops a larger image itself, because a batch of such images would take gigabytes."""
+_ALIGNMENT = 64
+
+
+@dataclass
+class DeviceForm(SampleForm):
+    """Hands over an `EncodedBatch`: whole pixels, or with `sends_jpegs` JPEG bytes, for a device to crop."""
+
+    datasets: list[Any]
+    readers: list[SampleReader]
+    sends_jpegs: bool
+    gpu_shapes: Sequence[torch.Tensor | None] = ()
+    """For each dataset that has a GPU tier, the shape of each row there, or 0. They are in shared memory."""
+    capacities: dict[int, int] = field(default_factory=lambda: {JPEG: 0, PIXELS: 0})
+    """The memory that earlier batches needed, so that the next one rarely has to grow its buffers."""
+
+    def rows_to_fetch(self, group: RowGroup) -> RowGroup:
+        number = self.datasets.index(group.dataset)
+        rows, shapes = group.rows, self.gpu_shapes[number]
+        if shapes is not None:
+            rows = np.asarray(rows, np.int64)[shapes.numpy()[rows] == 0].tolist()
+        return replace(group, reader=self.readers[number], rows=rows)
+
+    def new_writer(self, groups: list[RowGroup], request: BatchRequest) -> BatchWriter | None:
+        crops = [plain_crop(group) for group in groups]
+        return EncodedBatchWriter(self, request, crops[0]) if crops[0] and all(crops) else None
+
+
+class EncodedBatchWriter:
+    """Copies each image into the batch's buffers as it arrives, and then draws all the crops together."""
+
+    def __init__(self, form: DeviceForm, request: BatchRequest, crop: Crop) -> None:
+        self._form, self._request, self._crop = form, request, crop
+        self._buffers = {
+            kind: _AppendBuffer(request.allocate, size) for kind, size in form.capacities.items()
+        }
+        self._descriptors: list[tuple[int, ...]] = [()] * len(request.indices)
+        self._cropped_shapes: dict[int, tuple[int, ...]] = {}
+        """The original shapes of the images that the worker has cropped itself, by position."""
+
+    def start(self, group: RowGroup) -> Callable[[int, int], None]:
+        form, number = self._form, self._form.datasets.index(group.dataset)
+        reader, shapes = form.readers[number], form.gpu_shapes[number]
+        column, gpu_shapes = reader.images, None if shapes is None else shapes.numpy()
+        plan = column.preprocessor.device_plan(form.sends_jpegs, column.caches_pixels)
+        plan = plan._replace(allocate=self._buffers[PIXELS].reserve)
+
+        def read_image(row: int) -> Any:
+            if gpu_shapes is not None and (shape := gpu_shapes.item(row)):
+                return divmod(shape, MAX_GPU_CACHE_SIDE)
+            return column.read(plan, row)
+
+        def write(position: int, row: int) -> None:
+            row, (image, _) = reader.read(row, read_image)
+            if isinstance(image, np.ndarray):
+                is_large = form.sends_jpegs or image.size > 3 * MAX_WHOLE_PIXELS
+                if is_large and gpu_shapes is None:  # The GPU tier needs the whole image.
+                    image = self._crop_here(group.dataset.transform, image, position)
+                start, shape = self._buffers[PIXELS].append_array(image), image.shape[:2]
+                fields = (PIXELS, number, row, start, image.size, *shape, 1, 1, *shape)
+            elif isinstance(image, StrippedJpeg):
+                fields = (JPEG, number, row, *self._add_jpeg(image, column.preprocessor.short_side))
+            else:
+                fields = (ON_GPU, number, row, 0, 0, *image, 1, 1, *image)
+            self._descriptors[position] = fields
+
+        return write
+
+    def finish(self) -> WrittenBatch:
+        form, request, targets = self._form, self._request, []
+        with stage("transform"):
+            for position, fields in enumerate(self._descriptors):
+                dataset, reader = form.datasets[fields[1]], form.readers[fields[1]]
+                target_transform = dataset.target_transform
+                (seed_torch if target_transform is None else request.seed_generators)(request.seeds[position])
+                geometry = dataset.transform.draw_geometry(*self._cropped_shapes.get(position, fields[-2:]))
+                if position in self._cropped_shapes:
+                    geometry = CropGeometry(0, 0, *self._crop.size, *self._crop.size)
+                self._descriptors[position] = fields + geometry
+                target = reader.targets.of(fields[2], {})
+                targets.append(target if target_transform is None else target_transform(target))
+        descriptors = np.array(self._descriptors, np.int64).view(DESCRIPTOR)[:, 0]
+        hits = np.bincount(descriptors["dataset"][descriptors["kind"] == ON_GPU])
+        for number in np.flatnonzero(hits):
+            form.readers[number].counters.add("gpu_hits", int(hits[number]))
+        for kind, buffer in self._buffers.items():
+            if buffer.size > form.capacities[kind]:
+                form.capacities[kind] = buffer.size + buffer.size // 8
+        jpegs, pixels = self._buffers[JPEG].tensor(), self._buffers[PIXELS].tensor()
+        is_bicubic = self._crop.interpolation == "bicubic"
+        return WrittenBatch(EncodedBatch(descriptors, jpegs, pixels, self._crop.size, is_bicubic), targets)
+
+    def _add_jpeg(self, jpeg: StrippedJpeg, short_side: int | None) -> tuple[int, ...]:
+        """Append a JPEG to its buffer, and return its descriptor's fields from `start` to `width`."""
+        header, buffer = jpeg.whole, self._buffers[JPEG]
+        start = buffer.append(jpeg.parts)
+        reduction = largest_reduction(min(header.shape) / short_side) if short_side else 1
+        shape = shape_at_short_side(*header.shape, short_side) if short_side else header.shape
+        stored_shape = header.stored_height, header.stored_width
+        return start, buffer.size - start, *stored_shape, header.orientation, reduction, *shape
+
+    def _crop_here(self, crop: Crop, pixels: Pixels, position: int) -> Pixels:
+        self._cropped_shapes[position] = pixels.shape[:2]
+        seed_torch(self._request.seeds[position])
+        planes = np.empty((3, *crop.size), np.uint8)
+        crop.render(crop.draw(pixels), planes)
+        return planes.transpose(1, 2, 0)
+
+
+class _AppendBuffer:
+    """A block of a batch's memory that is filled from its start, and replaced by a larger one when full."""
+
+    def __init__(self, allocate: Allocate, capacity: int) -> None:
+        self._allocate, self._first_capacity = allocate, capacity
+        self._tensor = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._memory, self._address = self._tensor.numpy().data, 0
+        self.size = 0
+
+    def reserve(self, size: int) -> memoryview:
+        """Return free memory after the data, into which the cache can read. `append_array` then keeps it."""
+        start = self.size + -self.size % _ALIGNMENT
+        if start + size > len(self._memory):
+            filled = self._tensor[: self.size]
+            self._tensor = self._allocate(max(self._first_capacity, 2 * len(self._memory), start + size))
+            self._tensor[: self.size] = filled
+            self._memory, self._address = self._tensor.numpy().data, self._tensor.data_ptr()
+        return self._memory[start : start + size]
+
+    def append(self, parts: Sequence[bytes | memoryview]) -> int:
+        """Append the parts end to end, and return where they start."""
+        self.reserve(sum(map(len, parts)))
+        start = self.size = self.size + -self.size % _ALIGNMENT
+        for part in parts:
+            self._memory[self.size : self.size + len(part)] = part
+            self.size += len(part)
+        return start
+
+    def append_array(self, array: Pixels) -> int:
+        """Append an array and return where it starts. An array in reserved memory is not copied."""
+        start = int(array.ctypes.data - self._address)
+        if not self.size <= start < len(self._memory):
+            return self.append([np.ascontiguousarray(array).data.cast("B")])
+        self.size = start + array.size
+        return start
+
+    def tensor(self) -> torch.Tensor:
+        return self._tensor[: self.size]

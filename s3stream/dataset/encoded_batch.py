@@ -1,0 +1,37 @@
+"""What a worker sends in place of a batch's images when the device crops them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from s3stream.transforms.crops import CropGeometry
+
+JPEG, PIXELS, ON_GPU = range(3)
+"""Where a sample's image is: in the batch's JPEGs, in the batch's pixels, or already in the GPU tier."""
+
+_LOCATION = ("kind", "dataset", "row", "start", "length")
+_JPEG_HEADER = ("stored_height", "stored_width", "orientation", "reduction")
+DESCRIPTOR = np.dtype(
+    [(name, np.int64) for name in (*_LOCATION, *_JPEG_HEADER, "height", "width", *CropGeometry._fields)]
+)
+"""One sample: where its image is, its shape once upright and at `short_side`, and the crop of that shape."""
+
+SampleDescriptors = NDArray[Any]
+
+MAX_GPU_CACHE_SIDE = 1 << 15
+"""The GPU tier tells workers a row's shape as the one number `height * MAX_GPU_CACHE_SIDE + width`."""
+
+
+@dataclass
+class EncodedBatch:
+    """A batch's uncropped images, as JPEG bytes and as pixels, with a descriptor for each sample."""
+
+    descriptors: SampleDescriptors
+    jpegs: torch.Tensor
+    pixels: torch.Tensor
+    size: tuple[int, int]
+    """The height and width of the crops."""
+    is_bicubic: bool

@@ -1,0 +1,103 @@
+"""The forms in which a worker can hand over a batch, and the writer of batches cropped on the CPU."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from s3stream.dataset.routing import RowGroup
+from s3stream.generators import seed_torch
+from s3stream.transforms.crops import Crop, as_crop
+
+Allocate = Callable[[int], torch.Tensor]
+"""A function that returns an uninitialised, flat uint8 tensor of the given size."""
+
+
+class BatchRequest(NamedTuple):
+    """The indices of one batch, with everything that is needed to read it."""
+
+    indices: Sequence[Any]
+    is_batched: bool
+    """It is False if the loader has no batch size, and so asks for one item at a time."""
+    seeds: Sequence[int]
+    """The seed of each sample's augmentation."""
+    seed_generators: Callable[[int], None]
+    """Seeds every global generator. It is called before a user's code runs on a sample."""
+    allocate: Allocate
+    raise_if_cancelled: Callable[[], None]
+
+
+class WrittenBatch(NamedTuple):
+    """A batch whose images are already in one block of memory, and whose targets are yet to be collated."""
+
+    images: Any
+    targets: Sequence[Any]
+
+
+class BatchWriter(Protocol):
+    """Writes the images of one batch straight into the batch's memory, in any order."""
+
+    def start(self, group: RowGroup) -> Callable[[int, int], None]:
+        """Return the function that reads one of the group's rows into a position of the batch."""
+
+    def finish(self) -> WrittenBatch: ...
+
+
+class SampleForm:
+    """Hands over a list of the dataset's own items. It suits any dataset, transform and `collate_fn`."""
+
+    def rows_to_fetch(self, group: RowGroup) -> RowGroup:
+        """Return the rows that must come from a cache or the store, with the reader that gets them."""
+        return group
+
+    def new_writer(self, groups: list[RowGroup], request: BatchRequest) -> BatchWriter | None:
+        """Return a writer for this batch, or None if it must be read item by item."""
+        return None
+
+
+class CropForm(SampleForm):
+    """Hands over one tensor of images cropped on the CPU, provided that no user code runs on them."""
+
+    def new_writer(self, groups: list[RowGroup], request: BatchRequest) -> BatchWriter | None:
+        crops = [plain_crop(group) for group in groups]
+        if not all(crops) or any(group.dataset.target_transform is not None for group in groups):
+            return None
+        sizes = {crop.size for crop in crops if crop}
+        return CropWriter(request, sizes.pop()) if len(sizes) == 1 else None
+
+
+class CropWriter:
+    """Resizes each image's crop directly into its place in the batch's tensor."""
+
+    def __init__(self, request: BatchRequest, size: tuple[int, int]) -> None:
+        shape = torch.Size((len(request.indices), 3, *size))
+        self._images = request.allocate(shape.numel()).view(shape)
+        self._targets: list[Any] = [None] * len(request.indices)
+        self._seeds = request.seeds
+
+    def start(self, group: RowGroup) -> Callable[[int, int], None]:
+        reader, crop, images = group.reader, group.dataset.transform, self._images.numpy()
+        assert reader is not None
+        column = reader.images
+        read_image = partial(column.read, column.preprocessor.crop_plan(crop, column.caches_pixels))
+
+        def write(position: int, row: int) -> None:
+            seed_torch(self._seeds[position])
+            row, (pending_crop, partners) = reader.read(row, read_image)
+            crop.render(pending_crop, images[position])
+            self._targets[position] = reader.targets.of(row, partners)
+
+        return write
+
+    def finish(self) -> WrittenBatch:
+        return WrittenBatch(self._images, tuple(self._targets))
+
+
+def plain_crop(group: RowGroup) -> Crop | None:
+    """Return the dataset's crop, if its images go from plain RGB decoding to that crop and nowhere else."""
+    reader, dataset = group.reader, group.dataset
+    if not (reader and reader.images.preprocessor.gives_plain_rgb) or reader.partners or dataset.transforms:
+        return None
+    crop = as_crop(dataset.transform)
+    return crop if crop and crop.then is None else None

@@ -1,0 +1,51 @@
+"""Checks that an image and its partner file, such as its mask, stay aligned."""
+
+import re
+import sys
+
+import numpy as np
+import torch
+from PIL import Image
+
+from s3stream.dataset.targets import Targets
+from s3stream.index import Index, schema
+
+
+def as_mask_for(transforms: object, name: str, partner: object) -> object:
+    """Wrap a mask for torchvision's v2 transforms, which would otherwise blend it like a second image."""
+    is_v2 = type(transforms).__module__.startswith("torchvision.transforms.v2")
+    if (
+        is_v2
+        and isinstance(partner, Image.Image)
+        and (len(partner.getbands()) == 1 or "mask" in name.lower())
+    ):
+        planes = np.atleast_3d(np.asarray(partner)).transpose(2, 0, 1)
+        dtype = np.uint8 if planes.itemsize == 1 else np.float32 if planes.dtype.kind == "f" else np.int32
+        return sys.modules["torchvision.tv_tensors"].Mask(torch.from_numpy(planes.astype(dtype, order="C")))
+    return partner
+
+
+def size_mismatch(image: object, name: str, partner: object) -> str:
+    """Return a warning if a partner's aspect ratio, or a mask's size, differs from its image's. Else ""."""
+    if (
+        not (isinstance(image, Image.Image) and isinstance(partner, Image.Image))
+        or image.size == partner.size
+    ):
+        return ""
+    ratio_difference = abs(image.width * partner.height - image.height * partner.width)
+    if ratio_difference <= 2 * max(*image.size, *partner.size) and "mask" not in name.lower():
+        return ""
+    return (
+        f"is {image.width}x{image.height} and its {name} {partner.width}x{partner.height}, so they may not "
+        "line up. If one lies sideways, change exif_transpose; else resize them alike in `transforms`."
+    )
+
+
+def check_pair_usage(index: Index, targets: Targets, transform: object, transforms: object) -> str:
+    """Return a warning if the arguments seem to move an image without its partner, or to omit it. Else ""."""
+    random_move = r"Random\w*(Crop|Flip|Rotation|Affine|Perspective)"
+    if targets.pairs and (match := re.search(random_move, repr(transform))):
+        return f"The {match[0]} in `transform` moves the image and not its partner. Pass it in `transforms`."
+    if transforms and targets.names == ["label"] and (pairs := schema.pairs_in(index.table.column_names)):
+        return f"`transforms` gets the label, not the partner. For that, pass target={pairs[0]!r}."
+    return ""

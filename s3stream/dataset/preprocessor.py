@@ -1,0 +1,211 @@
+"""The deterministic steps before `transform`: decoding, `short_side` and the user's `preprocess`."""
+
+import io
+import json
+import pickle
+import random
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import PIL
+import simplejpeg
+import torch
+from PIL import Image
+
+from s3stream.cache import Cache, EntryBody, PixelForm
+from s3stream.errors import DecodeError, UsageError
+from s3stream.images import ImageDecoder, pixels_of, serialization
+from s3stream.images.short_side import decode_to_short_side, shrink_image, shrink_mask
+from s3stream.index.building.selection import IMAGE_EXTENSIONS
+from s3stream.reading import DecodePlan
+from s3stream.stats import SharedCounters
+from s3stream.transforms.crops import Crop, as_crop
+
+# Raise this number whenever the same settings start to give other pixels, or another serialized layout.
+_REVISION = 1
+_REDUCED_DECODE_ERROR = (
+    "reduced_decode=True decodes again for each crop, so the cache cannot keep pixels. Remove it "
+    '(short_side decodes at a reduced scale too), or pass Cache(store="bytes").'
+)
+
+
+class Preprocessor:
+    """Turns an object's bytes into the input of `transform`. The result is the same in every epoch."""
+
+    def __init__(
+        self,
+        image_decoder: ImageDecoder,
+        custom_decoder: Callable[[bytes], Any] | None,
+        short_side: int | None,
+        preprocess: Callable[[Any], Any] | None,
+        preprocess_key: str | None,
+        counters: SharedCounters,
+        is_partner: bool = False,
+    ) -> None:
+        if custom_decoder is not None and image_decoder != ImageDecoder():
+            raise UsageError(
+                "mode and exif_transpose control our own decoding, which decoder replaces. Remove them."
+            )
+        if short_side is not None and (
+            not isinstance(short_side, Integral) or short_side is True or short_side < 1
+        ):
+            raise UsageError(f"short_side must be a whole number of pixels from 1 up, not {short_side!r}.")
+        if preprocess_key is not None and not (isinstance(preprocess_key, str) and preprocess_key):
+            raise UsageError(f'preprocess_key must be a name, such as "gray-v1", not {preprocess_key!r}.')
+        if preprocess_key is not None and preprocess is None and custom_decoder is None:
+            raise UsageError("preprocess_key names a `preprocess` or a `decoder`, and there is neither.")
+        self.custom_decoder, self.short_side = custom_decoder, short_side and int(short_side)
+        self.runs_user_code = custom_decoder is not None or preprocess is not None
+        self.gives_plain_rgb = image_decoder.mode == "RGB" and not self.runs_user_code
+        self._decoder, self._preprocess, self._key = image_decoder, preprocess, preprocess_key
+        self._counters, self._is_partner = counters, is_partner
+        self._has_checked_randomness = False
+        # Our crops take an array, which is also the fastest form to shrink and to cache.
+        self._gives_array = bool(short_side) and self.gives_plain_rgb
+
+    def __call__(self, data: bytes) -> Any:
+        if self.custom_decoder is None and self.short_side and self._decoder.mode == "RGB":
+            value = decode_to_short_side(data, self._decoder, self.short_side)
+            if self._gives_array:
+                return value
+            value = Image.fromarray(value)
+        else:
+            custom = self.custom_decoder
+            value = self._decoder.image(data) if custom is None else _run_decoder(custom, data)
+            if self.short_side:
+                value = (shrink_mask if self._is_partner else shrink_image)(value, self.short_side)
+        return value if self._preprocess is None else self._run_preprocess(self._preprocess, value)
+
+    def for_partners(self, key: str) -> "Preprocessor":
+        """Return the preprocessor for partner files like `key`. It never blends their values."""
+        custom = None if key.lower().endswith(IMAGE_EXTENSIONS) else self.custom_decoder
+        name = self._key if custom else None
+        if custom is None and key.lower().endswith(".npy"):
+            custom, name = _array_in, "npy"
+        decoder = ImageDecoder() if custom else ImageDecoder(None, self._decoder.exif_transpose)
+        return Preprocessor(decoder, custom, self.short_side, None, name, self._counters, is_partner=True)
+
+    def sample_plan(self, caches_pixels: bool) -> DecodePlan:
+        """Return the plan whose value is what a user's transform expects: usually a PIL image."""
+        return self._plan(Image.fromarray if self._gives_array else None, caches_pixels)
+
+    def crop_plan(self, crop: Crop, caches_pixels: bool) -> DecodePlan:
+        """Return the plan whose value is a `PendingCrop`. Where it can, it decodes only the crop's window."""
+        if caches_pixels and crop.reduced_decode:
+            raise UsageError(_REDUCED_DECODE_ERROR)
+        if caches_pixels or self.short_side or self.runs_user_code:
+            return self._plan(crop.draw, caches_pixels)
+        # A reduced scale depends on a random draw, so then nothing can be decoded early.
+        decode = None if crop.reduced_decode else self._decoder.pixels
+        return DecodePlan(decode, crop.draw, fused=partial(crop.decode_and_draw, self._decoder))
+
+    def device_plan(self, sends_jpegs: bool, caches_pixels: bool) -> DecodePlan:
+        """Return the plan whose value is an RGB array at `short_side`, or a JPEG for the device to decode."""
+        if caches_pixels:
+            return self._plan(None if self._gives_array else pixels_of, caches_pixels)
+        return DecodePlan(self._jpeg_or_rgb if sends_jpegs else self._rgb)
+
+    def pixel_form(self, cache: Cache, transform: object) -> PixelForm | None:
+        """Describe the pixels that the cache is to keep. Return None if it is to keep only bytes."""
+        crop, is_required = as_crop(transform), cache.store == "pixels"
+        if cache.store == "bytes":
+            return None
+        if self._key is None and (self._preprocess or (is_required and self.custom_decoder)):
+            raise UsageError(
+                f"To cache what your {'preprocess' if self._preprocess else 'decoder'} returns, name it with "
+                'preprocess_key="...", and change the name with the code. Or pass Cache(store="bytes").'
+            )
+        if crop and crop.reduced_decode:
+            if is_required:
+                raise UsageError(_REDUCED_DECODE_ERROR)
+            return None
+        # Full-size pixels are several times as large as the file, so a disk may be slower than decoding.
+        if not (is_required or self._key or (self.short_side and not self.custom_decoder)):
+            return None
+        settings: dict[str, object] = {"short_side": self.short_side, "preprocess_key": self._key}
+        if (custom := self.custom_decoder) is None:
+            settings |= {"mode": self._decoder.mode, "exif_transpose": self._decoder.exif_transpose}
+        else:  # The module is left out, because it is `__main__` in one script and imported in the next.
+            settings["decoder"] = getattr(custom, "__qualname__", type(custom).__qualname__)
+        if self._is_partner:
+            settings["partner"] = True
+        libraries = [PIL.__version__, simplejpeg.__version__] if custom is None else []
+        libraries += [PIL.__version__, torch.__version__.partition("+")[0]] if self.short_side else []
+        recipe = json.dumps([_REVISION, settings, bool(self._preprocess), libraries], sort_keys=True)
+        description = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
+        channels = 1 if self._is_partner else len(self._decoder.mode or "RGB")
+        typical = 0 if self._key or not self.short_side else self.short_side**2 * 4 // 3 * channels + 256
+        return PixelForm(recipe, f"pixels ({description})", typical)
+
+    def describe(self) -> list[str]:
+        """Return the settings as lines for the dataset's `repr`."""
+        if self.custom_decoder:
+            lines = [f"decoder: {self.custom_decoder!r}"]
+        else:
+            lines = [f"mode: {self._decoder.mode}" + ", upright by EXIF" * self._decoder.exif_transpose]
+        settings = {
+            "short_side": self.short_side,
+            "preprocess": self._preprocess,
+            "preprocess_key": self._key,
+        }
+        return lines + [f"{name}: {value!r}" for name, value in settings.items() if value]
+
+    def _plan(self, finish: Callable[[Any], Any] | None, caches_pixels: bool) -> DecodePlan:
+        if caches_pixels:
+            return DecodePlan(self, finish, None, self._serialize, serialization.unpack)
+        return DecodePlan(self, finish)
+
+    def _rgb(self, data: bytes) -> Any:
+        return self(data) if self.short_side else self._decoder.pixels(data)
+
+    def _jpeg_or_rgb(self, data: bytes) -> Any:
+        jpeg = self._decoder.open_jpeg(data)
+        return (jpeg and jpeg.strip_metadata()) or self._rgb(data)
+
+    def _run_preprocess(self, preprocess: Callable[[Any], Any], value: Any) -> Any:
+        """Call `preprocess`, and warn if its first call in this process draws random numbers."""
+        if self._has_checked_randomness:
+            return preprocess(value)
+        self._has_checked_randomness, before = True, _generator_states()
+        result = preprocess(value)
+        if _generator_states() != before:
+            self._counters.warn_once(
+                "random",
+                "preprocess seems to draw random numbers. It runs out of order, and a cache would repeat one "
+                "draw in every epoch. Move the random part to `transform`.",
+            )
+        return result
+
+    def _serialize(self, value: Any) -> EntryBody | None:
+        if self._gives_array:  # No copy is needed, because no code that gets this array writes to it.
+            return EntryBody(*serialization.pack_in_place(value))
+        try:
+            return EntryBody(serialization.pack(value))
+        except serialization.NotSerializable as kind:
+            self._counters.warn_once(
+                "unpackable",
+                f"The cache cannot keep a {kind}, so it keeps such objects' bytes. It takes PIL images, "
+                "plain arrays and tensors, numbers and text, and tuples, lists and dicts of those.",
+            )
+            return None
+
+
+def _run_decoder(decoder: Callable[[bytes], Any], data: bytes) -> Any:
+    try:
+        return decoder(data)
+    except (MemoryError, ImportError, NameError):  # These errors say nothing about the object.
+        raise
+    except Exception as error:
+        raise DecodeError(f"the decoder raised {type(error).__name__}: {error}") from error
+
+
+def _array_in(data: bytes) -> Any:
+    """Load a `.npy` file. This function's name is part of cache keys, so it must not change."""
+    return np.load(io.BytesIO(data))
+
+
+def _generator_states() -> object:
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()

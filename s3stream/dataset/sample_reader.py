@@ -1,0 +1,97 @@
+"""The part of an `S3ImageDataset` that reads: its columns, its targets and its policy for bad samples."""
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from s3stream.cache import Cache
+from s3stream.dataset.bad_samples import BadSamplePolicy
+from s3stream.dataset.column import ObjectColumn
+from s3stream.dataset.pairs import size_mismatch
+from s3stream.dataset.targets import Targets
+from s3stream.errors import printable
+from s3stream.stats import SharedCounters
+
+_bytes_only_readers: "weakref.WeakValueDictionary[int, SampleReader]" = weakref.WeakValueDictionary()
+"""The readers that loaders currently use for decoding on a device, by the `id` of their originals."""
+
+
+@dataclass(eq=False)
+class SampleReader:
+    """Reads the image and the partner files of each row of one index. It applies no transform.
+
+    Every sample is read through `read`, whatever the loader and whatever the form of the batch.
+    """
+
+    images: ObjectColumn
+    partners: dict[str, ObjectColumn]
+    targets: Targets
+    bad_samples: BadSamplePolicy
+    counters: SharedCounters
+    gpu_cache: Cache | None
+    original: "SampleReader | None" = None
+    """The reader of which this is a bytes-only copy. Holding it keeps its `id` from being reused."""
+
+    @property
+    def columns(self) -> list[ObjectColumn]:
+        return [self.images, *self.partners.values()]
+
+    def read(self, row: int, read_image: Callable[[int], Any]) -> tuple[int, tuple[Any, dict[str, Any]]]:
+        """Return the row that was read, which may be a substitute, and its image and partners."""
+        return self.bad_samples.read(row, partial(self._read_objects, read_image))
+
+    def prefetch(self, rows: list[int]) -> None:
+        for column in self.columns:
+            column.open_reader().prefetch(rows)
+
+    @contextlib.contextmanager
+    def batch(self, rows: list[int]) -> Iterator[None]:
+        """Request all of `rows` at once, and cancel those that the block does not read."""
+        with contextlib.ExitStack() as stack:
+            for column in self.columns:
+                stack.enter_context(column.open_reader().batch(rows))
+            yield
+
+    def bytes_only(self) -> "SampleReader":
+        """Return a reader that ignores cached pixels and caches bytes. It lives as long as it is held.
+
+        A device's decoder gives slightly different pixels, and a cache must never change a result.
+        """
+        if not self.images.caches_pixels:
+            return self
+        if (reader := self.bytes_only_in_use()) is None:
+            reader = copy.copy(self)
+            reader.images, reader.original = self.images.caching_bytes(), self
+            _bytes_only_readers[id(self)] = reader
+        return reader
+
+    def bytes_only_in_use(self) -> "SampleReader | None":
+        return _bytes_only_readers.get(id(self))
+
+    def close(self) -> None:
+        if reader := self.bytes_only_in_use():
+            reader.images.close()
+        for column in self.columns:
+            column.close()
+
+    def _read_objects(self, read_image: Callable[[int], Any], row: int) -> tuple[Any, dict[str, Any]]:
+        for column in self.partners.values():
+            if not (reader := column.open_reader()).expects(row):
+                reader.prefetch([row])
+        image, partners = read_image(row), {}
+        for name, column in self.partners.items():
+            partners[name] = column.read(column.preprocessor.sample_plan(column.caches_pixels), row)
+            if problem := size_mismatch(image, name, partners[name]):
+                self.counters.warn_once("misfit", printable(f"{self.images.rows.url(row)} {problem}"))
+        return image, partners
+
+
+def reader_of(dataset: object) -> SampleReader | None:
+    """Return the reader of an `S3ImageDataset`, or None for any other dataset."""
+    # The type is asked, because a wrapper may forward attributes to a dataset whose rows are not its own.
+    method = getattr(type(dataset), "__sample_reader__", None)
+    return None if method is None else method(dataset)

@@ -1,0 +1,127 @@
+"""The one interface through which the loader and the profiling code see a dataset."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from s3stream.dataset import nesting
+from s3stream.dataset.forms import BatchRequest, BatchWriter, SampleForm, WrittenBatch
+from s3stream.dataset.image_dataset import S3ImageDataset
+from s3stream.dataset.routing import RowGroup, announce, route
+from s3stream.dataset.sample_reader import SampleReader, reader_of
+from s3stream.reading import ObjectReader
+from s3stream.stats import Stats
+
+_OUR_GETITEM = S3ImageDataset.__getitem__
+
+
+class SampleSource:
+    """Reads batches from any map-style dataset, and fetches concurrently for our datasets nested in it.
+
+    It records the `id` of wrappers, so each process makes its own.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.s3_datasets = [item for item in nesting.nested_datasets(dataset) if reader_of(item)]
+        self.readers: list[SampleReader] = [item.__sample_reader__() for item in self.s3_datasets]
+        self.has_custom_getitems = nesting.has_custom_getitems(dataset)
+        self._wrappers = nesting.guess_wrappers(dataset)
+        self._runs_only_our_code = all(map(is_plain_s3_dataset, nesting.leaf_datasets(dataset)))
+        self._in_use = dict.fromkeys(self.readers)
+        """The datasets' own readers, and any others that a form has brought."""
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def digest(self) -> str:
+        """Return a digest of which sample each index gives, by which a saved state knows its dataset."""
+        return nesting.digest(self.dataset)
+
+    def stats(self) -> Stats:
+        """Return the counters of all our datasets, added up. Datasets that share counters count once."""
+        parts = [counters.stats() for counters in {reader.counters for reader in self.readers}]
+        return Stats(
+            *(sum(getattr(part, field.name) for part in parts) for field in dataclasses.fields(Stats))
+        )
+
+    @property
+    def seconds_waited(self) -> float:
+        """How long this process has waited for the store with nothing to decode."""
+        return sum(reader.seconds_waited for reader in self._object_readers())
+
+    def prefetch(self, indices: Sequence[Any], form: SampleForm) -> set[tuple[int, int]]:
+        """Start fetching a later batch. Return the rows that were requested, each with its dataset's `id`."""
+        requested: set[tuple[int, int]] = set()
+        for group in self._to_fetch(route(self.dataset, indices, self._wrappers), form):
+            if group.reader and type(group.dataset).prefetch is S3ImageDataset.prefetch:
+                group.reader.prefetch(group.rows)
+            else:
+                group.dataset.prefetch(group.rows)
+            requested.update((id(group.dataset), row) for row in group.rows)
+        return requested
+
+    def read(self, request: BatchRequest, form: SampleForm) -> WrittenBatch | list[Any]:
+        """Read one batch in the given form, or as a list of samples if that form does not suit the batch."""
+        groups = route(self.dataset, request.indices, self._wrappers)
+        is_direct = self._runs_only_our_code and 0 < sum(len(g.rows) for g in groups) == len(request.indices)
+        to_fetch = self._to_fetch(groups, form)
+        with announce(to_fetch):
+            if is_direct and (writer := form.new_writer(groups, request)):
+                for group, fetched in zip(groups, to_fetch, strict=True):
+                    _write_group(writer, group, fetched, request)
+                return writer.finish()
+            return self._read_samples(request)
+
+    def cancel_requests(self, *, awaited_too: bool = False) -> None:
+        for reader in self._object_readers():
+            reader.cancel_requests(awaited_too=awaited_too)
+
+    def close_connections(self) -> None:
+        for reader in self.readers:
+            for column in (*reader.columns, (reader.bytes_only_in_use() or reader).images):
+                column.reader.close()
+
+    def _read_samples(self, request: BatchRequest) -> list[Any]:
+        """Read the items in order through the dataset's own methods, so that the user's code runs."""
+        if self.has_custom_getitems and request.is_batched:
+            if request.seeds:
+                request.seed_generators(request.seeds[0])
+            return self.dataset.__getitems__(request.indices)  # type: ignore[no-any-return]
+        samples, unannounced = [], self._unannounced_reads()
+        for index, seed in zip(request.indices, request.seeds, strict=True):
+            request.raise_if_cancelled()
+            request.seed_generators(seed)
+            samples.append(self.dataset[index])
+        if self._wrappers and self._unannounced_reads() - unannounced > len(samples) / 2:
+            self._wrappers = {}  # The guess was wrong: a wrapper reads other rows than it is asked for.
+            self.cancel_requests()
+        return samples
+
+    def _to_fetch(self, groups: list[RowGroup], form: SampleForm) -> list[RowGroup]:
+        groups = [form.rows_to_fetch(group) for group in groups]
+        self._in_use |= {group.reader: None for group in groups if group.reader}
+        return groups
+
+    def _unannounced_reads(self) -> int:
+        return sum(reader.unannounced_reads for reader in self._object_readers())
+
+    def _object_readers(self) -> list[ObjectReader]:
+        columns = [column for reader in list(self._in_use) for column in reader.columns]
+        return [reader for column in columns if (reader := column.reader.peek())]
+
+
+def is_plain_s3_dataset(dataset: object) -> bool:
+    """Return whether `dataset` is an `S3ImageDataset` whose ways of reading items no subclass replaces."""
+    return getattr(type(dataset), "__getitem__", None) is _OUR_GETITEM and not nesting.has_custom_getitems(
+        dataset
+    )
+
+
+def _write_group(writer: BatchWriter, group: RowGroup, fetched: RowGroup, request: BatchRequest) -> None:
+    """Write one dataset's samples in the order in which their objects arrive."""
+    assert fetched.reader is not None
+    write = writer.start(group)
+    for number in fetched.reader.images.open_reader().as_completed(group.rows):
+        request.raise_if_cancelled()
+        write(group.positions[number], group.rows[number])

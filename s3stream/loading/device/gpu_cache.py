@@ -1,0 +1,99 @@
+"""The GPU tier: one block of device memory that fills with pixels, and then keeps what it has."""
+
+import threading
+import weakref
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from s3stream.cache.options import format_size
+from s3stream.dataset.encoded_batch import MAX_GPU_CACHE_SIDE, SampleDescriptors
+from s3stream.dataset.sample_reader import SampleReader
+from s3stream.errors import UsageError
+
+Span = tuple[int, int]
+
+_NOT_CACHED = -1
+
+_caches: "weakref.WeakValueDictionary[object, GpuCache]" = weakref.WeakValueDictionary()
+
+
+class GpuCache:
+    """The GPU tier's memory. Loaders with the same device and `Cache` share it, and the last one frees it."""
+
+    def __init__(self, device: torch.device, budget: int) -> None:
+        try:
+            with torch.inference_mode(False):
+                self.memory = torch.empty(budget, dtype=torch.uint8, device=device)
+        except RuntimeError:
+            raise UsageError(
+                f"There are not {format_size(budget)} free on {device}. Give the Cache a smaller gpu=."
+            ) from None
+        self.lock = threading.Lock()
+        self.partitions: weakref.WeakValueDictionary[int, GpuCachePartition] = weakref.WeakValueDictionary()
+        self.released: list[list[Span]] = [[(0, budget)]]
+        """The spans of partitions that have been garbage collected. Any thread may append to it."""
+        self._free: list[Span] = []
+
+    def allocate(self, size: int) -> int | None:
+        """Return the offset of `size` free bytes, or None if the cache is full. The caller holds the lock."""
+        while self.released:
+            spans, self._free = sorted(self._free + self.released.pop()), []
+            if self.memory.is_cuda:
+                torch.cuda.synchronize(self.memory.device)  # Their last user's work may still be queued.
+            for span in spans:
+                _append_span(self._free, span)
+        for number, (start, end) in enumerate(self._free):
+            if start + size <= end:
+                self._free[number] = start + size, end
+                return start
+        return None
+
+
+class GpuCachePartition:
+    """One dataset's rows in the GPU tier. Its memory is released when its last loader is gone."""
+
+    def __init__(self, reader: SampleReader, cache: GpuCache) -> None:
+        self._reader, self._cache, self.memory = reader, cache, cache.memory
+        row_count = len(reader.images.rows)
+        self.shapes = torch.zeros(row_count, dtype=torch.int32, device="cpu").share_memory_()
+        """Each row's shape, or 0 if it is not cached. A shape is one number, so workers never see half."""
+        self.starts = np.full(row_count, _NOT_CACHED)
+        self._spans: list[Span] = []
+        weakref.finalize(self, cache.released.append, self._spans)
+
+    def holds(self, samples: SampleDescriptors) -> NDArray[np.bool_]:
+        return np.asarray(self.shapes.numpy()[samples["row"]] != 0)
+
+    def reserve(self, samples: SampleDescriptors) -> NDArray[np.bool_]:
+        """Allocate memory for the samples, and return which of them got some. No row gets it twice."""
+        is_reserved = np.zeros(len(samples), bool)
+        with self._cache.lock:
+            for number, (row, height, width) in enumerate(samples[["row", "height", "width"]].tolist()):
+                if self.starts[row] != _NOT_CACHED or max(height, width) >= MAX_GPU_CACHE_SIDE:
+                    continue
+                if (start := self._cache.allocate(3 * height * width)) is not None:
+                    self.starts[row], is_reserved[number] = start, True
+                    _append_span(self._spans, (start, start + 3 * height * width))
+        return is_reserved
+
+    def publish(self, samples: SampleDescriptors) -> None:
+        """Tell the workers that these rows are cached. Their pixels must have been written."""
+        self.shapes.numpy()[samples["row"]] = samples["height"] * MAX_GPU_CACHE_SIDE + samples["width"]
+
+
+def partition_for(reader: SampleReader, device: torch.device) -> GpuCachePartition | None:
+    """Return the dataset's part of the GPU tier, or None if its `Cache` has no `gpu` budget."""
+    if (options := reader.gpu_cache) is None:
+        return None
+    key = device, options.dir, options.gpu
+    cache = _caches.get(key) or _caches.setdefault(key, GpuCache(device, options.gpu))
+    partitions = cache.partitions
+    return partitions.get(id(reader)) or partitions.setdefault(id(reader), GpuCachePartition(reader, cache))
+
+
+def _append_span(spans: list[Span], span: Span) -> None:
+    if spans and spans[-1][1] == span[0]:
+        span = spans.pop()[0], span[1]
+    spans.append(span)

@@ -1,0 +1,43 @@
+"""Registering the ring's memory with CUDA, so that the GPU copies from where a worker wrote."""
+
+import logging
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from s3stream.loading.shared_block import SharedBlock
+
+log = logging.getLogger("s3stream")
+
+_PORTABLE = 1  # With cudaHostRegisterPortable, the memory counts as pinned in every CUDA context.
+
+
+def page_lock(block: SharedBlock, device: torch.device) -> bool:
+    """Pin a block for as long as it lives. Return False if CUDA refuses."""
+    # CUDA keeps each thread's last error, and torch would raise it at that thread's next kernel launch.
+    with ThreadPoolExecutor(1, "s3stream-register") as thread:
+        outcome = thread.submit(_register, block, device)
+    if problem := outcome.exception() or outcome.result():
+        log.info(
+            "CUDA cannot pin shared memory (%s), so batches are copied to pinned buffers first.", problem
+        )
+        return False
+    # The finalizer holds the memory, so that it is unmapped only after it has been unregistered.
+    weakref.finalize(block, _unregister, block.address, block.memory, device, os.getpid()).atexit = False
+    return True
+
+
+def _register(block: SharedBlock, device: torch.device) -> str:
+    """Return "" on success, or else CUDA's error."""
+    with torch.cuda.device(device):
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        code = int(runtime.cudaHostRegister(block.address, len(block.memory), _PORTABLE))
+    return f"error {code}" if code else ""
+
+
+def _unregister(address: int, _memory: memoryview, device: torch.device, owner: int) -> None:
+    if owner == os.getpid():  # A forked child must not call CUDA.
+        with torch.cuda.device(device):
+            torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]

@@ -1,0 +1,66 @@
+"""Whether a loader crops on its device, and whether its dataset and arguments allow that."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from s3stream.dataset import SampleSource
+from s3stream.dataset.nesting import leaf_datasets
+from s3stream.dataset.source import is_plain_s3_dataset
+from s3stream.errors import UsageError
+from s3stream.images.device_decoder import library
+from s3stream.images.resampling import FILTERS
+from s3stream.transforms.crops import as_crop
+
+
+def crops_on_device(loader: Any, source: SampleSource, decode: str, crop: str) -> bool:
+    """Return whether the loader must crop on its device, and raise if it cannot. This starts no GPU."""
+    if decode != "cpu":
+        reason = f'decode="{decode}"'
+    elif any(reader.gpu_cache for reader in source.readers):
+        reason = "Cache(gpu=...)"
+    elif crop == "device":
+        reason = 'crop="device"'
+    else:
+        return False
+    if crop == "cpu":
+        raise UsageError(f'With {reason} images are cropped on the device. Remove it, or remove crop="cpu".')
+    device_types = ("cuda",) if decode == "cuda" else ("cuda", "cpu")
+    if loader.device is None or loader.device.type not in device_types:
+        choices = " or ".join(f'"{name}"' for name in device_types)
+        raise UsageError(
+            f"{reason} needs the loader's device={choices}, not {loader.device}. Pass that, or remove it."
+        )
+    if remedy := next(_unmet_requirements(loader), None):
+        raise UsageError(
+            f"With {reason} images are cropped on the device, a batch at once. {remedy}, or remove {reason}."
+        )
+    if decode != "cpu":
+        library()
+    return True
+
+
+def _unmet_requirements(loader: Any) -> Iterator[str]:
+    """Yield what the user has to change, as the start of a sentence."""
+    if loader.batch_sampler is None or loader.collate_fn is not default_collate:
+        yield "Give a batch_size and no collate_fn, whose work can go in batch_transform or your loop"
+    crops = set()
+    for dataset in leaf_datasets(loader.dataset):
+        if not is_plain_s3_dataset(dataset):
+            yield f"A {type(dataset).__name__} would get no image to work on. Pass the S3ImageDataset itself"
+            continue
+        reader = dataset.__sample_reader__()
+        if not reader.images.preprocessor.gives_plain_rgb or reader.partners or dataset.transforms:
+            yield 'Use mode="RGB" with no decoder, preprocess, transforms or pair'
+        elif (crop := as_crop(dataset.transform)) is None or crop.then is not None:
+            yield (
+                "Make the dataset's transform a RandomResizedCrop or CenterCrop of s3stream.transforms, with "
+                "no `then`, and move further steps to batch_transform, which gets the whole batch"
+            )
+        elif crop.interpolation not in FILTERS:
+            yield f"Use the interpolation {' or '.join(FILTERS)}"
+        else:
+            crops.add((crop.size, crop.interpolation))
+    if len(crops) > 1:
+        yield "Give all the datasets' crops one size and interpolation"

@@ -1,0 +1,188 @@
+"""Decoding and cropping an `EncodedBatch` on the device, and filling the GPU tier on the way."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from s3stream.dataset.encoded_batch import JPEG, PIXELS, EncodedBatch, SampleDescriptors
+from s3stream.dataset.sample_reader import SampleReader
+from s3stream.errors import S3StreamError
+from s3stream.images.device_decoder import DeviceDecoder
+from s3stream.images.resampling import JOB, Jobs, resampler_for
+from s3stream.loading.device.copier import BatchInTransit, DeviceCopier
+from s3stream.loading.device.gpu_cache import partition_for
+
+Integers = NDArray[np.int64]
+
+MAX_DECODED_BYTES = 256 << 20
+"""A batch whose JPEGs decode to more than this is decoded in several parts."""
+
+
+class DeviceStage(DeviceCopier):
+    """A copier that also turns a worker's `EncodedBatch` into cropped images, on its side stream."""
+
+    def __init__(self, device: torch.device, readers: list[SampleReader], decodes_jpegs: bool) -> None:
+        super().__init__(device)
+        self.resample = resampler_for(self.device)
+        self.decoder = DeviceDecoder(self.device) if decodes_jpegs else None
+        self.partitions = [partition_for(reader, self.device) for reader in readers]
+
+    def send(self, batch: Any) -> BatchInTransit:
+        if not (isinstance(batch, list) and batch and isinstance(encoded := batch[0], EncodedBatch)):
+            return super().send(batch)
+        copied = super().send([encoded.pixels, batch[1]])
+        with self.side_stream():
+            shape = (len(encoded.descriptors), 3, *encoded.size)
+            images = torch.empty(shape, dtype=torch.uint8, device=self.device)
+            _BatchCropper(self, encoded, images.view(-1)).run(copied.batch[0])
+            ready = self.record_event()
+        return BatchInTransit([images, copied.batch[1]], [images, *copied.device_tensors[1:]], ready)
+
+    def close(self) -> None:
+        super().close()
+        self.partitions = []
+
+
+@dataclasses.dataclass
+class _BatchCropper:
+    """Crops one batch on the device, with one call of the resampler for each step and none for each image.
+
+    `positions` are the samples' positions in the batch. `sources` are resampling jobs of which only the
+    fields that locate the source image are filled in.
+    """
+
+    stage: DeviceStage
+    batch: EncodedBatch
+    images: torch.Tensor
+
+    def run(self, pixels: torch.Tensor) -> None:
+        samples = self.batch.descriptors
+        self._partitions = [
+            (partition, samples["dataset"] == number)
+            for number, partition in enumerate(self.stage.partitions)
+            if partition
+        ]
+        self._is_cached = np.zeros(len(samples), bool)
+        for partition, is_own in self._partitions:  # Some rows were cached after the worker looked.
+            self._is_cached[is_own] = partition.holds(samples[is_own])
+        was_cached = self._is_cached.copy()
+        positions = np.flatnonzero((samples["kind"] == PIXELS) & ~was_cached)
+        self._cache_or_crop(pixels, _interleaved(samples[positions]), positions)
+        positions = np.flatnonzero((samples["kind"] == JPEG) & ~was_cached)
+        parts = (
+            np.cumsum(3 * (samples["stored_height"] * samples["stored_width"])[positions])
+            // MAX_DECODED_BYTES
+        )
+        for part in np.unique(parts):
+            self._decode(positions[parts == part])
+        for partition, is_own in self._partitions:
+            positions = np.flatnonzero(is_own & self._is_cached)
+            cached = samples[positions]
+            sources = _planar(partition.starts[cached["row"]], cached["height"], cached["width"])
+            self._crop(partition.memory, sources, positions)
+            is_new = is_own & self._is_cached & ~was_cached
+            if self.images.is_cuda:
+                stream = torch.cuda.current_stream()
+                partition.memory.record_stream(stream)
+                if is_new.any():
+                    stream.synchronize()  # Another loader may read the new rows, on a stream of its own.
+            partition.publish(samples[is_new])
+
+    def _decode(self, positions: Integers) -> None:
+        assert self.stage.decoder is not None
+        samples = self.batch.descriptors[positions]
+        edges = np.stack([samples["start"], samples["start"] + samples["length"]], 1).flatten()
+        reductions = {n: factor for n, factor in enumerate(samples["reduction"].tolist()) if factor > 1}
+        # The JPEGs lie in order of arrival, so the pieces between them are empty or unused.
+        planes = self.stage.decoder.planes(self.batch.jpegs.tensor_split(edges.tolist())[1::2], reductions)
+        heights, widths = (
+            -(-samples[side] // samples["reduction"]) for side in ("stored_height", "stored_width")
+        )
+        sizes = 3 * heights * widths
+        if len(planes) != sizes.sum():
+            raise S3StreamError(
+                'The device decoded a JPEG at another size than its header has. Pass decode="cpu".'
+            )
+        sources = _planar(np.cumsum(sizes) - sizes, heights, widths)
+        self._cache_or_crop(planes, _upright(sources, samples["orientation"]), positions)
+
+    def _cache_or_crop(self, memory: torch.Tensor, sources: Jobs, positions: Integers) -> None:
+        """Put the images in the GPU tier where it has room. Crop the others, by way of `short_side` too."""
+        samples = self.batch.descriptors[positions]
+        for partition, is_own in self._partitions:
+            own = np.flatnonzero(is_own[positions])
+            own = own[partition.reserve(samples[own])]
+            starts = partition.starts[samples["row"][own]]
+            self._shrink(memory, sources[own], samples[own], partition.memory, starts)
+            self._is_cached[positions[own]] = True
+        is_left = ~self._is_cached[positions]
+        is_large = is_left & (
+            (sources["height"] != samples["height"]) | (sources["width"] != samples["width"])
+        )
+        self._crop(memory, sources[is_left & ~is_large], positions[is_left & ~is_large])
+        if is_large.any():
+            large = samples[is_large]
+            sizes = 3 * large["height"] * large["width"]
+            shrunk, starts = memory.new_empty(int(sizes.sum())), np.cumsum(sizes) - sizes
+            self._shrink(memory, sources[is_large], large, shrunk, starts)
+            self._crop(shrunk, _planar(starts, large["height"], large["width"]), positions[is_large])
+
+    def _shrink(
+        self,
+        memory: torch.Tensor,
+        sources: Jobs,
+        samples: SampleDescriptors,
+        out: torch.Tensor,
+        starts: Integers,
+    ) -> None:
+        jobs = sources.copy()
+        jobs["target"] = starts
+        jobs["rows"] = jobs["target_height"] = samples["height"]
+        jobs["columns"] = jobs["target_width"] = samples["width"]
+        self.stage.resample(memory, out, jobs, False)
+
+    def _crop(self, memory: torch.Tensor, sources: Jobs, positions: Integers) -> None:
+        jobs, samples, (height, width) = sources.copy(), self.batch.descriptors[positions], self.batch.size
+        jobs["start"] += (
+            samples["window_top"] * jobs["row_step"] + samples["window_left"] * jobs["column_step"]
+        )
+        jobs["height"], jobs["width"] = samples["window_height"], samples["window_width"]
+        jobs["rows"], jobs["columns"] = samples["resized_height"], samples["resized_width"]
+        jobs["top"], jobs["left"], jobs["flip"] = samples["top"], samples["left"], samples["flip"]
+        jobs["target"] = positions * 3 * height * width
+        jobs["target_height"], jobs["target_width"] = height, width
+        self.stage.resample(memory, self.images, jobs, self.batch.is_bicubic)
+
+
+def _planar(starts: Integers, heights: Integers, widths: Integers) -> Jobs:
+    """Locate images that are stored one colour plane after another."""
+    sources = np.zeros(len(starts), JOB)
+    sources["start"], sources["height"], sources["width"] = starts, heights, widths
+    sources["plane_step"], sources["row_step"], sources["column_step"] = heights * widths, widths, 1
+    return sources
+
+
+def _interleaved(samples: SampleDescriptors) -> Jobs:
+    """Locate images that are stored pixel by pixel, as workers send them."""
+    sources = _planar(samples["start"], samples["height"], samples["width"])
+    sources["plane_step"], sources["row_step"], sources["column_step"] = 1, 3 * samples["width"], 3
+    return sources
+
+
+def _upright(stored: Jobs, orientations: Integers) -> Jobs:
+    """Apply EXIF orientations by changing the steps through memory. No pixel moves."""
+    sources, is_sideways = stored.copy(), orientations >= 5
+    for first, second in (("height", "width"), ("row_step", "column_step")):
+        sources[first][is_sideways] = stored[second][is_sideways]
+        sources[second][is_sideways] = stored[first][is_sideways]
+    for side, step, mirrored in (
+        ("height", "row_step", (3, 4, 7, 8)),
+        ("width", "column_step", (2, 3, 6, 7)),
+    ):
+        is_mirrored = np.isin(orientations, mirrored)
+        sources["start"] += is_mirrored * (sources[side] - 1) * sources[step]
+        sources[step][is_mirrored] *= -1
+    return sources

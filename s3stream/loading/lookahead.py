@@ -1,0 +1,67 @@
+"""Prefetching a worker's later batches, as far ahead as the store's latency requires."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from s3stream.dataset import SampleSource
+from s3stream.dataset.forms import SampleForm
+from s3stream.loading.schedule import Task
+
+_FIRST_TARGET_ROWS, _MAX_TARGET_ROWS = 32, 1 << 20
+
+
+class _Prefetched(NamedTuple):
+    """A later batch whose rows have been requested."""
+
+    number: int
+    indices: list[Any]
+    rows: set[tuple[int, int]]
+
+
+class Lookahead:
+    """Keeps a number of rows prefetched, and doubles that number whenever a batch has to wait."""
+
+    def __init__(self, source: SampleSource, form: SampleForm) -> None:
+        self._source, self._form = source, form
+        self._target_rows = _FIRST_TARGET_ROWS
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the later batches. Another thread may call this while `around` works on the old ones."""
+        self._upcoming: deque[tuple[int, list[Any]]] = deque()
+        self._prefetched: deque[_Prefetched] = deque()
+        self._is_first_batch = True
+
+    @contextlib.contextmanager
+    def around(self, task: Task) -> Iterator[None]:
+        """Prefetch later batches before the block, which reads the task's own batch."""
+        source, upcoming, prefetched = self._source, self._upcoming, self._prefetched
+        if prefetched and prefetched[0].number == task.number:
+            rows = prefetched.popleft().rows
+        else:
+            rows = source.prefetch(task.indices, self._form)  # Its requests go out before any later batch's.
+        upcoming.extend(task.upcoming)
+        rows_ahead = sum(len(batch.rows) for batch in prefetched)
+        while upcoming and (rows_ahead < self._target_rows or upcoming[0][0] <= task.number):
+            number, indices = upcoming.popleft()
+            if number > task.number:
+                prefetched.append(_Prefetched(number, indices, source.prefetch(indices, self._form)))
+                rows_ahead += len(prefetched[-1].rows)
+        # A row that a later batch needs too belongs to that batch's prefetch, so reading it would make the
+        # batches in between look stale, and would use up the later batch's request.
+        is_shared = any(not rows.isdisjoint(batch.rows) for batch in prefetched)
+        ahead = [index for batch in prefetched for index in batch.indices] if is_shared else []
+        if ahead:
+            source.prefetch(ahead, self._form)
+        waited, started = source.seconds_waited, time.perf_counter()
+        yield
+        if ahead:
+            source.prefetch(ahead, self._form)
+        if not self._is_first_batch and source.seconds_waited - waited > 0.01 * (
+            time.perf_counter() - started
+        ):
+            self._target_rows = min(2 * max(self._target_rows, len(task.indices)), _MAX_TARGET_ROWS)
+        self._is_first_batch = False

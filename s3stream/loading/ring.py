@@ -1,0 +1,167 @@
+"""The ring: shared memory that a worker writes batches into, and uses again once nobody holds them.
+
+A slot is a `SharedBlock` that starts with a state byte. The worker sets it to lent when it sends a tensor.
+The training process sets it back when the last tensor, view or numpy array of that memory is gone.
+"""
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from s3stream.loading.shared_block import SharedBlock
+from s3stream.loading.tensors import is_plain_tensor, map_tensors
+
+MIN_SLOT_BYTES = 32 << 10
+"""A smaller tensor travels inside the message, so a user who keeps the labels holds no slot."""
+_HEADER_BYTES = 64
+_FREE, _LENT, _RETIRED = range(3)
+
+_receivers: "weakref.WeakValueDictionary[int, RingReceiver]" = weakref.WeakValueDictionary()
+_receiver_ids = itertools.count()
+_forks = 0
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A worker's record of one block of its ring."""
+
+    block: SharedBlock
+    array: Callable[[], object] = lambda: None
+    """A weak reference to the array behind the worker's own tensors of this slot."""
+    batch_number: int | None = None
+    """The last batch that was sent in this slot. It is None until the training process has the block."""
+
+    @property
+    def capacity(self) -> int:
+        return len(self.block.memory) - _HEADER_BYTES
+
+    @property
+    def is_idle(self) -> bool:
+        return self.array() is None and self.block.memory[0] != _LENT
+
+
+class WorkerRing:
+    """One worker's slots. It makes a new slot only if no idle one is large enough.
+
+    Once `max_lent_batches` are lent, the training process copies further batches out and returns their slots
+    at once. So the ring stays small even if the user keeps every batch.
+    """
+
+    def __init__(self, receiver_id: int, max_lent_batches: int) -> None:
+        self._receiver_id, self._max_lent_batches = receiver_id, max_lent_batches
+        self._slots: list[_Slot] = []
+        self._batch_number = 0
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """Return an uninitialised uint8 tensor, which `export` can send without a copy."""
+        if size < MIN_SLOT_BYTES:
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        idle = [slot for slot in self._slots if slot.is_idle]
+        usable = [slot for slot in idle if slot.capacity >= size and slot.block.memory[0] == _FREE]
+        if usable:
+            slot = min(usable, key=lambda slot: slot.capacity)
+        else:
+            slot = _Slot(SharedBlock.create(_HEADER_BYTES + size))
+            if idle:  # The new slot replaces one that is too small or retired.
+                self._slots[self._slots.index(idle[0])] = slot
+            else:
+                self._slots.append(slot)
+        array = np.frombuffer(slot.block.memory, np.uint8, size, _HEADER_BYTES)
+        slot.array = weakref.ref(array)
+        return torch.from_numpy(array)
+
+    def export(self, batch: Any) -> Any:
+        """Replace the batch's tensors by small handles, which unpickle as tensors in the training process."""
+        self._batch_number += 1
+        lent = {slot.batch_number for slot in self._slots if slot.block.memory[0] == _LENT}
+        must_copy = len(lent) >= self._max_lent_batches
+        return map_tensors(lambda tensor: self._export_tensor(tensor, must_copy), batch)
+
+    def _export_tensor(self, tensor: torch.Tensor, must_copy: bool) -> Any:
+        if not (is_plain_tensor(tensor) and tensor.is_contiguous()):
+            return tensor
+        address, layout = tensor.data_ptr(), (tensor.nbytes, tensor.dtype, tuple(tensor.shape))
+        for number, slot in enumerate(self._slots):
+            if address == slot.block.address + _HEADER_BYTES and slot.batch_number != self._batch_number:
+                new_block = slot.block if slot.batch_number is None else None
+                slot.batch_number, slot.block.memory[0] = self._batch_number, _LENT
+                key = os.getpid(), number
+                return _Handle(_receive, (self._receiver_id, key, new_block, must_copy, *layout))
+        if tensor.nbytes < MIN_SLOT_BYTES:
+            data = tensor.resolve_conj().resolve_neg().reshape(-1).view(torch.uint8).numpy().tobytes()
+            return _Handle(_from_bytes, (data, *layout[1:]))
+        return tensor
+
+
+class RingReceiver:
+    """The training process's side of all the workers' rings: it keeps their blocks mapped.
+
+    `on_new_block` is called once for each block, before any tensor of it is delivered.
+    """
+
+    def __init__(self, on_new_block: Callable[[SharedBlock], None] | None) -> None:
+        self.id = next(_receiver_ids)
+        self.on_new_block = on_new_block
+        self.blocks: dict[tuple[int, int], SharedBlock] = {}
+        _receivers[self.id] = self
+
+
+@dataclass
+class _Handle:
+    """Stands in for a tensor in a worker's message. Unpickling it calls `rebuild(*arguments)`."""
+
+    rebuild: Callable[..., torch.Tensor | None]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.rebuild, self.arguments
+
+
+def _receive(
+    receiver_id: int,
+    key: tuple[int, int],
+    new_block: SharedBlock | None,
+    must_copy: bool,
+    size: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+) -> torch.Tensor | None:
+    """Rebuild a tensor in its slot. Unpickling calls this, so even a discarded batch frees its slot."""
+    if (receiver := _receivers.get(receiver_id)) is None:
+        return None  # The loader has been closed, and nobody will read this batch.
+    if new_block is not None:
+        receiver.blocks[key] = new_block
+        if receiver.on_new_block:
+            receiver.on_new_block(new_block)
+    block = receiver.blocks[key]
+    array = np.frombuffer(block.memory, np.uint8, size, _HEADER_BYTES)
+    # Every view and numpy array of the tensor keeps its storage alive, and the storage keeps `array`.
+    weakref.finalize(array, _release, block, os.getpid(), _forks).atexit = False
+    return torch.from_numpy(array.copy() if must_copy else array).view(dtype).view(shape)
+
+
+def _release(block: SharedBlock, owner: int, forks_before: int) -> None:
+    if owner == os.getpid():
+        # A child that was forked meanwhile may still read the batch, so that slot is never written again.
+        block.memory[0] = _FREE if _forks == forks_before else _RETIRED
+
+
+def _from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor.view(-1).view(torch.uint8).numpy().data[:] = data
+    return tensor
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)

@@ -1,0 +1,239 @@
+"""A loader's changing state, and the iterator that runs one epoch."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from s3stream.dataset import SampleSource
+from s3stream.dataset.device_form import DeviceForm
+from s3stream.dataset.forms import CropForm, SampleForm
+from s3stream.dataset.sample_reader import SampleReader
+from s3stream.errors import UnreachableError, UsageError
+from s3stream.generators import preserved_generators
+from s3stream.loading import ranks
+from s3stream.loading.batches import OrderBatches, Position
+from s3stream.loading.cursor import Cursor
+from s3stream.loading.custom_batches import Batches
+from s3stream.loading.device.copier import DeviceCopier
+from s3stream.loading.device.requirements import crops_on_device
+from s3stream.loading.device.stage import DeviceStage
+from s3stream.loading.pipeline import Pipeline
+from s3stream.loading.sampler import Sampler, order_of
+from s3stream.loading.schedule import Schedule
+from s3stream.loading.shuffling import key_of
+from s3stream.loading.tensors import apply_batch_transform
+from s3stream.loading.worker import TimerFactory
+from s3stream.process import PerProcess
+from s3stream.stages import Stopwatch
+
+
+class LoaderRuntime:
+    """The state of a loader that changes as it runs: its cursor, its workers and its use of the device.
+
+    It does not refer to the loader, so that dropping the loader ends the workers at once. `sampler` holds the
+    seed, whether or not it also gives the order.
+    """
+
+    def __init__(self, loader: Any, batches: Batches, sampler: Sampler, keeps_workers: bool) -> None:
+        self.cursor, self.sampler, self.keeps_workers = Cursor(batches), sampler, keeps_workers
+        self.timer: TimerFactory | None = None
+        self.loop_number = 0
+        """The number of the one iterator that may deliver batches."""
+        self.has_delivered = False
+        self.seconds_waiting = self.seconds_training = 0.0
+        self.pipeline: PerProcess[Pipeline] = PerProcess()
+        self._copier: PerProcess[DeviceCopier] = PerProcess()
+        self._scheduled_order: object = None
+        self._decode, self._crop = loader.decode, loader.crop
+        self._readers: list[SampleReader] = []
+        self.check_device_settings(loader)
+        self.is_filling_cache = any(reader.images.cache or reader.gpu_cache for reader in self._readers)
+
+    def check_device_settings(self, loader: Any) -> None:
+        """Decide whether the device crops, and raise if the dataset does not allow that."""
+        source = SampleSource(loader.dataset)
+        self.crops_on_device = crops_on_device(loader, source, self._decode, self._crop)
+        self._readers = [
+            reader if self._decode == "cpu" else reader.bytes_only() for reader in source.readers
+        ]
+
+    def prepare(self, loader: Any, start: Position) -> Pipeline:
+        """Have the workers make the batches from `start` on, unless they already do. Return the pipeline."""
+        if (old := self.pipeline.peek()) and old.is_broken():
+            self.pipeline.close()
+        pipeline, batches = self.pipeline.get(lambda: self._make_pipeline(loader)), self.cursor.batches
+        if not (pipeline.schedule and pipeline.schedule.is_ready_for(start) and self._is_order_unchanged()):
+            pipeline.cancel()
+            if isinstance(batches, OrderBatches):
+                device = pipeline.copier.device if pipeline.copier else None
+                # NCCL gathers on the current GPU, which the user need not have set.
+                with (
+                    torch.cuda.device(device)
+                    if device and device.type == "cuda"
+                    else contextlib.nullcontext()
+                ):
+                    batches.agree(start)
+                self._scheduled_order = order_of(batches.sampler)
+            # While a cache fills, the next epoch would fetch what another worker is about to write.
+            continues = self.starts_next_epoch_early(start) and not self.is_filling_cache
+            pipeline.start(batches, start, self.sampler.seed, continues and len(batches) > pipeline.depth)
+        return pipeline
+
+    def starts_next_epoch_early(self, start: Position) -> bool:
+        """Return whether to begin the next epoch early. After a resume, that would fetch the skipped rows."""
+        return self.cursor.batches.is_known_in_advance and self.keeps_workers and not start.done
+
+    def after_last_batch(self, loader: Any, start: Position) -> None:
+        self.is_filling_cache = False
+        if not self.keeps_workers:
+            self.pipeline.close()
+        elif self.starts_next_epoch_early(start) and loader.num_workers:
+            self.prepare(loader, Position(start.epoch + 1))
+
+    def cancel_loop(self) -> None:
+        """End the current iterator and cancel its requests. The workers stay."""
+        self.loop_number += 1
+        self.cursor.is_looping = False
+        if pipeline := self.pipeline.peek():
+            pipeline.cancel()
+
+    def close(self) -> None:
+        self.cancel_loop()
+        self.pipeline.close()
+
+    def _is_order_unchanged(self) -> bool:
+        batches = self.cursor.batches
+        return not isinstance(batches, OrderBatches) or self._scheduled_order == order_of(batches.sampler)
+
+    def _make_pipeline(self, loader: Any) -> Pipeline:
+        source, device = SampleSource(loader.dataset), loader.device
+        # If the dataset was closed, this process takes the cache's lease again, so that its workers need not.
+        for reader in {*source.readers, *self._readers}:
+            for column in reader.columns:
+                column.open_cache()
+        form: SampleForm
+        if self.crops_on_device:
+            sends_jpegs = self._decode != "cpu"
+            copier = self._copier.get(lambda: DeviceStage(device, source.readers, sends_jpegs))
+            assert isinstance(copier, DeviceStage)
+            gpu_shapes = [partition and partition.shapes for partition in copier.partitions]
+            form = DeviceForm(source.s3_datasets, self._readers, sends_jpegs, gpu_shapes)
+        else:
+            copier = None if device is None else self._copier.get(lambda: DeviceCopier(device))
+            is_default = (
+                loader.batch_sampler is not None and loader.collate_fn is torch.utils.data.default_collate
+            )
+            form = CropForm() if is_default else SampleForm()
+        worker_seed = key_of("workers", self.sampler.seed, ranks.rank(), self.cursor.next_start().epoch)
+        return Pipeline(loader, form, copier, worker_seed, self.timer)
+
+
+class EpochIterator(Iterator[Any]):
+    """One loop over a loader. Its first batch fixes the epoch: Lightning calls `set_epoch` after `iter`."""
+
+    def __init__(self, loader: Any, runtime: LoaderRuntime) -> None:
+        self._loader, self._runtime, self._cursor = loader, runtime, runtime.cursor
+        self._batch_transform = loader.batch_transform
+        self._start: Position | None = None
+        self._has_stopped = self._has_delivered_all = False
+        self._returned_at: float | None = None
+        self.stopwatch: Stopwatch | None = None
+        """The stopwatch of the last batch, if the loader is being profiled."""
+        runtime.loop_number += 1
+        self._number, self._cursor.is_looping = runtime.loop_number, False
+        if self._cursor.batches.is_known_in_advance:
+            with self._blocking_the_loop():
+                runtime.prepare(loader, self._cursor.next_start())
+
+    def __len__(self) -> int:
+        return len(self._cursor.batches)
+
+    def __next__(self) -> Any:
+        is_current = self._number == self._runtime.loop_number
+        if self._has_stopped or (self._has_delivered_all and not is_current):
+            raise StopIteration
+        if not is_current:
+            raise UsageError(
+                "This loop has ended: its loader was closed, given a state or iterated again. A loader "
+                "serves one loop at a time; make another for a second."
+            )
+        with self._blocking_the_loop():
+            if self._start is None:
+                self._begin()
+            if not self._has_delivered_all:
+                return self._deliver()
+        self._has_stopped = True
+        self._cursor.end_epoch()
+        raise StopIteration
+
+    def __del__(self) -> None:
+        """Cancel the requests of a loop that was left early, which is when Python drops its iterator."""
+        if self._number == self._runtime.loop_number:
+            self._cursor.is_looping = False
+            if not self._has_delivered_all:
+                self._runtime.cancel_loop()
+
+    def _begin(self) -> None:
+        runtime = self._runtime
+        self._start = start = self._cursor.begin_epoch()
+        self._start_schedule(start)
+        self._cursor.confirm_epoch(start)
+        was_started_early = runtime.has_delivered and runtime.starts_next_epoch_early(start)
+        self._batches_made_early = self._pipeline.depth if was_started_early else 0
+        self._check_for_the_end()
+
+    def _start_schedule(self, start: Position) -> None:
+        self._pipeline = self._runtime.prepare(self._loader, start)
+        assert self._pipeline.schedule is not None
+        self._schedule: Schedule = self._pipeline.schedule
+        self._schedule.begin_epoch()
+
+    def _deliver(self) -> Any:
+        upcoming = self._schedule.upcoming()
+        assert upcoming is not None
+        try:
+            batch, self.stopwatch = self._pipeline.receive()
+        except UnreachableError:
+            if self._batches_made_early <= 0:
+                raise
+            # The batch was made before this epoch began, perhaps hours ago, in an outage that is long over.
+            self._batches_made_early = 0
+            self._pipeline.cancel()
+            self._start_schedule(self._cursor.position())
+            batch, self.stopwatch = self._pipeline.receive()
+        self._batches_made_early -= 1
+        if self._batch_transform is not None:
+            copier = self._pipeline.copier
+            with preserved_generators(copier.device if copier else None) as seed:
+                seed(
+                    key_of("device", self._runtime.sampler.seed, upcoming.end.epoch, upcoming.positions.start)
+                )
+                batch = apply_batch_transform(self._batch_transform, batch)
+        self._cursor.advance(upcoming.end)
+        self._check_for_the_end()
+        return batch
+
+    def _check_for_the_end(self) -> None:
+        assert self._start is not None
+        if self._schedule.upcoming() is None:
+            self._has_delivered_all = True
+            self._runtime.after_last_batch(self._loader, self._start)
+
+    @contextlib.contextmanager
+    def _blocking_the_loop(self) -> Iterator[None]:
+        """Count the block as waiting time. Any error in it, Ctrl-C included, ends the workers."""
+        runtime, entered = self._runtime, time.perf_counter()
+        try:
+            yield
+        except BaseException:
+            runtime.close()
+            raise
+        now = time.perf_counter()
+        if runtime.has_delivered:
+            runtime.seconds_waiting += now - entered
+            runtime.seconds_training += entered - (self._returned_at or entered)
+        runtime.has_delivered |= self._start is not None
+        self._returned_at = now

@@ -1,0 +1,56 @@
+"""A block of memory that a worker and the training process both map."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import torch
+
+from s3stream.errors import S3StreamError
+
+
+class SharedBlock:
+    """Shared memory that another process maps when it unpickles this object from a multiprocessing queue.
+
+    On Linux it is an anonymous file, so a container's small /dev/shm does not limit it, and the system frees
+    it even after a kill. Elsewhere it is one of torch's shared tensors.
+    """
+
+    def __init__(self, memory: mmap.mmap | torch.Tensor, descriptor: int | None = None) -> None:
+        self._owner, self._descriptor = memory, descriptor
+        self.memory = memoryview(memory) if isinstance(memory, mmap.mmap) else memory.numpy().data
+        self.address = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
+
+    @classmethod
+    def create(cls, size: int) -> "SharedBlock":
+        """Return a new block, filled with zeros."""
+        with contextlib.suppress(AttributeError, PermissionError):  # Another system, or a strict sandbox.
+            descriptor = os.memfd_create("s3stream-ring")
+            os.ftruncate(descriptor, size)
+            block = cls(mmap.mmap(descriptor, size), descriptor)
+            weakref.finalize(block, os.close, descriptor)
+            return block
+        try:
+            return cls(torch.zeros(size, dtype=torch.uint8, device="cpu").share_memory_())
+        except RuntimeError as error:
+            raise S3StreamError(
+                f"There is no room for a batch of {size:,} bytes in shared memory. Give the container more "
+                "(docker's --shm-size), or lower batch_size, num_workers or prefetch_factor."
+            ) from error
+
+    def __reduce__(self) -> tuple[Callable[..., "SharedBlock"], tuple[Any, ...]]:
+        if self._descriptor is None:
+            return SharedBlock, (self._owner,)
+        return _map_received_file, (DupFd(self._descriptor), len(self.memory))
+
+
+def _map_received_file(handle: Any, size: int) -> SharedBlock:
+    descriptor = handle.detach()
+    try:
+        return SharedBlock(mmap.mmap(descriptor, size))
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,65 @@
+"""Finding and replacing the tensors in a batch, which may be any nesting of containers."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from s3stream.stages import stage
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Return a copy of `value` in which `function` has replaced every tensor."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+        return PackedSequence(function(value.data), value.batch_sizes, *map_tensors(function, value[2:]))
+    if isinstance(value, tuple | list):
+        return _same_type(value, [map_tensors(function, item) for item in value])
+    if isinstance(value, Mapping):
+        items = {name: map_tensors(function, item) for name, item in value.items()}
+        if not isinstance(value, MutableMapping):
+            return items
+        mapping = copy.copy(value)
+        mapping.update(items)
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, map_tensors(function, getattr(value, field.name)))
+        return record
+    return value
+
+
+def tensors_in(batch: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(collect, batch)
+    return found
+
+
+def is_plain_tensor(tensor: object) -> bool:
+    """Return whether this is an ordinary dense CPU tensor, fully described by its bytes and layout."""
+    if type(tensor) is not torch.Tensor:
+        return False
+    is_dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+    return tensor.is_cpu and is_dense and not tensor.requires_grad
+
+
+def apply_batch_transform(transform: Callable[[Any], Any], batch: Any) -> Any:
+    """Transform the first item of a tuple or a list, such as (images, labels), or else the whole batch."""
+    with stage("batch_transform"):
+        if isinstance(batch, tuple | list) and batch:
+            return _same_type(batch, [transform(batch[0]), *batch[1:]])
+        return transform(batch)
+
+
+def _same_type(sequence: Any, items: list[Any]) -> Any:
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)

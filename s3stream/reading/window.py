@@ -1,0 +1,167 @@
+"""Which rows are in flight and which wait for memory. This module starts no I/O."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from s3stream.cache import EntryKeys
+
+MAX_HELD_BYTES = 256 << 20
+"""The limit, for each dataset and process, on objects that are in flight or have not been read yet."""
+MAX_DECODED_BYTES = 128 << 20
+"""The reader stops decoding early once this much decoded data has not been read yet."""
+# A request's own Python objects take memory too, which matters when a million tiny rows are prefetched.
+_MIN_READ_BYTES = 32 << 10
+
+
+@dataclass(eq=False)
+class PendingRead:
+    """A row's object that has been requested from the store or found in the cache, and not yet read."""
+
+    row: int
+    size: int
+    prefetch_number: int = 0
+    """The call of `prefetch` that last asked for the row, or 0."""
+    keys: EntryKeys | None = None
+    future: Future[bytes] | None = None
+    """The request to the store. It is None if the cache seems to hold the object."""
+    has_arrived: bool = True
+    may_decode_early: bool = True
+    is_cache_checked: bool = False
+    decoded_by: Callable[[bytes], Any] | None = None
+    """The function that made `decoded`, if the object was decoded early."""
+    decoded: Any = None
+    decoded_bytes: int = 0
+
+
+class ReadWindow:
+    """The rows that a reader has started or queued, kept within a memory limit. Its caller holds a lock.
+
+    The rows of a batch go before prefetched rows. Once a row of some `prefetch` call has been read, the
+    unread rows of earlier calls count as stale, and are dropped if their memory is needed.
+    """
+
+    def __init__(self, sizes: NDArray[np.int64]) -> None:
+        self._sizes = sizes
+        self.started: dict[int, PendingRead] = {}
+        self.needed: Counter[int] = Counter()
+        """How many more times the open batches will read each row."""
+        self._queued: OrderedDict[int, int] = OrderedDict()
+        """The rows that wait for memory, each with its `prefetch_number`."""
+        self._held_bytes = self._decoded_bytes = 0
+        self._last_prefetch = self._stale_below = 0
+
+    def __contains__(self, row: int) -> bool:
+        return row in self.started or row in self._queued
+
+    def add_prefetch(self, rows: Iterable[int]) -> None:
+        self._last_prefetch += 1
+        for row in rows:
+            if read := self._usable(row):
+                read.prefetch_number = self._last_prefetch
+            else:
+                self._queued[row] = self._last_prefetch
+
+    def add_batch(self, rows: list[int]) -> None:
+        for row in reversed(rows):
+            if not self._usable(row):
+                self._queued.setdefault(row, 0)
+                self._queued.move_to_end(row, last=False)
+        self.needed.update(rows)
+
+    def end_batch(self, rows: list[int]) -> None:
+        """Cancel those of the batch's rows that were not read."""
+        for row in rows:
+            if self.needed.pop(row, None):
+                self._cancel(row)
+
+    def admit(self) -> list[PendingRead]:
+        """Move queued rows into the window while there is memory, and return them to be started."""
+        admitted = []
+        while self._queued:
+            row, number = next(iter(self._queued.items()))
+            read = self._new_read(row, number)
+            if not self.started or self._held_bytes + read.size <= MAX_HELD_BYTES:
+                del self._queued[row]
+                self._insert(read)
+                admitted.append(read)
+            elif row not in self.needed and number < self._stale_below:
+                del self._queued[row]
+            elif not self._evict_for(row):
+                break
+        return [read for read in admitted if self.started.get(read.row) is read]
+
+    def pop(self, row: int) -> tuple[PendingRead, bool]:
+        """Take a row out of the window. Return its read, and whether that has been started."""
+        started = self._usable(row)
+        read = self._remove(row) if started else self._new_read(row, self._queued.pop(row, 0))
+        self._stale_below = max(self._stale_below, read.prefetch_number)
+        if (count := self.needed.get(row, 0)) > 1:
+            self.needed[row] = count - 1
+        elif count:
+            self.needed.pop(row)
+        return read, started is not None
+
+    def keep_for_repeat(self, read: PendingRead) -> None:
+        """Keep the bytes of a row that its batch reads again. Each reading decodes them for itself."""
+        if read.row not in self:
+            self._insert(PendingRead(read.row, read.size, keys=read.keys, future=read.future))
+
+    def next_to_decode(self) -> PendingRead | None:
+        """Return the earliest row of the open batches that can be decoded early, if memory allows."""
+        if self._decoded_bytes < MAX_DECODED_BYTES:
+            for row in self.needed:
+                read = self.started.get(row)
+                if read and read.has_arrived and read.may_decode_early:
+                    read.may_decode_early = False
+                    return read
+        return None
+
+    def keep_decoded(self, read: PendingRead, decode: Callable[[bytes], Any], value: Any, size: int) -> None:
+        if self.started.get(read.row) is read:
+            read.decoded, read.decoded_by, read.decoded_bytes = value, decode, max(size, read.size)
+            self._decoded_bytes += read.decoded_bytes
+
+    def cancel_all(self) -> None:
+        self._queued.clear()
+        for row in list(self.started):
+            self._cancel(row)
+
+    def _usable(self, row: int) -> PendingRead | None:
+        """Return the row's started read. A failed prefetch is dropped, as its outage may be long over."""
+        read = self.started.get(row)
+        if read and read.future and read.has_arrived and row not in self.needed and read.future.exception():
+            self._remove(row)
+            return None
+        return read
+
+    def _evict_for(self, row: int) -> bool:
+        """Cancel the oldest prefetched row, if it is stale or `row` belongs to a batch."""
+        oldest = next((read for read in self.started.values() if read.row not in self.needed), None)
+        if oldest is None or (row not in self.needed and oldest.prefetch_number >= self._stale_below):
+            return False
+        self._cancel(oldest.row)
+        return True
+
+    def _new_read(self, row: int, prefetch_number: int) -> PendingRead:
+        return PendingRead(row, max(self._sizes.item(row), _MIN_READ_BYTES), prefetch_number)
+
+    def _insert(self, read: PendingRead) -> None:
+        self.started[read.row] = read
+        self._held_bytes += read.size
+
+    def _remove(self, row: int) -> PendingRead:
+        read = self.started.pop(row)
+        self._held_bytes -= read.size
+        self._decoded_bytes -= read.decoded_bytes
+        return read
+
+    def _cancel(self, row: int) -> None:
+        self._queued.pop(row, None)
+        if row in self.started and (future := self._remove(row).future):
+            future.cancel()
