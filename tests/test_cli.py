@@ -125,12 +125,14 @@ def test_an_interrupted_listing_keeps_the_previous_index(s3, tmp_path, signal_nu
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the previous index"]
 
 
-def test_the_demo_runs_and_ignores_the_users_aws_settings(s3, tmp_path):
+def test_the_demo_learns_and_ignores_the_users_aws_settings(s3, tmp_path):
     (tmp_path / "config").write_text("not [ a config")
     settings = {"AWS_PROFILE": "real", "AWS_CONFIG_FILE": str(tmp_path / "config"), "HTTP_PROXY": s3.url}
     done = cli("demo", env={**os.environ, **settings})
     assert (done.returncode, done.stderr) == (0, "")
-    assert "one at a time" in done.stdout and "The loss fell" in done.stdout
+    first, *_, last = map(float, re.findall(r"loss (\d+\.\d+)", done.stdout))
+    assert last < first / 2  # This takes two epochs, which the demo runs however slow the machine is.
+    assert "one at a time" in done.stdout
     assert not s3.requests
     port = int(re.search(r"127.0.0.1:(\d+)", done.stdout)[1])
     with pytest.raises(ConnectionRefusedError):
@@ -145,11 +147,10 @@ def test_the_demo_runs_on_a_flat_folder_with_a_broken_file(tmp_path):
     assert done.stdout.count("broken.jpg") == 1
 
 
-@pytest.mark.parametrize("separator", ["/", "-"], ids=["class folders", "flat"])
-def test_the_demos_model_halves_its_loss(tmp_path, separator):
-    """The demo itself stops after 20 seconds, so how far its loss falls depends on the machine."""
+def test_the_demos_model_learns_without_classes(tmp_path):
+    # This takes many epochs, so it runs without the demo's time limit.
     images = list(sample_images.generate_images().items())[:64]
-    folder = write(tmp_path, {key.replace("/", separator): body for key, body in images})
+    folder = write(tmp_path, {key.replace("/", "-"): body for key, body in images})
     crop = RandomResizedCrop(training.IMAGE_SIZE, scale=(0.5, 1), flip=True)
     with S3ImageDataset(folder, crop) as dataset, torch.random.fork_rng(devices=[]):
         losses = list(training.train(dataset, seconds=math.inf))

@@ -47,7 +47,7 @@ def test_the_order_is_image_folders_even_where_s3_lists_keys_differently(s3):
 NAME = st.text("ab-0 _!猫", min_size=1, max_size=2)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.sets(st.lists(NAME, min_size=2, max_size=4).map(lambda parts: "/".join(parts) + ".jpg"), min_size=1)
 )

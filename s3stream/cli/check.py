@@ -53,9 +53,8 @@ def check(
         opened.select(report.is_sound).save(output, s3=s3)
     if as_json:
         lists = {kind: urls[kind].to_pylist() for kind in urls}
-        click.echo(
-            json.dumps({"rows": len(opened), "sound": good, **lists, "causes": report.causes}, indent=2)
-        )
+        result = {"rows": len(opened), "sound": good, **lists, "causes": report.causes}
+        click.echo(json.dumps(result, indent=2))
     else:
         lines = [f"{index}: {good:,} of {len(opened):,} rows are good"]
         for kind, found in urls.items():

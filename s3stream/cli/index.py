@@ -21,9 +21,7 @@ from s3stream.store import S3Options, StoreFactory
 @click.option("--include", multiple=True, metavar="GLOB", help="Take only keys that match. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out keys that match. Repeatable.")
 @click.option("--classes-from", metavar="INDEX", help="Use the same class numbers as that index.")
-@click.option(
-    "--inventory", metavar="MANIFEST", help="An S3 Inventory's manifest.json, to use as the listing."
-)
+@click.option("--inventory", metavar="MANIFEST", help="List from an S3 Inventory's manifest.json.")
 @click.option(
     "--pair",
     multiple=True,
@@ -31,13 +29,9 @@ from s3stream.store import S3Options, StoreFactory
     help="Pair each image with another object, as in mask='masks/{stem}.png'. Repeatable.",
 )
 @click.option("--labels", metavar="FILE", help="A label file or URL: CSV, TSV, text, JSONL, Parquet or xlsx.")
-@click.option(
-    "--key-column", metavar="COLUMN", help="The name or number of the column that names the images."
-)
+@click.option("--key-column", metavar="COLUMN", help="The name or number of the column with the file names.")
 @click.option("--label-column", metavar="COLUMN", help="The name or number of the label column, or 'none'.")
-@click.option(
-    "--key-template", metavar="TEMPLATE", help="Turn the key column into keys, as in 'train/{}.jpg'."
-)
+@click.option("--key-template", metavar="TEMPLATE", help="Make keys from that column: 'train/{}.jpg'.")
 @click.option("--label-separator", metavar="TEXT", help="The text between a row's labels, such as '|'.")
 @s3_flags
 def index(source: str, output: str, s3: S3Options, **flags: Any) -> None:

@@ -26,7 +26,7 @@ class CheckReport:
         self.urls: dict[str, list[pa.Array]] = {"missing": [], "changed": [], "undecodable": [], "new": []}
         self.causes: dict[str, str] = {}  # The error message for each URL that failed with --decode.
         self.decoded = 0
-        self.not_images = 0  # How many objects --decode skipped.
+        self.not_images = 0  # This counts the objects that --decode skipped.
 
     def add(self, kind: str, source: str, keys: pa.Array) -> None:
         self.urls[kind].append(_urls(source, keys))

@@ -38,10 +38,9 @@ def validate(table: pa.Table, subject: str) -> ValidatedTable:
     for name, (role, dtype) in columns.items():
         table = table.set_column(names.index(name), name, _validate_column(table, name, role, dtype, subject))
     table = table.combine_chunks()
-    _refuse_rows(pc.less(table["label"], UNLABELLED), "a label below -1", subject)
-    _refuse_rows(
-        pc.greater_equal(table["label"], MAX_CLASSES), f"a label of {MAX_CLASSES:,} or more", subject
-    )
+    labels = table["label"]
+    _refuse_rows(pc.less(labels, UNLABELLED), "a label below -1", subject)
+    _refuse_rows(pc.greater_equal(labels, MAX_CLASSES), f"a label of {MAX_CLASSES:,} or more", subject)
     classes, warning = _find_classes(table, stored_classes, subject)
     return ValidatedTable(schema.with_classes(table, classes), warning)
 

@@ -60,9 +60,7 @@ class PairRule:
             take_rows(objects, pc.indices_nonzero(matches.is_valid()))
         positions = matches.drop_null().to_numpy()
         if len(sharing := np.flatnonzero(np.bincount(positions)[positions] > 1)):
-            one, other = (
-                objects["key"].take(np.flatnonzero(positions == positions[sharing[0]])[:2]).to_pylist()
-            )
+            one, other = objects["key"].filter(positions == positions[sharing[0]])[:2].to_pylist()
             summary.warnings.append(
                 f"{len(sharing):,} images share their {self.name} with another, as {one} and {other} do. If "
                 f"they should not, use {{path}} in the template, which keeps their folders."

@@ -18,6 +18,7 @@ EMPTY_LABELS = ("", "#N/A")
 # `3.0` is a whole number, but `1.000` and `1,000` may mean a thousand, so they do not match.
 _INTEGER = re.compile(r"([-+]?\d{1,30})(?:[.,](?:0{0,2}|0{4,}))?", re.ASCII)
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?", re.ASCII)
+_UNLIKELY_CLASSES = set(MISSING_MARKERS) - {"none"}
 _UNKNOWN_CLASS_ADVICE = "Fix the labels, or use an index that has them all."
 
 _Encoding = tuple[dict[str, int], list[str]]  # Each label's class number, and the class names.
@@ -80,14 +81,11 @@ class LabelEncoder:
         """Number `names` in string order. `integers` holds those of them that are whole numbers."""
         words, result = sorted(names - integers.keys()), "treated as names, and numbered from 0"
         if integers and not words and self.classes is None:
-            self.warn(
-                f"Labels as high as {self._quote(max(integers, key=integers.__getitem__))} are {result}."
-            )
+            highest = max(integers, key=integers.__getitem__)
+            self.warn(f"Labels as high as {self._quote(highest)} are {result}.")
         elif len(integers) > len(words) > 0:
             self.warn(f"The labels are numbers, except for {self._quote(words[0])}, so all are {result}.")
-        elif markers := [
-            word for word in words if word.lower() in MISSING_MARKERS and word.lower() != "none"
-        ]:
+        elif markers := [word for word in words if word.lower() in _UNLIKELY_CLASSES]:
             advice = "If it means that there is no label, empty that cell."
             self.warn(f"The label {self._quote(markers[0])} is treated as a class. {advice}")
         first_spellings: dict[str, str] = {}

@@ -44,10 +44,9 @@ def detect_key_column(
     if len(names) > 1:
         # Row numbers and labels match 1.jpg and 2.jpg by chance, so unlikely columns are dropped first.
         texts = {name: table.text(name) for name in names}
-        numeric = {name for name in names if all_match(texts[name][:100], r"^\d*$")}
-        files = {
-            name for name in names if pc.match_substring_regex(texts[name][:100], _IMAGE_FILE).true_count
-        }
+        heads = {name: texts[name][:100] for name in names}
+        numeric = {name for name in names if all_match(heads[name], r"^\d*$")}
+        files = {name for name in names if pc.match_substring_regex(heads[name], _IMAGE_FILE).true_count}
         if files:
             names = [name for name in names if name not in numeric]
         names = [name for name in names if normalise_name(name) not in LABEL_NAMES] or names

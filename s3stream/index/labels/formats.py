@@ -46,9 +46,8 @@ def read_labels(
             with opener(path, "rt", encoding="utf-8-sig", newline="") as text, _allow_long_cells():
                 return _read_text(text, subject, named, label_separator)
         except UnicodeDecodeError:
-            raise BadIndexError(
-                f"{subject} is not UTF-8. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
-            ) from None
+            advice = "Save it as UTF-8 (in Excel, 'CSV UTF-8')."
+            raise BadIndexError(f"{subject} is not UTF-8 text. {advice}") from None
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise BadIndexError(f"{subject} is truncated or damaged. Download it again.") from None
 
@@ -65,9 +64,8 @@ def _read_parquet(path: Path, subject: str) -> LabelTable:
             schema.check_row_count(file.metadata.num_rows, subject)
             table = schema.to_arrow(file.read())
     except (pa.ArrowException, OSError) as error:
-        raise BadIndexError(
-            f"{subject} is damaged ({printable(str(error)[:200])}). Write it again."
-        ) from None
+        cause = printable(str(error)[:200])
+        raise BadIndexError(f"{subject} is damaged ({cause}). Write it again.") from None
     columns = [name for name in table.column_names if name != "__index_level_0__"]  # pandas' row numbers.
     return _from_arrow(table.select(columns), subject)
 
@@ -90,10 +88,8 @@ def _read_workbook(path: Path, subject: str, named: set[str]) -> LabelTable:
     names = [name for name in sheets if layout.has_known_header(rows(name))]
     names = names or [name for name in sheets if sheets[name]]
     if len(names) > 1:
-        message = (
-            f"{subject} has several sheets: {abbreviate_list(names)}. Save only the one with the labels."
-        )
-        raise BadIndexError(message)
+        advice = "Save only the one with the labels."
+        raise BadIndexError(f"{subject} has several sheets: {abbreviate_list(names)}. {advice}")
     return layout.build_table(rows(names[0]) if names else [], subject, "row", named)
 
 

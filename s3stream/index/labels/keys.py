@@ -38,9 +38,7 @@ def match_keys(values: pa.Array, keys: pa.Array, source: str, template: KeyTempl
                 fits = pc.index_in(candidates, wanted).fill_null(NO_MATCH).to_numpy()
                 if len(others := np.flatnonzero((fits != NO_MATCH) & is_unmatched[objects])):
                     row, other = rows[fits[others[0]]], objects[others[0]]
-                    raise _ambiguity_error(
-                        values[row].as_py(), keys[matches[row]].as_py(), keys[other].as_py()
-                    )
+                    raise _ambiguity_error(values[row].as_py(), keys.take([matches[row], other]).to_pylist())
 
     if template:
         values = template.fill(_forward_slashes(values), {})
@@ -126,7 +124,7 @@ def _count_shared_folders(path: list[str], source: list[str]) -> int:
     return min(len(path), len(source))
 
 
-def _ambiguity_error(value: str, *keys: str) -> BadIndexError:
+def _ambiguity_error(value: str, keys: list[str]) -> BadIndexError:
     one, other = sorted(keys)
     before, found, after = one.rpartition(value)
     example = f", such as '{before}{{}}{after}'" if found else ""

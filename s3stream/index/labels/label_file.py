@@ -93,23 +93,23 @@ class LabelFile:
         matches = match_keys(values, keys, source, self._template)
         is_unmatched = np.ones(len(keys), bool)
         is_unmatched[matches[matches != NO_MATCH]] = False
-        spare_rows, spare_keys = np.flatnonzero(matches == NO_MATCH), keys.filter(is_unmatched)
+        extra_rows, extra_keys = np.flatnonzero(matches == NO_MATCH), keys.filter(is_unmatched)
         examples, template = "", None
-        if len(spare_keys):
-            examples = abbreviate_list(spare_keys.take(pc.bottom_k_unstable(spare_keys, 3)).to_pylist())
-            summary.skip(SkipReason.NO_ROW, examples, len(spare_keys))
-            template = suggest_template(values.take(spare_rows), spare_keys) if len(spare_rows) else None
-        if len(spare_rows) == len(matches):
+        if len(extra_keys):
+            examples = abbreviate_list(extra_keys.take(pc.bottom_k_unstable(extra_keys, 3)).to_pylist())
+            summary.skip(SkipReason.NO_ROW, examples, len(extra_keys))
+            template = suggest_template(values.take(extra_rows), extra_keys) if len(extra_rows) else None
+        if len(extra_rows) == len(matches):
             advice = "Check SOURCE, --key-column and --key-template"
             if template:
                 advice = f"Try --key-template '{template}'"
             message = (
                 f"{self._table.subject} names no object. Its column '{key}' has "
-                f"{self._quote(key, spare_rows)}, but the keys under {source} are like {examples}. {advice}."
+                f"{self._quote(key, extra_rows)}, but the keys under {source} are like {examples}. {advice}."
             )
             raise BadIndexError(printable(message))
-        if len(spare_rows):
-            summary.skip(SkipReason.NO_OBJECT, self._quote(key, spare_rows), len(spare_rows))
+        if len(extra_rows):
+            summary.skip(SkipReason.NO_OBJECT, self._quote(key, extra_rows), len(extra_rows))
         if template:
             summary.warnings.append(f"Rows with no object would find one with --key-template '{template}'.")
         return matches
@@ -161,9 +161,7 @@ class LabelFile:
     def _quote(self, key: str, rows: IntArray) -> str:
         """Quote the keys of the first few `rows`, each with its line number, for a message."""
         examples = zip(as_text(self._table.columns[key].take(rows[:3])).to_pylist(), rows, strict=False)
-        return abbreviate_list(
-            [f"'{text[:150]}' ({self._table.describe_row(row)})" for text, row in examples]
-        )
+        return abbreviate_list([f"'{text[:150]}' ({self._table.describe_row(i)})" for text, i in examples])
 
 
 def _first_difference(values: pa.Array, left: IntArray, right: IntArray) -> int | None:

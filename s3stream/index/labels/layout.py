@@ -179,11 +179,9 @@ def _count_known_names(cells: list[str], named: set[str], below: list[list[str]]
     """Count the row's known column names. A name that recurs in its column, as `photo` may, is a value."""
     values = {(i, cell) for row in below if row != cells for i, cell in enumerate(row)}
     names = KEY_NAMES | LABEL_NAMES | {name for name in named if not name.isdecimal()}
-    is_known = [
-        normalise_name(cell) in names and (i, cell) not in values for i, cell in enumerate(cells) if cell
-    ]
-    first = next(filter(None, cells))
-    is_data = not is_known[0] and (_looks_like_key(first) or any(map(_NUMBER.fullmatch, cells)))
+    filled = [(i, cell) for i, cell in enumerate(cells) if cell]
+    is_known = [normalise_name(cell) in names and (i, cell) not in values for i, cell in filled]
+    is_data = not is_known[0] and (_looks_like_key(filled[0][1]) or any(map(_NUMBER.fullmatch, cells)))
     return 0 if is_data or _has_image(cells) else sum(is_known)
 
 
@@ -195,9 +193,7 @@ def _looks_like_header(cells: list[str], above: list[list[str]], below: list[lis
     keyed = [i for i, column in enumerate(columns) if sum(map(_looks_like_key, column)) > len(column) / 2]
     has_word_above_keys = any(cells[i] and not re.fullmatch(r".*\d.*|.*\.\w+", cells[i]) for i in keyed)
     recurs_as_value = any(cell and cell in column for cell, column in zip(cells, columns, strict=True))
-    follows_data = any(
-        len(row) == len(cells) and all(_looks_like_key(row[i]) for i in keyed) for row in above
-    )
+    follows_data = any(all(_looks_like_key(row[i]) for i in keyed) for row in above if len(row) == len(cells))
     return has_word_above_keys and not recurs_as_value and not follows_data
 
 
