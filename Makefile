@@ -14,7 +14,7 @@ test: $(VENV)/.test .tools/minio .tools/turbojpeg
 	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 test-simd: $(VENV)/.test .tools/simd
-	.tools/simd/bin/python -m pytest --numprocesses 2 $(addprefix tests/test_,images.py transforms.py drop_in.py cache_pixels.py targets.py)
+	.tools/simd/bin/python -m pytest --numprocesses 2 $(addprefix tests/test_,images.py resizing.py transforms.py drop_in.py cache_pixels.py targets.py)
 
 test-install:
 	set -e; away=$$(mktemp -d); trap 'rm -rf $$away' EXIT; \
