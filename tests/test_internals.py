@@ -1,0 +1,100 @@
+"""Each test fails if another library moves a private name that s3stream/internals.py uses."""
+
+import threading
+
+import botocore.session
+import fsspec
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from s3stream import internals
+
+
+def test_the_profiler_is_noticed():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert internals.is_profiler_running()
+    assert not internals.is_profiler_running()
+
+
+def test_the_workers_of_torchs_loader_can_be_found_woken_and_ended():
+    loader = DataLoader(range(2), num_workers=2, persistent_workers=True)
+    iterator = iter(loader)
+    assert len(list(iterator)) == 2
+    workers = internals.worker_processes(iterator)
+    assert [worker.is_alive() for worker in workers] == [True, True]
+    internals.wake_receiver(iterator)
+    assert iterator._data_queue._reader.poll() and iterator._data_queue._reader.recv_bytes() == b""
+    assert internals.take_persistent_iterator(loader) is iterator
+    internals.shut_down_workers(iterator)
+    assert not any(worker.is_alive() for worker in workers)
+    assert len(list(loader)) == 2 and internals.take_persistent_iterator(loader) is not iterator
+
+
+def test_a_workers_dataset_can_be_replaced():
+    def replace(_):
+        internals.set_worker_dataset(get_worker_info(), "another")
+
+    loader = DataLoader(
+        [0], num_workers=1, worker_init_fn=replace, collate_fn=lambda _: get_worker_info().dataset
+    )
+    assert list(loader) == ["another"]
+
+
+class Watching(torch.utils.data.Dataset):
+    """Its first batch lasts until the second batch's indices have been seen."""
+
+    def __init__(self):
+        self.seen = None
+
+    def __len__(self):
+        return 6
+
+    def __getitems__(self, rows):
+        if self.seen is None:
+            self.seen, has_seen = [], threading.Event()
+            assert internals.watch_index_queue(lambda indices: (self.seen.append(indices), has_seen.set()))
+            assert has_seen.wait(60)
+        return rows, self.seen[0]
+
+
+def test_a_worker_sees_its_queued_batches_early_and_still_gets_them_all():
+    loader = DataLoader(Watching(), 2, num_workers=1, collate_fn=tuple, persistent_workers=True)
+    assert list(loader) == list(loader) == [([0, 1], [2, 3]), ([2, 3], [2, 3]), ([4, 5], [2, 3])]
+    assert not internals.watch_index_queue(print)
+
+
+def test_collation_takes_our_way_of_stacking_or_falls_back_on_torchs():
+    samples = [{"x": torch.ones(2), "n": 1}] * 2
+    assert internals.collate_with(samples, lambda _: "stacked")["x"] == "stacked"
+    expected = torch.utils.data.default_collate(samples)
+    torch.testing.assert_close(internals.collate_with(samples, lambda _: None), expected)
+
+
+def test_tensors_are_flattened():
+    assert internals.flatten_tensors([torch.ones(2, 1), torch.zeros(1)]).tolist() == [1, 1, 0]
+
+
+def test_accelerate_asks_before_it_rebuilds_a_loader():
+    from accelerate import Accelerator
+
+    class Refusing(DataLoader, internals.AccelerateHook):
+        def _before_accelerate_prepare(self):
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        Accelerator(cpu=True).prepare(Refusing(range(2)))
+
+
+def test_botocore_keeps_its_mfa_prompt_where_we_set_it():
+    session = botocore.session.Session()
+    before = dict(vars(provider := session.get_component("credential_provider").get_provider("assume-role")))
+    internals.set_mfa_prompt(session, input)
+    assert vars(provider).keys() == before.keys() and input in vars(provider).values()
+
+
+def test_fsspec_reads_urls():
+    assert internals.filesystem_options(fsspec.get_filesystem_class("ftp"), "ftp://host/a") == {
+        "host": "host"
+    }
+    assert internals.filesystem_path(fsspec.filesystem("memory"), "memory://a/b") == "/a/b"
