@@ -1,5 +1,6 @@
 """Running each measurement in a new process, and reading the memory and CPU time of processes."""
 
+import atexit
 import contextlib
 import ctypes
 import multiprocessing
@@ -165,7 +166,10 @@ def serve_forks() -> None:
             if checkout:
                 _import_s3stream_from(checkout)
             writer.send(pkgutil.resolve_name(function)(*arguments))
-            return
+            # The exit handlers end workers and free the RAM cache. The rest of a normal exit takes a second.
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            os._exit(0)
         # The reply waits until the child has exited, so that its exit does not overlap the next measurement.
         if os.waitpid(child, 0)[1]:
             os.write(replies, pickle.dumps(MeasurementError(f"{function} failed. Its error is above.")))
