@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -13,10 +14,14 @@ from PIL import Image
 from torchvision import transforms
 
 from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index
+from s3stream.cache import DatasetCache, EntryBody, PixelForm
 from s3stream.errors import UsageError
 from s3stream.images import serialization
+from s3stream.index.addresses import Addresses
+from s3stream.index.rows import Rows
+from s3stream.stats import SharedCounters
 from s3stream.transforms import CenterCrop, RandomResizedCrop
-from tests.caching import cached, epoch, room_for, upload
+from tests.caching import cached, epoch, on_disk, room_for, upload
 from tests.data import SOURCE, class_folders, dataset_of, encode, picture
 
 
@@ -102,6 +107,36 @@ def test_samples_are_the_same_from_s3_disk_and_ram(s3, tmp_path, settings):
         with S3ImageDataset(uncached.index, cache=cache, **settings) as second:
             assert samples(second) == expected
             assert (second.stats().requests, second.stats().disk_hits) == (0, len(IMAGES))
+
+
+def test_pixels_are_read_into_the_callers_memory_and_the_cache_keeps_no_reference_to_it(s3, tmp_path):
+    objects, memory = Addresses(Rows(upload(s3, 2)), ["service data/train/"]), bytearray(1000)
+
+    def open_cache(**budgets):
+        form = PixelForm("recipe", "pixels", 0)
+        cache = DatasetCache(Cache(dir=tmp_path, **budgets), objects, form, SharedCounters())
+        return cache, cache.open(in_worker=False)
+
+    def read(session, key):
+        hit = session.read(key, lambda size: memoryview(memory))
+        assert hit.is_pixels and hit.body == memory[:10] == b"headpixels"
+        session.record_hit(key, hit, None)
+        memory[:10] = bytes(10)
+        return hit.tier
+
+    cache, session = open_cache(disk="9MB")
+    key, other = session.keys([1, 0])
+    with FileLock(on_disk(tmp_path).path / "lock"):  # This keeps the entry in the write queue.
+        session.add(key, b"encoded", lambda: EntryBody(b"head", b"pixels"))
+        assert session.expects_hit(key) and read(session, key) is None
+    cache.close()
+
+    cache, session = open_cache(ram="9MB", disk="9MB")
+    assert read(session, key) is session.disk
+    session.flush()
+    assert read(session, key) is session.ram
+    assert not session.expects_hit(other) and session.read(other) is None
+    cache.close()
 
 
 def test_any_setting_that_shapes_the_pixels_gives_a_miss(s3, tmp_path):
