@@ -119,11 +119,6 @@ class CacheSession:
         else:
             self._enqueue(WriteRequest(keys, serialize and serialize(), data, overwrite=True))
 
-    keep = add
-
-    def slot(self, row: int) -> EntryKeys | None:
-        return self.keys([row])[0]
-
     def is_warm(self, keys: EntryKeys) -> bool:
         """Return whether the object is cached so well that reading it would add nothing to any tier."""
         for tier, is_fallback in self._search_order:
