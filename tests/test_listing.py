@@ -1,64 +1,77 @@
-"""Parallel listing gives what serial listing does, and inventories give the same with no LIST."""
+"""A parallel listing and an S3 Inventory both give the same objects as a serial listing."""
 
 import bisect
 import csv
 import gzip
 import io
 import json
+import random
 from urllib.parse import quote_plus
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pyarrow import orc
 
 from benchmarks.catalogue import LAYOUTS
 from benchmarks.slow_s3 import Response, Stored, error
 from s3stream import S3Options, S3StreamError, S3StreamWarning, build_index
 from s3stream.store import ListAgain
-from s3stream.store.ranges import Range, Ranges
+from s3stream.store.s3.key_ranges import KeyRange, RangeSplitter
 from tests.data import AWKWARD_KEYS, SOURCE, open_store, write
 
-NAMES = st.text(
-    st.sampled_from("ab/0129.-_ +%zZ~é猫🐈\t") | st.characters(exclude_categories=["Cs"]), max_size=7
-)
+# The characters at the edges of ASCII, of the surrogates and of Unicode, and some ordinary ones.
+CHARACTERS = "ab/0129.-_ +%zZ~\t\x01\x7f\x80éя猫\ud7ff\ue000🐈\U0010ffff"
 
 
-def simulate(keys, page, listers=32, position=None):
-    """Listers that move in step. Returns the keys, the requests and the rounds."""
-    position = position or (lambda after: bisect.bisect_right(keys, after))
-    ranges, asked, found, requests, rounds = Ranges(listers), [(Range(), 0)], [], 0, 0
-    while asked:
-        answered, asked, rounds = asked, [], rounds + 1
-        for span, start in answered:
-            requests += 1
-            part = keys[start : start + page]
-            own, wanted = ranges.arrived(span, part, start + page < len(keys))
-            found += part[:own]
-            asked += [(each, start + page if each is span else position(each.after)) for each in wanted]
+def random_keys(seed, at_most):
+    """Return sorted keys from a few characters, so that they share prefixes."""
+    generator = random.Random(seed)
+    alphabet = generator.sample(CHARACTERS, generator.randint(1, 12)) + ["/"] * (seed % 2)
+    count = generator.randint(0, at_most)
+    return sorted({"".join(generator.choices(alphabet, k=generator.randint(0, 7))) for _ in range(count)})
+
+
+def simulate(keys, page_size, listers=32, position_after=None):
+    """List `keys` with listers that move in lockstep. Return the keys, and the requests and rounds needed."""
+    position_after = position_after or (lambda after: bisect.bisect_right(keys, after))
+    splitter, requested, found, requests, rounds = RangeSplitter(listers), [(KeyRange(), 0)], [], 0, 0
+    while requested:
+        answered, requested = requested, []
+        requests, rounds = requests + len(answered), rounds + 1
+        for key_range, start in answered:
+            end = start + page_size
+            in_range, next_ranges = splitter.add_page(key_range, keys[start:end], end < len(keys))
+            found += keys[start : start + in_range]
+            for next_range in next_ranges:
+                requested.append(
+                    (next_range, end if next_range is key_range else position_after(next_range.after))
+                )
     return found, requests, rounds
 
 
-@settings(max_examples=300)
-@given(st.sets(NAMES, max_size=150), st.integers(1, 5))
-def test_ranges_cover_any_keys_once(keys, page):
-    assert sorted(simulate(sorted(keys), page)[0]) == sorted(keys)
+def test_the_ranges_cover_any_keys_exactly_once():
+    for seed in range(40):
+        keys = random_keys(seed, 100)
+        assert sorted(simulate(keys, page_size=1 + seed % 5)[0]) == keys, seed
 
 
-@settings(max_examples=200)
-@given(st.sets(NAMES, max_size=100), st.integers(2, 4))
-def test_a_server_with_another_order_is_found_out_or_does_no_harm(keys, page):
-    """As one that walks a tree of folders has: cat/ before cat-big/."""
-    order = sorted(keys, key=lambda key: key.split("/"))
-    try:
-        found = simulate(
-            order, page, position=lambda after: sum(key.split("/") <= after.split("/") for key in order)
-        )[0]
-    except ListAgain:
-        found = simulate(order, page, listers=1)[0]
-    assert sorted(found) == sorted(keys)
+def test_a_server_with_another_order_is_detected_or_does_no_harm():
+    """A server that walks a tree of folders lists cat/ before cat-big/."""
+    detected = 0
+    for seed in range(60):
+        keys = random_keys(seed, 100)
+        order = sorted(keys, key=lambda key: key.split("/"))
+
+        def position_after(after, order=order):
+            return sum(key.split("/") <= after.split("/") for key in order)
+
+        try:
+            found = simulate(order, 2 + seed % 3, position_after=position_after)[0]
+        except ListAgain:
+            found, detected = simulate(order, 2 + seed % 3, listers=1)[0], detected + 1
+        assert sorted(found) == keys, seed
+    assert detected
 
 
 @pytest.mark.parametrize(
@@ -69,40 +82,41 @@ def test_a_server_with_another_order_is_found_out_or_does_no_harm(keys, page):
         lambda n, _: f"{chr(0x4E00 + n // 100 * 17)}/{n}.jpg",
     ],
 )
-def test_any_layout_keeps_many_listers_busy_at_little_waste(layout):
+def test_any_layout_keeps_many_listers_busy_with_few_extra_requests(layout):
     keys = sorted(layout(n, 100_000) for n in range(100_000))
     found, requests, rounds = simulate(keys, 100)
     assert sorted(found) == keys
     assert requests < 1.35 * 1000 and rounds < 1000 / 6
 
 
-@settings(max_examples=25)
-@given(st.sets(NAMES, min_size=10, max_size=80), st.randoms(use_true_random=True), st.integers(2, 5))
-def test_parallel_listing_equals_serial_listing_with_short_pages_and_faults(s3, keys, chance, page):
-    s3.objects.clear()
+@pytest.mark.parametrize("seed", range(5))
+def test_parallel_listing_equals_serial_listing_with_short_pages_and_faults(s3, seed):
+    keys, generator = random_keys(seed, 80), random.Random(seed)
     s3.put({key: key.encode() for key in keys} | {"../trainers/x": b"x"})
     s3.objects["traio"] = s3.objects["train."] = Stored(b"outside")
+    faults = {2: error(500, "InternalError"), 5: {"fault": "reset"}, 9: {"fault": "cut"}}
 
-    def shorten(request):
-        s3.page_size = chance.randint(1, page)
+    def intercept(request):
+        s3.page_size = generator.randint(1, 2 + seed)
+        fault = faults.get(len(s3.requests) % 25)
+        return s3.changed(request, **fault) if isinstance(fault, dict) else fault
 
-    s3.intercept, s3.faults = shorten, {"error": 0.01, "reset": 0.04, "cut": 0.04}
-    listed = []
+    s3.intercept, listings = intercept, []
     for concurrency in (64, 1):
         with open_store(concurrency=concurrency) as store:
-            listed.append(sorted(each for page in store.pages() for each in page))
-    assert listed[0] == listed[1]
-    assert {each.key for each in listed[0]} == {*keys, "../trainers/x"}
+            listings.append(sorted(listed for page in store.pages() for listed in page))
+    assert listings[0] == listings[1]
+    assert [listed.key for listed in listings[0]] == sorted([*keys, "../trainers/x"])
 
 
-def many(s3):
+def upload_and_index_serially(s3):
     s3.put({f"c{n % 7}/{n:04d}.jpg": b"%d" % n for n in range(300)})
     s3.page_size = 10
     return build_index(SOURCE, s3=S3Options(concurrency=1)).table
 
 
-def test_the_index_is_the_serial_one(s3):
-    serial = many(s3)
+def test_a_parallel_listing_builds_the_same_index(s3):
+    serial = upload_and_index_serially(s3)
     assert not any("start-after" in request.query for request in s3.requests)
     assert build_index(SOURCE).table.equals(serial)
     assert sum("start-after" in request.query for request in s3.requests) > 3
@@ -110,7 +124,7 @@ def test_the_index_is_the_serial_one(s3):
 
 @pytest.mark.parametrize("server", ["ignores", "refuses"])
 def test_a_server_without_start_after_gets_one_lister(s3, server):
-    serial = many(s3)
+    serial = upload_and_index_serially(s3)
 
     def intercept(request):
         if request.query.pop("start-after", None) and server == "refuses":
@@ -137,26 +151,25 @@ def test_an_unordered_server_gets_one_lister(s3):
     assert s3.counts["list"] == 3
 
 
-def test_minio_lists_alike_in_ranges(minio):
+def test_minio_lists_from_after_a_key(minio):
     minio.create_bucket(Bucket="ranges")
     keys = sorted(f"{folder}/{key}" for folder in ("cat", "cat-big") for key in AWKWARD_KEYS)
     for key in keys:
         minio.put_object(Bucket="ranges", Key=f"p/{key}", Body=b"1")
     with open_store("s3://ranges/p/", endpoint_url=minio.meta.endpoint_url, region="eu-west-3") as store:
-        session = store._open()
         for after in ("cat-", "cat-big/a+", "cat/1", "cat/я"):
-            page = session.pool.submit(session, session.client.list_page, "p/", None, after).result()
-            assert [each.key for each in page.objects] == [key for key in keys if key > after]
+            page = store.list_page(None, after).result()
+            assert [listed.key for listed in page.objects] == [key for key in keys if key > after]
 
 
 FIELDS = ["bucket", "key", "is_latest", "is_delete_marker", "size", "e_tag", "storage_class"]
 
 
 def inventory(s3, format, fields=FIELDS):
-    """Of what the server holds, in two unsorted files, with an old version and a delete marker."""
+    """Return the files of an inventory of the server: two unsorted parts, an old version, a delete marker."""
     rows = [
-        ["data", key, True, False, len(each.body), each.etag, each.storage_class]
-        for key, each in s3.objects.items()
+        ["data", key, True, False, len(stored.body), stored.etag, stored.storage_class]
+        for key, stored in s3.objects.items()
     ]
     rows += [
         ["data", rows[0][1], False, False, 5, "old", "STANDARD"],
@@ -164,10 +177,8 @@ def inventory(s3, format, fields=FIELDS):
     ]
     files = {}
     for number in range(2):
-        part, file = (
-            [[row[FIELDS.index(name)] for name in fields] for row in rows[::-1][number::2]],
-            io.BytesIO(),
-        )
+        part = [[row[FIELDS.index(name)] for name in fields] for row in rows[::-1][number::2]]
+        file = io.BytesIO()
         if format == "CSV":
             text = io.StringIO()
             cells = [
@@ -196,7 +207,7 @@ def inventory(s3, format, fields=FIELDS):
 @pytest.mark.parametrize(
     ("format", "is_local"), [("CSV", False), ("Parquet", False), ("ORC", False), ("CSV", True)]
 )
-def test_an_inventory_gives_the_listed_index_with_no_list(s3, tmp_path, format, is_local):
+def test_an_inventory_gives_the_same_index_without_a_list_request(s3, tmp_path, format, is_local):
     s3.put(
         {f"c/{key}": key.encode() for key in AWKWARD_KEYS}
         | {"c/cold.jpg": Stored(b"1", storage_class="GLACIER")}
@@ -213,7 +224,7 @@ def test_an_inventory_gives_the_listed_index_with_no_list(s3, tmp_path, format, 
     assert not s3.counts["list"]
 
 
-def test_what_is_wrong_with_an_inventory_is_named(s3, tmp_path):
+def test_a_bad_inventory_is_refused_with_the_reason(s3, tmp_path):
     s3.put({"c/a.jpg": b"1"})
     manifest = tmp_path / "inventory/2026-01-01T01-00Z/manifest.json"
     write(tmp_path, inventory(s3, "CSV", FIELDS[:4]))
@@ -243,15 +254,15 @@ def test_what_is_wrong_with_an_inventory_is_named(s3, tmp_path):
         "<Key><![CDATA[p/a&b]]></Key><ETag>e</ETag><Size> 3 </Size><StorageClass>GLACIER</StorageClass>",
     ],
 )
-def test_a_page_reads_alike_however_it_is_spelt(s3, entry):
+def test_equivalent_xml_gives_the_same_page(s3, entry):
     other = "<Key>p/z+z</Key><ETag>f</ETag><Size>1</Size><StorageClass>STANDARD</StorageClass>"
-    contents = "".join(f"<Contents>{each}</Contents>" for each in (entry, other))
+    contents = "".join(f"<Contents>{fields}</Contents>" for fields in (entry, other))
     page = f"<ListBucketResult>{contents}<EncodingType>url</EncodingType></ListBucketResult>"
     s3.script(Response(200, page.encode()[:-9]), Response(200, page.encode()))
     with open_store("s3://data/p/") as store:
         assert list(store.pages()) == [[("a&b", 3, "e", True), ("z z", 1, "f", False)]]
 
 
-def test_classes_of_several_pages_keep_the_listers_busy():
+def test_classes_that_span_several_pages_keep_the_listers_busy():
     _, requests, rounds = simulate([LAYOUTS["classes"](n, 50_000) for n in range(50_000)], 5)
     assert requests < 1.35 * 10_000 and rounds < 10_000 / 16

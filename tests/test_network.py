@@ -1,5 +1,6 @@
-"""TLS, proxies and DNS."""
+"""How the S3 store uses TLS, proxies and DNS."""
 
+import contextlib
 import socket
 import ssl
 import traceback
@@ -7,33 +8,115 @@ import traceback
 import pytest
 import trustme
 
-from s3stream import S3ImageDataset, S3Options, S3StreamError, build_index
-from tests.data import SOURCE, numbered, python
-from tests.servers import ThreadedS3, proxy_to
+from s3stream import S3ImageDataset, S3StreamError, build_index
+from tests.data import SOURCE, numbered, open_store, python, ref
+from tests.servers import ThreadedS3, proxy_to, tcp_server
 
 
 @pytest.fixture
-def secure(tmp_path, monkeypatch):
-    """An HTTPS server whose private CA is in AWS_CA_BUNDLE."""
+def server_context(tmp_path, monkeypatch):
+    """Return a server's TLS context for 127.0.0.1, and put its private CA into AWS_CA_BUNDLE."""
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    with ThreadedS3(tls=context) as server:
-        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    return context
+
+
+@pytest.fixture
+def https_server(server_context, monkeypatch):
+    """Run an HTTPS server as the default endpoint."""
+    with ThreadedS3(tls=server_context) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         yield server
 
 
-def reads_everything(server, **options):
-    files = numbered(8, size=700_000)
+@contextlib.contextmanager
+def closing_tls_server(contexts):
+    """Serve one request on each connection, with the last of `contexts`.
+
+    Yield the port, and a list that says for each connection whether it resumed a TLS session.
+    """
+    resumed = []
+
+    def handle(client):
+        with contexts[-1].wrap_socket(client.dup(), server_side=True) as tls:
+            tls.recv(65536)
+            resumed.append(tls.session_reused)
+            tls.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nConnection: close\r\n\r\nx")
+
+    with tcp_server(handle) as port:
+        yield port, resumed
+
+
+def reads_everything(server):
+    files = numbered(4, size=700_000)
     server.put(files)
-    with S3ImageDataset(build_index(SOURCE, include="*"), decoder=bytes, s3=S3Options(**options)) as dataset:
-        return [body for body, _ in dataset.__getitems__(range(8))] == list(files.values())
+    with S3ImageDataset(build_index(SOURCE, include="*"), decoder=bytes) as dataset:
+        return [body for body, _ in dataset.__getitems__(range(4))] == list(files.values())
 
 
-def test_a_private_ca_is_trusted_only_when_named(secure, monkeypatch):
-    secure.script(None, {"fault": "cut"}, {"fault": "reset"})
-    assert reads_everything(secure)
+def read_one(endpoint_url):
+    with open_store(endpoint_url=endpoint_url, concurrency=1) as store:
+        return store.get(ref("a", b"x")).result()
+
+
+READ_THREE_TIMES = """
+import contextlib, sys
+if sys.argv[1] == "asyncio":
+    sys.modules["uvloop"] = None  # As on Windows.
+from s3stream.stats import SharedCounters
+from s3stream.store import ObjectRef, S3Options, S3Store
+for url in sys.argv[2:]:
+    options = S3Options(endpoint_url=url, concurrency=1)
+    with contextlib.closing(S3Store("s3://data/", options, SharedCounters())) as store:
+        assert [store.get(ObjectRef("a", 1, "")).result() for _ in range(3)] == [b"x"] * 3
+"""
+
+
+@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
+def test_new_connections_resume_the_tls_session_directly_and_through_a_proxy(tmp_path, monkeypatch, loop):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    with contextlib.ExitStack() as stack:
+        ports, resumed = [], []
+        for version in (ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3):
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.maximum_version = version
+            authority.issue_cert("127.0.0.1", "localhost").configure_cert(context)
+            port, flags = stack.enter_context(closing_tls_server([context]))
+            ports.append(port)
+            resumed.append(flags)
+        proxy_port, asked = stack.enter_context(proxy_to(ports[1], "me:pass"))
+        monkeypatch.setenv("HTTPS_PROXY", f"me:pass@127.0.0.1:{proxy_port}")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        urls = [*(f"https://127.0.0.1:{port}" for port in ports), f"https://localhost:{ports[1]}"]
+        python(READ_THREE_TIMES, loop, *urls, fresh=loop == "asyncio")
+    assert resumed == [[False, True, True], [False, True, True] * 2] and len(asked) == 3
+
+
+def test_a_saved_session_does_not_weaken_the_certificate_checks(server_context, tmp_path):
+    contexts = [server_context]
+    with closing_tls_server(contexts) as (port, resumed):
+        url = f"https://127.0.0.1:{port}"
+        assert read_one(url) == read_one(url) == b"x" and resumed == [False, True]
+        with pytest.raises(S3StreamError, match=r"certificate.*localhost"):
+            read_one(f"https://localhost:{port}")
+        contexts.append(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        trustme.CA().issue_cert("127.0.0.1").configure_cert(contexts[-1])
+        with pytest.raises(S3StreamError, match=r"certificate.*refused"):
+            read_one(url)
+        contexts.pop()
+        trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+        (tmp_path / "other.pem").replace(tmp_path / "ca.pem")
+        with pytest.raises(S3StreamError, match=r"certificate.*refused"):
+            read_one(url)
+
+
+def test_a_private_ca_is_trusted_only_when_named(https_server, monkeypatch):
+    https_server.script(None, {"fault": "cut"}, {"fault": "reset"})
+    assert reads_everything(https_server)
     monkeypatch.delenv("AWS_CA_BUNDLE")
     with pytest.raises(S3StreamError, match=r"certificate.*AWS_CA_BUNDLE"):
         build_index(SOURCE)
@@ -42,20 +125,15 @@ def test_a_private_ca_is_trusted_only_when_named(secure, monkeypatch):
         build_index(SOURCE)
 
 
-def test_the_certificate_must_name_the_host(secure):
-    with pytest.raises(S3StreamError, match=r"certificate.*localhost"):
-        build_index(SOURCE, s3=S3Options(endpoint_url=f"https://localhost:{secure.port}"))
-
-
-def test_https_goes_through_the_proxy_unless_no_proxy_says_otherwise(secure, monkeypatch):
-    with proxy_to(secure.port, "me:p@ss") as (port, asked):
+def test_https_goes_through_the_proxy_unless_no_proxy_says_otherwise(https_server, monkeypatch):
+    with proxy_to(https_server.port, "me:p@ss") as (port, asked):
         monkeypatch.setenv("HTTPS_PROXY", f"me:p%40ss@127.0.0.1:{port}")
-        assert reads_everything(secure)
-        assert set(asked) == {f"CONNECT 127.0.0.1:{secure.port}"}
-        assert not any("proxy-authorization" in request.headers for request in secure.requests)
+        assert reads_everything(https_server)
+        assert set(asked) == {f"CONNECT 127.0.0.1:{https_server.port}"}
+        assert not any("proxy-authorization" in request.headers for request in https_server.requests)
         asked.clear()
         monkeypatch.setenv("NO_PROXY", "example.org,127.0.0.1")
-        assert reads_everything(secure)
+        assert reads_everything(https_server)
         assert not asked
 
 
@@ -68,30 +146,27 @@ def test_http_goes_through_the_proxy(s3, monkeypatch):
 
 
 @pytest.mark.parametrize(("address", "cause"), [("127.0.0.1:{}", "status 407"), ("127.0.0.1:x", "not a URL")])
-def test_a_proxys_error_does_not_show_its_password(secure, monkeypatch, address, cause):
-    with proxy_to(secure.port, "me:right") as (port, _):
+def test_a_proxys_error_does_not_show_its_password(https_server, monkeypatch, address, cause):
+    with proxy_to(https_server.port, "me:right") as (port, _):
         monkeypatch.setenv("HTTPS_PROXY", f"http://me:hunter2@{address.format(port)}")
         with pytest.raises(S3StreamError, match=f"{cause}.*HTTPS_PROXY") as caught:
             build_index(SOURCE)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_connections_spread_over_the_addresses_that_answer():
+def test_connections_spread_over_the_addresses_that_answer(monkeypatch):
     try:
         socket.create_server(("127.0.0.2", 0)).close()
     except OSError:
         pytest.skip("this system has one loopback address")
-    program = """
-import socket, sys
-from s3stream import S3Options, build_index
-from tests.data import open_store, ref
-real = socket.getaddrinfo
-socket.getaddrinfo = lambda _, *rest, **more: [real(f"127.0.0.{n}", *rest, **more)[0] for n in (1, 2, 3)]
-with open_store(endpoint_url=f"http://localhost:{sys.argv[1]}") as store:
-    print({future.result() for future in [store.get(ref("a", b"x")) for _ in range(30)]})
-"""
+    real = socket.getaddrinfo
+
+    def three_addresses(host, *arguments, **options):
+        return [real(f"127.0.0.{n}", *arguments, **options)[0] for n in (1, 2, 3)]
+
     with ThreadedS3(hosts=("127.0.0.1", "127.0.0.2")) as server:
         server.put({"a": b"x"})
-        server.intercept = lambda request: server.changed(request, delay=0.1)
-        assert python(program, server.port) == "{b'x'}\n"
+        monkeypatch.setattr(socket, "getaddrinfo", three_addresses)
+        with open_store(endpoint_url=f"http://localhost:{server.port}") as store:
+            assert {future.result() for future in store.get_many([ref("a", b"x")] * 12)} == {b"x"}
         assert {request.local_address for request in server.requests} == {"127.0.0.1", "127.0.0.2"}

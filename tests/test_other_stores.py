@@ -1,4 +1,4 @@
-"""Local folders and fsspec's stores."""
+"""Reading from local folders and from other fsspec filesystems."""
 
 import os
 import sys
@@ -17,8 +17,8 @@ from s3stream import Cache, Index, S3ImageDataset, S3StreamError, S3StreamWarnin
 from tests.data import AWKWARD_KEYS, class_folders, write
 
 
-class Scripted(MemoryFileSystem):
-    """A driver whose reads call `before` first."""
+class ScriptedFileSystem(MemoryFileSystem):
+    """An in-memory filesystem with `count` files, which calls `before` ahead of each read."""
 
     protocol, cachable = "scripted", False
 
@@ -36,7 +36,7 @@ class Scripted(MemoryFileSystem):
         return super().cat_file(path, **options)
 
 
-def test_a_local_folder_is_an_image_folder(tmp_path):
+def test_a_local_folder_gives_the_same_samples_as_image_folder(tmp_path):
     root = write(
         tmp_path / "root",
         class_folders(9) | {f"dog/{key}": class_folders(1)["cat/0000.jpg"] for key in AWKWARD_KEYS},
@@ -49,7 +49,7 @@ def test_a_local_folder_is_an_image_folder(tmp_path):
     for source in (root, f"{root}/", f"file://{root}/"):
         ours = S3ImageDataset(source, np.array)
         assert list(ours.samples) == theirs.samples and ours.classes == theirs.classes
-    loaders = (torch.utils.data.DataLoader(each, 1, num_workers=1) for each in (ours, theirs))
+    loaders = (torch.utils.data.DataLoader(ours, 1, num_workers=1), torch.utils.data.DataLoader(theirs, 1))
     assert all(torch.equal(a[0], b[0]) for a, b in zip(*loaders, strict=True))
 
 
@@ -71,7 +71,7 @@ def test_a_changed_or_missing_file_is_noticed_and_never_served_stale(tmp_path):
         assert dataset[0][0] == b"new"
 
 
-def test_data_and_index_in_memory():
+def test_data_and_index_can_be_in_a_memory_filesystem():
     memory = fsspec.filesystem("memory")
     memory.pipe({"/m/c/0.jpg": b"zero"})
     build_index("memory://m", "memory://m.d/index.parquet")
@@ -79,8 +79,8 @@ def test_data_and_index_in_memory():
     memory.store.clear()
 
 
-def test_a_batch_is_read_at_once():
-    filesystem = Scripted(20, threading.Barrier(20, timeout=20).wait)
+def test_a_batch_is_read_concurrently():
+    filesystem = ScriptedFileSystem(20, threading.Barrier(20, timeout=20).wait)
     with S3ImageDataset("scripted://d/", decoder=int, filesystem=filesystem) as dataset:
         assert sorted(number for number, _ in dataset.__getitems__(range(20))) == list(range(20))
 
@@ -98,7 +98,7 @@ def test_a_drivers_errors_are_retried_and_show_no_secret():
         if fault := faults.pop(0):
             raise fault
 
-    dataset = S3ImageDataset("scripted://d/", decoder=int, filesystem=Scripted(3, fail))
+    dataset = S3ImageDataset("scripted://d/", decoder=int, filesystem=ScriptedFileSystem(3, fail))
     assert (dataset[0][0], dataset[1][0], dataset.stats().retries) == (0, 1, 2)
     with pytest.raises(S3StreamError, match="access was denied") as caught:
         dataset[2]
@@ -129,7 +129,7 @@ def test_a_missing_driver_is_named(scheme, package):
 @pytest.mark.parametrize(
     "url", ["ftp://me:secret@127.0.0.1:1/a", "az://c/a?sig=secret", "zip::ftp://me:secret@127.0.0.1:1/a"]
 )
-def test_a_url_with_a_secret_is_refused_and_not_repeated(url, tmp_path):
+def test_a_url_with_a_secret_is_refused_and_not_quoted(url, tmp_path):
     for attempt in (
         lambda: build_index(url),
         lambda: Index.open(url),
@@ -141,7 +141,7 @@ def test_a_url_with_a_secret_is_refused_and_not_repeated(url, tmp_path):
 
 
 def test_an_excluded_folder_is_not_entered():
-    filesystem, listed = Scripted(1, list), []
+    filesystem, listed = ScriptedFileSystem(1, list), []
     filesystem.pipe("/d/lost+found/deep/x.jpg", b"1")
     filesystem.invalidate_cache = listed.append
     assert len(build_index("scripted://d", exclude="lost+found/*", filesystem=filesystem)) == 1

@@ -1,17 +1,16 @@
-"""Retrying, hedging and the gate, with no I/O."""
+"""The retry policy, the hedging policy and the concurrency limiter. None of them does I/O."""
 
-import asyncio
 import random
 
 from s3stream.store.failure import Failure
-from s3stream.store.gate import Gate
-from s3stream.store.hedging import Hedging
-from s3stream.store.retry import RetryPlan
+from s3stream.store.hedging import HedgingPolicy
+from s3stream.store.limiter import ConcurrencyLimiter
+from s3stream.store.retry import RetryPolicy
 
 
-def pauses(failure, retry_for=300, contacted=True):
-    plan, now, result = RetryPlan(retry_for, 0), 0, []
-    while (pause := plan.pause_after(failure, now, contacted)) is not None:
+def pauses(failure, retry_for=300, has_answered=True):
+    policy, now, result = RetryPolicy(retry_for, 0), 0, []
+    while (pause := policy.pause_after(failure, now, has_answered)) is not None:
         result.append(pause)
         now += pause + 1e-9
     return result
@@ -24,100 +23,104 @@ def test_pauses_grow_are_capped_and_fill_the_budget():
     assert round(sum(waited)) == 300
 
 
-def test_jitter_is_private():
+def test_jitter_does_not_use_the_global_generator():
     random.seed(0)
     before = random.getstate()
     assert pauses(Failure("500")) != pauses(Failure("500"))
     assert random.getstate() == before
 
 
-def test_first_contact_has_a_short_budget():
-    assert 5 < sum(pauses(Failure("500"), contacted=False)) < 10
-    assert round(sum(pauses(Failure("refused", early_seconds=3), contacted=False))) == 3
-    assert round(sum(pauses(Failure("refused", early_seconds=3)))) == 300
+def test_a_store_that_has_never_answered_gets_a_short_budget():
+    assert 5 < sum(pauses(Failure("500"), has_answered=False)) < 10
+    assert round(sum(pauses(Failure("refused", first_contact_seconds=3), has_answered=False))) == 3
+    assert round(sum(pauses(Failure("refused", first_contact_seconds=3)))) == 300
 
 
-def test_a_closed_connection_is_retried_at_once_but_not_in_a_spin():
-    first, second, *_ = pauses(Failure("closed", at_once=1))
+def test_a_closed_connection_is_retried_at_once_only_a_few_times():
+    first, second, *_ = pauses(Failure("closed", immediate_retries=1))
     assert first == 0 < second
-    assert pauses(Failure("closed", at_once=1), retry_for=0) == [0]
+    assert pauses(Failure("closed", immediate_retries=1), retry_for=0) == [0]
     assert pauses(Failure("500"), retry_for=0) == []
 
 
-def test_tries_are_counted():
-    assert pauses(Failure("denied", tries=1)) == []
-    assert len(pauses(Failure("wrong key", tries=5))) == 4
+def test_max_attempts_ends_the_retries():
+    assert pauses(Failure("denied", max_attempts=1)) == []
+    assert len(pauses(Failure("wrong key", max_attempts=5))) == 4
 
 
-def test_each_stall_buys_more_patience():
-    plan, seen = RetryPlan(300, 0), []
+def test_each_timeout_doubles_the_read_timeout():
+    policy, seen = RetryPolicy(300, 0), []
     for _ in range(6):
-        seen.append(plan.silence)
-        plan.pause_after(Failure("silent", signal="stalled"), 0, True)
+        seen.append(policy.read_timeout)
+        policy.pause_after(Failure("silent", kind="timeout"), 0, True)
     assert seen == [5, 10, 20, 40, 60, 60]
 
 
-def test_lateness_follows_the_latencies_seen_and_the_size():
-    near, far = Hedging(), Hedging()
+def test_the_hedging_delay_follows_recent_latencies_and_the_size():
+    near, far = HedgingPolicy(), HedgingPolicy()
     for _ in range(100):
-        near.finished(100_000, 0.05)
-        far.finished(100_000, 0.5)
+        near.record_success(100_000, 0.05)
+        far.record_success(100_000, 0.5)
     assert 0.05 < near.delay(100_000) < 0.1 and 0.5 < far.delay(100_000) < 1
     assert near.delay(100_000_000) > 20 * near.delay(100_000)
 
 
-def test_hedges_stay_a_few_percent_when_everything_is_late():
-    hedging, spent = Hedging(), 0
+def test_hedges_stay_a_few_percent_when_every_request_is_slow():
+    hedging, spent = HedgingPolicy(), 0
     for _ in range(10_000):
-        if hedging.affordable(0):
-            hedging.spend()
+        if hedging.can_hedge(0):
+            hedging.record_hedge()
             spent += 1
-        hedging.finished(1, 1)
+        hedging.record_success(1, 1)
     assert 100 < spent < 400
 
 
 def test_no_hedge_while_s3_says_slow_down():
-    hedging = Hedging()
-    hedging.slowed_down(100)
-    assert not hedging.affordable(101)
-    assert hedging.affordable(110)
+    hedging = HedgingPolicy()
+    hedging.record_throttling(100)
+    assert not hedging.can_hedge(101)
+    assert hedging.can_hedge(110)
 
 
-def room(gate, size=1):
-    entered = 0
-    while gate.try_enter(size):
-        entered += 1
-    for _ in range(entered):
-        gate.leave(size)
-    return entered
+def free_slots(limiter, size=1):
+    acquired = 0
+    while limiter.try_acquire(size):
+        acquired += 1
+    for _ in range(acquired):
+        limiter.release(size)
+    return acquired
 
 
-def test_the_gate_bounds_requests_and_bytes_but_admits_one_of_any_size():
-    gate = Gate(8, max_bytes=100)
-    assert [room(gate, size) for size in (1, 30, 1000)] == [8, 3, 1]
+def test_the_limiter_bounds_requests_and_bytes_but_admits_one_of_any_size():
+    limiter = ConcurrencyLimiter(8, max_bytes=100)
+    assert [free_slots(limiter, size) for size in (1, 30, 1000)] == [8, 3, 1]
 
 
-def test_slow_down_narrows_the_gate_and_success_widens_it():
-    gate = Gate(64)
+def test_throttling_lowers_the_limit_and_success_raises_it():
+    limiter = ConcurrencyLimiter(64)
     for _ in range(100):
-        gate.slow_down()
-    assert room(gate) == 1
+        limiter.decrease_limit()
+    assert free_slots(limiter) == 1
     for _ in range(1000):
-        gate.speed_up()
-    assert room(gate) == 64
+        limiter.increase_limit()
+    assert free_slots(limiter) == 64
 
 
-def test_cancelled_waiters_give_their_place_back():
-    async def scenario():
-        gate = Gate(1)
-        await gate.enter(1)
-        waiting, admitted, last = (asyncio.ensure_future(gate.enter(1)) for _ in range(3))
-        await asyncio.sleep(0)
-        waiting.cancel()
-        gate.leave(1)
-        admitted.cancel()
-        await asyncio.wait_for(last, 10)
-        gate.leave(1)
-        return room(gate)
+def test_queued_requests_start_in_order_and_a_dequeued_one_blocks_no_other():
+    limiter, started = ConcurrencyLimiter(8, max_bytes=100), []
+    for name, size in [("first", 60), ("large", 90), ("small", 1), ("last", 90)]:
+        limiter.enqueue(name, size, started.append)
+    assert started == ["first"]
+    limiter.dequeue("large")
+    assert started == ["first", "small"]
+    limiter.release(60)
+    assert started == ["first", "small", "last"]
 
-    assert asyncio.run(scenario()) == 1
+
+def test_a_long_queue_of_requests_that_fail_at_once_does_not_recurse():
+    limiter = ConcurrencyLimiter(1)
+    assert limiter.try_acquire(1)
+    for request in range(5000):
+        limiter.enqueue(request, 1, lambda _: limiter.release(1))
+    limiter.release(1)
+    assert free_slots(limiter) == 1

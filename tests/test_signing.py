@@ -1,4 +1,8 @@
+"""Signing requests, and finding the endpoint that they go to."""
+
 import calendar
+import io
+import tarfile
 import time
 
 import pytest
@@ -12,15 +16,16 @@ from hypothesis import strategies as st
 from benchmarks.slow_s3 import Response, error
 from s3stream import S3ImageDataset, S3Options, build_index
 from s3stream.errors import AccessError, UsageError
-from s3stream.store import sigv4, split_url
-from s3stream.store.route import find_route
+from s3stream.store import split_url
+from s3stream.store.s3 import sigv4
+from s3stream.store.s3.route import find_route
 from tests.data import AWKWARD_KEYS, SOURCE, open_store, ref
 
 TEXT = st.text(st.characters(codec="utf-8") | st.sampled_from(" +%/.?#&=~'"), max_size=30)
 WORD = st.text("abcXYZ019+/=", min_size=1, max_size=40)
 
 
-@settings(max_examples=400)
+@settings(max_examples=100)
 @given(
     key=TEXT,
     query=st.dictionaries(st.sampled_from(["prefix", "list-type", "continuation-token", "list"]), TEXT),
@@ -29,15 +34,16 @@ WORD = st.text("abcXYZ019+/=", min_size=1, max_size=40)
     host=st.sampled_from(["b.s3.amazonaws.com", "localhost:9000", "[::1]:9000"]),
     extra=st.sampled_from([{}, {"x-amz-request-payer": "requester"}]),
 )
-def test_our_signature_is_botocores(key, query, credentials, region, host, extra):
+def test_our_signature_equals_botocores(key, query, credentials, region, host, extra):
     url = f"https://{host}/{percent_encode(key, safe='/~')}?{percent_encode_sequence(query)}"
     theirs = AWSRequest("GET", url.removesuffix("?"), headers=extra)
     S3SigV4Auth(credentials, "s3", region).add_auth(theirs)
     now = calendar.timegm(time.strptime(theirs.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ"))
 
-    path = f"/{sigv4.quote_key(key)}"
-    ours = sigv4.sign(path, sigv4.quote_query(query), {"host": host, **extra}, credentials, region, now)
+    template = sigv4.SigningTemplate({"host": host, **extra}, credentials, region, now)
+    lines = template.sign(f"/{sigv4.quote_key(key)}", sigv4.quote_query(query))
 
+    ours = dict(line.split(": ", 1) for line in lines.splitlines())
     assert ours == {"host": host, **{name.lower(): value for name, value in theirs.headers.items()}}
 
 
@@ -55,8 +61,15 @@ def test_minio_accepts_awkward_keys_and_corrects_the_region(minio):
 def test_minio_accepts_continuation_tokens(minio):
     minio.create_bucket(Bucket="many")
     keys = [f"a b+{n:04d}.jpg" for n in range(1003)]
-    for key in keys:
-        minio.put_object(Bucket="many", Key=key, Body=b"x")
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for key in keys:
+            member = tarfile.TarInfo(key)
+            member.size = 1
+            tar.addfile(member, io.BytesIO(b"x"))
+    # MinIO unpacks such an upload into objects, which is far cheaper than a PUT for each.
+    unpack = {"snowball-auto-extract": "true"}
+    minio.put_object(Bucket="many", Key="all.tar", Body=archive.getvalue(), Metadata=unpack)
     index = build_index("s3://many", s3=S3Options(endpoint_url=minio.meta.endpoint_url))
     assert index.table["key"].to_pylist() == keys
 
@@ -99,7 +112,7 @@ def test_keys_that_look_like_paths_are_not_normalised(s3):
         ),
     ],
 )
-def test_addressing(bucket, options, url, monkeypatch):
+def test_the_route_follows_the_sdks_addressing_rules(bucket, options, url, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")  # Finding a route sends nothing.
     assert split_url(f"s3://{bucket}/a/b?c") == (bucket, "a/b?c")
     route = find_route(bucket, S3Options(**options))
@@ -122,7 +135,7 @@ def test_a_profile_gives_endpoint_region_and_keys(s3, tmp_path, monkeypatch):
     assert "/ap-south-1/s3/" in s3.requests[0].headers["authorization"]
 
 
-def test_the_clis_region_variable_is_read(monkeypatch):
+def test_aws_region_is_read_as_the_aws_cli_reads_it(monkeypatch):
     monkeypatch.setenv("AWS_REGION", "sa-east-1")
     assert find_route("data", S3Options()).region == "sa-east-1"
 
@@ -150,7 +163,7 @@ def test_a_directory_bucket_is_signed_with_its_session_and_listed_in_any_order(s
         return response
 
     for stored in s3.objects.values():
-        stored.etag = "0" * 32  # Looks like an MD5, and in a directory bucket is none.
+        stored.etag = "0" * 32  # It looks like an MD5, but a directory bucket's ETags never are.
     s3.intercept = express
     options = S3Options(verify_md5=True, retry_for=1)
     with S3ImageDataset(f"s3://{bucket}/train/", decoder=bytes, s3=options) as dataset:

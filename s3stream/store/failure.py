@@ -1,6 +1,4 @@
-"""Why one attempt failed, and how much hope there is in another."""
-
-from __future__ import annotations
+"""The exception for one failed attempt at a request."""
 
 import math
 from dataclasses import dataclass
@@ -13,22 +11,24 @@ CHECK_NETWORK = "Check the network, the endpoint URL and the region"
 
 @dataclass(eq=False)
 class Failure(Exception):
-    """Stays inside the store. When retrying ends, it becomes an error of the type `error`."""
+    """Why an attempt failed, and how it may be retried. When retries end, it becomes an `error_type`."""
 
     cause: str
     remedy: str = CHECK_NETWORK
-    error: type[S3StreamError] = UnreachableError
-    tries: float = math.inf
-    """How many attempts may fail in this way. 1 is final."""
-    early_seconds: float = math.inf
-    """How long to keep trying before first contact, when a mistake is likelier than an outage."""
-    at_once: int = 0
-    """How many retries need no pause."""
-    signal: Literal["slow down", "stalled", "credentials", "clock", "region"] | None = None
-    """What the client should put right before it tries again."""
+    error_type: type[S3StreamError] = UnreachableError
+    max_attempts: float = math.inf
+    """How many attempts may fail with this cause. 1 means that there is no retry."""
+    first_contact_seconds: float = math.inf
+    """How long to retry if the store has never answered. A wrong setting is then likelier than an outage."""
+    immediate_retries: int = 0
+    """How many retries are made without a pause."""
+    kind: Literal["throttled", "timeout", "credentials", "clock", "region"] | None = None
+    """Set if something must be adjusted before the next attempt."""
     detail: str = ""
-    """The server's date for "clock", the bucket's region for "region"."""
+    """The server's date for the kind "clock", and the bucket's region for the kind "region"."""
 
     def to_error(self, action: str, attempts: int, seconds: float) -> S3StreamError:
-        effort = f" ({attempts} attempts in {seconds:.0f} s)" if attempts > 1 and self.tries > 9 else ""
-        return self.error(printable(f"Cannot {action}: {self.cause}{effort}. {self.remedy}."))
+        effort = (
+            f" ({attempts} attempts in {seconds:.0f} s)" if attempts > 1 and self.max_attempts > 9 else ""
+        )
+        return self.error_type(printable(f"Cannot {action}: {self.cause}{effort}. {self.remedy}."))

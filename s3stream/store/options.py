@@ -1,6 +1,4 @@
-"""How to reach S3."""
-
-from __future__ import annotations
+"""The settings for reaching S3."""
 
 import math
 from dataclasses import dataclass
@@ -12,12 +10,12 @@ from s3stream.errors import UsageError, printable
 
 @dataclass(frozen=True, kw_only=True)
 class S3Options:
-    """Whatever is left unset comes from the usual AWS variables and files."""
+    """Settings for reaching S3. Whatever is left unset comes from the usual AWS variables and files."""
 
     endpoint_url: str | None = None
     """The address of MinIO, R2 or another service that speaks S3."""
     region: str | None = None
-    """Saves a redirect: a wrong region is corrected from S3's answer."""
+    """The bucket's region. A wrong one is corrected from S3's answer, at the cost of a redirect."""
     profile: str | None = None
     """A profile from the AWS files."""
     anonymous: bool = False
@@ -25,11 +23,11 @@ class S3Options:
     request_payer: bool | str | None = False
     """True or "requester" accepts the charges of a Requester Pays bucket."""
     concurrency: int = 64
-    """Requests in flight, per process. 64 outrun one core's decoding at up to 150 ms of latency."""
+    """The most requests in flight in each process. 64 keep one core decoding at up to 150 ms of latency."""
     retry_for: float = 300.0
     """Seconds for which a failing request is retried, once the store has answered at all."""
     verify_md5: bool = False
-    """Check each body against its ETag where that is an MD5. Off, because TLS guards the bytes."""
+    """Check each body against its ETag where that is an MD5. TLS already protects the bytes."""
 
     def __post_init__(self) -> None:
         for name in ("endpoint_url", "region", "profile"):
@@ -50,7 +48,7 @@ class S3Options:
 
 def check_endpoint(url: str) -> None:
     if "@" in url or "?" in url:
-        # Not repeated, as it may hold a secret.
+        # The message does not quote the URL, as it may hold a secret.
         raise UsageError(
             "The endpoint URL holds a user name, a password or a query. Give the server's address alone, "
             "and the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or a profile."

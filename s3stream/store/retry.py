@@ -1,56 +1,52 @@
-"""When to try again. No I/O and no clock: the caller says what time it is."""
-
-from __future__ import annotations
+"""The retry policy. It does no I/O and reads no clock: the caller passes the time."""
 
 import random
 
 from s3stream.store.failure import Failure
 
-# The promise is 10 seconds; the rest is for starting up and for the error's trip from a worker.
+# The docs promise an error within 10 seconds. The rest is for starting up and for leaving the worker.
 FIRST_CONTACT_SECONDS = 7.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
-_FIRST_SILENCE, _LONGEST_SILENCE = 5.0, 60.0
+_FIRST_PAUSE, _MAX_PAUSE = 0.05, 10.0
+_FIRST_READ_TIMEOUT, _MAX_READ_TIMEOUT = 5.0, 60.0
 
-# Not the global generator, which shapes the user's augmentation. This one also differs after a fork.
+# The global generator belongs to the user's augmentation. This one also differs in each forked worker.
 _jitter = random.SystemRandom()
 
 
-class RetryPlan:
-    """The fate of one request."""
+class RetryPolicy:
+    """Decides, from one request's failures so far, whether and when it is retried."""
 
     def __init__(self, retry_for: float, now: float) -> None:
-        self.started = now
+        self.started = self._first_failed_at = now
         self.failures: list[Failure] = []
-        self.silence = _FIRST_SILENCE
-        """Seconds without a byte that end the next attempt. It grows, so that a slow server gets through."""
+        self.read_timeout = _FIRST_READ_TIMEOUT
+        """Seconds without a byte that end an attempt. It grows, so that a slow server can still answer."""
         self._retry_for = retry_for
-        self._first_failed = now
 
-    def pause_after(self, failure: Failure, now: float, contacted: bool) -> float | None:
-        """Seconds to wait before the next attempt, or None to give up."""
+    def pause_after(self, failure: Failure, now: float, store_has_answered: bool) -> float | None:
+        """Record a failure. Return the seconds to wait before the next attempt, or None to give up."""
         if not self.failures:
-            self._first_failed = now
+            self._first_failed_at = now
         self.failures.append(failure)
-        alike = sum(earlier.cause == failure.cause for earlier in self.failures)
-        if alike >= failure.tries:
+        same_cause = sum(earlier.cause == failure.cause for earlier in self.failures)
+        if same_cause >= failure.max_attempts:
             return None
-        left = self._first_failed + self._retry_for - now
-        if alike <= failure.at_once:
-            # A new connection, region or clock is part of an ordinary request, whatever the budget.
+        left = self._first_failed_at + self._retry_for - now
+        if same_cause <= failure.immediate_retries:
+            # Reconnecting, or correcting the region or the clock, is allowed even with retry_for=0.
             left = max(left, 0.001) if len(self.failures) <= 3 else left
             pause = 0.0
         else:
-            ceiling = min(_FIRST_PAUSE * 2 ** min(len(self.failures) - 1, 16), _LONGEST_PAUSE)
+            ceiling = min(_FIRST_PAUSE * 2 ** min(len(self.failures) - 1, 16), _MAX_PAUSE)
             pause = ceiling * _jitter.uniform(0.5, 1.0)
-        if not contacted:
-            left = min(left, self.started + min(FIRST_CONTACT_SECONDS, failure.early_seconds) - now)
+        if not store_has_answered:
+            left = min(left, self.started + min(FIRST_CONTACT_SECONDS, failure.first_contact_seconds) - now)
         if left <= 0:
             return None
-        if failure.signal == "stalled":
-            self.silence = max(_FIRST_SILENCE, min(2 * self.silence, _LONGEST_SILENCE, left))
+        if failure.kind == "timeout":
+            self.read_timeout = max(_FIRST_READ_TIMEOUT, min(2 * self.read_timeout, _MAX_READ_TIMEOUT, left))
         return min(pause, left)
 
-
-def longest_attempt(plan: RetryPlan, size: int) -> float:
-    """An attempt that trickles is ended too: it gets a few silences' time, plus its size at 20 kB/s."""
-    return 6 * plan.silence + size / 20_000
+    def attempt_timeout(self, size: int) -> float:
+        """Return the seconds that a whole attempt may take: six read timeouts, plus its size at 20 kB/s."""
+        return 6 * self.read_timeout + size / 20_000

@@ -1,6 +1,4 @@
-"""Threads for blocking calls. Unlike the standard executor's, one that hangs lets Python end."""
-
-from __future__ import annotations
+"""Threads for blocking calls, such as DNS lookups and fsspec's drivers."""
 
 import os
 import queue
@@ -14,11 +12,14 @@ T = TypeVar("T")
 
 _RECENT_SECONDS = 2.0
 _submitted_at: dict[Future[Any], float] = {}
-"""Of the calls that have not ended, in all of this process's `Threads`."""
+"""The start time of every unfinished call, in all of this process's thread pools."""
 
 
-class Threads:
-    """One more starts whenever all are busy, so the caller bounds their number."""
+class DaemonThreadPool:
+    """A thread pool in which, unlike in `ThreadPoolExecutor`, a call that hangs does not stop Python's exit.
+
+    It starts another thread whenever all are busy, so the caller must limit the number of calls.
+    """
 
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
@@ -41,18 +42,18 @@ class Threads:
 
     def _run(self) -> None:
         while job := self._work.get():
-            _fulfil(*job)
+            _run_call(*job)
             del job
             self._idle.release()
 
 
-def finish_recent_calls() -> None:
-    """An older one waits for the network and may never end, so it must not hold up every fork."""
+def wait_for_recent_calls() -> None:
+    """Wait for calls until they are two seconds old. An older one may never end, and must not block forks."""
     for call, submitted in _submitted_at.copy().items():
         wait([call], submitted + _RECENT_SECONDS - time.monotonic())
 
 
-def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
+def _run_call(future: Future[T], call: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())

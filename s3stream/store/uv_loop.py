@@ -1,10 +1,4 @@
-"""The event loop: uvloop, kept off libuv's own threads.
-
-libuv runs two host look-ups at a time, and uvloop makes one for every connection. A worker that is forked
-while two are running inherits that count, and can never connect. Our threads let a fork wait instead.
-"""
-
-from __future__ import annotations
+"""uvloop's event loop, changed so that it never uses libuv's own threads."""
 
 import asyncio
 import contextlib
@@ -14,18 +8,24 @@ from typing import Any
 
 import uvloop
 
-from s3stream.store.threads import Threads
+from s3stream.store.threads import DaemonThreadPool
 
 
-class Loop(uvloop.Loop):
+class ForkSafeLoop(uvloop.Loop):
+    """An event loop that runs DNS lookups on our own threads, for which a fork can wait.
+
+    libuv runs two lookups at a time, and uvloop makes one for every connection. A worker that is forked
+    while two are running inherits that count, and can never connect.
+    """
+
     def __init__(self) -> None:
         super().__init__()
-        self._threads = Threads()
+        self._threads = DaemonThreadPool()
 
     async def getaddrinfo(
         self, host: Any, port: Any, *, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
     ) -> list[Any]:
-        if isinstance(port, int) and (numeric := _family_of(host)):  # As in each `sock_connect`.
+        if isinstance(port, int) and (numeric := _numeric_family(host)):  # `sock_connect` asks for these.
             address = (host, port) if numeric == socket.AF_INET else (host, port, 0, 0)
             return [(numeric, type or socket.SOCK_STREAM, proto, "", address)]
         found: list[Any] = await self.run_in_executor(
@@ -44,8 +44,8 @@ class Loop(uvloop.Loop):
         self._threads.close()
 
 
-def _family_of(host: Any) -> socket.AddressFamily | None:
-    """None unless it is a plain numeric address, which needs no look-up."""
+def _numeric_family(host: Any) -> socket.AddressFamily | None:
+    """Return the family of a numeric address, which needs no lookup, or None for a host name."""
     for family in (socket.AF_INET, socket.AF_INET6):
         with contextlib.suppress(OSError, TypeError, ValueError):
             socket.inet_pton(family, host)

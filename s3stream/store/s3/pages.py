@@ -1,16 +1,15 @@
-"""Reading a page of a listing. No I/O."""
-
-from __future__ import annotations
+"""Parsing one page of an S3 listing."""
 
 import re
 from typing import NamedTuple
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
-from s3stream.store.base import Listed
+from s3stream.store.checks import clean_etag
 from s3stream.store.failure import Failure
-from s3stream.store.replies import ARCHIVED, clean_etag, not_s3
-from s3stream.store.route import Route
+from s3stream.store.protocol import Listed
+from s3stream.store.s3.responses import ARCHIVED, not_s3
+from s3stream.store.s3.route import Route
 
 _FIELDS = ("Key", "Size", "ETag", "StorageClass")
 _PLAIN_FIELDS = [
@@ -19,18 +18,20 @@ _PLAIN_FIELDS = [
     re.compile(r'<ETag>(?:"|&quot;|&#34;)?([^<&"]*)(?:"|&quot;|&#34;)?</ETag>'),
     re.compile(r"<StorageClass>(\w*)</StorageClass>"),
 ]
-_JOINT = re.compile(r"</Contents>\s*<Contents>")
+_BETWEEN_ENTRIES = re.compile(r"</Contents>\s*<Contents>")
 
 
 class Page(NamedTuple):
+    """One page of a listing. The last page has no `next_token`."""
+
     objects: list[Listed]
     next_token: str | None
 
 
 def parse_page(body: bytes, prefix: str, route: Route) -> Page:
-    """Keys come back relative to `prefix`."""
+    """Parse a ListObjectsV2 response. The keys in the result are relative to `prefix`."""
     try:
-        envelope, columns = _skimmed(body)
+        envelope, columns = _extract_columns(body)
         root = ElementTree.fromstring(envelope)
         namespace = root.tag.removesuffix("ListBucketResult")
         if namespace == root.tag:
@@ -43,10 +44,9 @@ def parse_page(body: bytes, prefix: str, route: Route) -> Page:
             keys = [unquote_plus(key, errors="strict") if "%" in key or "+" in key else key for key in keys]
         if not all(key.startswith(prefix) for key in keys):
             raise ValueError("a key outside the prefix")
-        below = [key[len(prefix) :] for key in keys]
-        objects = list(
-            map(Listed, below, map(int, sizes), map(clean_etag, etags), map(ARCHIVED.__contains__, storage))
-        )
+        relative_keys = [key[len(prefix) :] for key in keys]
+        archived = map(ARCHIVED.__contains__, storage)
+        objects = list(map(Listed, relative_keys, map(int, sizes), map(clean_etag, etags), archived))
     except (ElementTree.ParseError, ValueError):
         if b"ListBucketResult" in body[:1000]:
             raise Failure(f"{route.origin} sent a broken listing", "Try later") from None
@@ -55,19 +55,18 @@ def parse_page(body: bytes, prefix: str, route: Route) -> Page:
         return Page(objects, None)
     if token := root.findtext(f"{namespace}NextContinuationToken"):
         return Page(objects, token)
-    raise Failure(
-        "the listing breaks off with no way to continue", "The server must support ListObjectsV2", tries=3
-    )
+    cause = "the listing breaks off with no way to continue"
+    raise Failure(cause, "The server must support ListObjectsV2", max_attempts=3)
 
 
-def _skimmed(body: bytes) -> tuple[bytes | str, list[list[str]] | None]:
-    """The page without its entries, and their fields, where each entry has all four in plain form.
+def _extract_columns(body: bytes) -> tuple[bytes | str, list[list[str]] | None]:
+    """Return the XML without its entries, and their four fields as columns, if regexes can read them all.
 
-    A tree of a thousand entries takes five times as long, and would bound the speed of a listing.
+    Otherwise return the whole XML and None. An XML parser is five times slower, and would limit a listing.
     """
     text = body.decode(errors="replace")
     start, end, count = text.find("<Contents>"), text.rfind("</Contents>"), text.count("<Contents>")
-    if count and body.isascii() and "<!" not in text and len(_JOINT.findall(text)) == count - 1:
+    if count and body.isascii() and "<!" not in text and len(_BETWEEN_ENTRIES.findall(text)) == count - 1:
         columns = [field.findall(text, start, end) for field in _PLAIN_FIELDS]
         if all(len(column) == count for column in columns):
             return text[:start] + text[end + len("</Contents>") :], columns

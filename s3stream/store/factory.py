@@ -1,6 +1,4 @@
-"""Which store serves a location."""
-
-from __future__ import annotations
+"""Choosing the store that serves a URL or a path."""
 
 import contextlib
 import os
@@ -11,16 +9,16 @@ from typing import Any
 
 from s3stream.errors import UsageError
 from s3stream.stats import SharedCounters
-from s3stream.store.base import Store
-from s3stream.store.filesystems import FsspecStore
-from s3stream.store.location import as_folder, scheme_of
+from s3stream.store.fsspec.store import FsspecStore
 from s3stream.store.options import S3Options
-from s3stream.store.s3 import S3Store
+from s3stream.store.protocol import Store
+from s3stream.store.s3.store import S3Store
+from s3stream.store.urls import as_folder, scheme_of
 
 
 @dataclass(frozen=True)
 class StoreFactory:
-    """The user's `s3` and `filesystem` arguments. A filesystem serves the URLs of its own protocol."""
+    """Creates stores from the `s3` and `filesystem` arguments. A filesystem serves its protocol's URLs."""
 
     s3: S3Options | None = None
     filesystem: Any = None
@@ -32,16 +30,16 @@ class StoreFactory:
             raise UsageError(f"filesystem must be one of fsspec's, not a {type(self.filesystem).__name__}.")
 
     def source(self, location: object) -> str:
-        """A folder as the user names it, in the form that an index keeps."""
+        """Return the user's URL or folder as an index stores it: absolute, and ending in a slash."""
         text = os.fspath(location) if isinstance(location, os.PathLike) else location
         if not isinstance(text, str) or not text:
             raise UsageError(f"The source must be a URL or a folder, not {location!r}.")
         if not scheme_of(text):
-            if self.filesystem is not None and not self._is_served("file"):
+            if self.filesystem is not None and not self._filesystem_serves("file"):
                 text = self.filesystem.unstrip_protocol(text)
             else:
                 text = Path(os.path.abspath(os.path.expanduser(text))).as_posix()
-        if scheme_of(text) in ("http", "https") and not self._is_served(scheme_of(text)):
+        if scheme_of(text) in ("http", "https") and not self._filesystem_serves(scheme_of(text)):
             raise UsageError(
                 "A web address cannot be listed. Write the source as s3://bucket/prefix; a server other than "
                 "AWS goes in --endpoint-url or S3Options(endpoint_url=...)."
@@ -49,23 +47,26 @@ class StoreFactory:
         return as_folder(text)
 
     def store(self, source: str, counters: SharedCounters, since: float | None = None) -> Store:
-        is_served = self._is_served(scheme_of(source) or "file")
-        if scheme_of(source) == "s3" and not is_served:
+        use_filesystem = self._filesystem_serves(scheme_of(source) or "file")
+        if scheme_of(source) == "s3" and not use_filesystem:
             return S3Store(source, self.s3, counters, since)
-        return FsspecStore(source, self.filesystem if is_served else None, self.s3 or S3Options(), counters)
+        return FsspecStore(
+            source, self.filesystem if use_filesystem else None, self.s3 or S3Options(), counters
+        )
 
     def opened(self, source: str) -> contextlib.closing[Store]:
+        """Return a store with counters of its own, for use in a `with` block."""
         return contextlib.closing(self.store(source, SharedCounters()))
 
     @contextlib.contextmanager
     def file(self, url: str) -> Iterator[tuple[Store, str]]:
-        """The store of the file's folder, and its key there."""
+        """Open the store for the folder that holds a file. Yield the store and the file's key in it."""
         folder, _, key = as_folder(url)[:-1].rpartition("/")
         if url.endswith("/") or folder.endswith(":/"):
             raise UsageError(f"{as_folder(url)!r} is a folder. Name a file in it.")
         with self.opened(f"{folder}/") as store:
             yield store, key
 
-    def _is_served(self, scheme: str) -> bool:
+    def _filesystem_serves(self, scheme: str) -> bool:
         protocol = getattr(self.filesystem, "protocol", ())
         return scheme in ([protocol] if isinstance(protocol, str) else protocol)

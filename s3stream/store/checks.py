@@ -1,0 +1,36 @@
+"""The checks that every store makes of an object against its row in the index."""
+
+from s3stream.errors import BadSampleError, ChangedObjectError
+from s3stream.store.failure import Failure
+from s3stream.store.protocol import ObjectRef
+
+# Objects are held in memory whole, several at a time.
+MAX_OBJECT_BYTES = 1 << 30
+INDEX_AGAIN = "Run `s3stream index` again"
+
+
+def check_size_limit(ref: ObjectRef) -> None:
+    if ref.size > MAX_OBJECT_BYTES:
+        cause = f"it has {ref.size:,} bytes, and the limit is 1 GiB"
+        raise Failure(cause, "Leave it out with --exclude", BadSampleError, max_attempts=1)
+
+
+def check_unchanged(ref: ObjectRef, size: int, etag: str) -> None:
+    if size != ref.size:
+        difference = f"it had {ref.size:,} bytes and now has {size:,}"
+    elif etag != ref.etag and etag and ref.etag and etag != clean_etag(ref.etag):
+        difference = f"its ETag was {ref.etag} and now is {etag}"
+    else:
+        return
+    cause = f"the object changed after indexing ({difference})"
+    raise Failure(cause, INDEX_AGAIN, ChangedObjectError, max_attempts=1)
+
+
+def check_complete(ref: ObjectRef, body: bytes, remedy: str) -> None:
+    if len(body) != ref.size:
+        raise Failure(f"{len(body):,} bytes arrived instead of {ref.size:,}", remedy, immediate_retries=1)
+
+
+def clean_etag(etag: str) -> str:
+    """Return the ETag without its quotes and its mark for a weak ETag."""
+    return etag.removeprefix("W/").strip('"')

@@ -1,0 +1,142 @@
+"""The process's one event loop. It runs on a daemon thread for as long as any store is in use."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from s3stream.store.limiter import ConcurrencyLimiter
+from s3stream.store.threads import wait_for_recent_calls
+
+try:
+    from s3stream.store.uv_loop import ForkSafeLoop as new_event_loop
+except ImportError:  # Windows has no uvloop, and no fork.
+    from asyncio import new_event_loop  # type: ignore[assignment]
+
+THREAD_NAME = "s3stream"
+_WAIT_SECONDS = 3.0
+
+
+class LoopUser(Protocol):
+    """An object that has work on the event loop."""
+
+    async def shut_down(self, reason: str) -> None:
+        """End all work, because the user was released or the loop has died."""
+
+
+class EventLoopThread:
+    """A thread that runs an event loop. Get it with `acquire_loop_thread`, and call `release` once."""
+
+    def __init__(self) -> None:
+        self.user_count = 0
+        self.has_ended = False
+        self._users: set[LoopUser] = set()
+        """Those that have not been shut down yet, which includes some that were just released."""
+        self._loop: asyncio.AbstractEventLoop = new_event_loop()
+        self._limiters: dict[int, ConcurrencyLimiter] = {}
+        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self._thread.start()
+
+    def limiter(self, concurrency: int) -> ConcurrencyLimiter:
+        """Return the limiter that all of this process's stores with this `concurrency` share."""
+        return self._limiters.setdefault(concurrency, ConcurrencyLimiter(concurrency))
+
+    def call(self, callback: Callable[..., object], *args: Any) -> None:
+        """Run a callback on the event loop, unless the loop has ended. Any thread may call this."""
+        if not self.has_ended:
+            with contextlib.suppress(RuntimeError):  # The loop has just closed.
+                self._loop.call_soon_threadsafe(callback, *args)
+
+    def add_user(self, user: LoopUser) -> None:
+        self.user_count += 1
+        self._users.add(user)
+
+    def release(self, user: LoopUser) -> None:
+        """Shut the user down. After the last user, end the thread."""
+        with _lock:
+            self.user_count -= 1
+            is_last = self.user_count == 0
+        done = threading.Event()
+
+        async def shut_down() -> None:
+            try:
+                await user.shut_down("the dataset was closed")
+            finally:
+                self._users.discard(user)
+                done.set()
+                if is_last and not self.has_ended:
+                    self._loop.stop()
+
+        self.call(lambda: self._loop.create_task(shut_down()))
+        # Garbage collection can call this on the loop's own thread, which cannot wait for itself.
+        can_wait = not self.has_ended and threading.current_thread() is not self._thread
+        if can_wait and done.wait(_WAIT_SECONDS) and is_last:
+            self._thread.join(_WAIT_SECONDS)
+
+    def pause(self, until: threading.Event) -> None:
+        """Wait until the thread is between two callbacks, where it holds no lock, and keep it there."""
+        paused = threading.Event()
+
+        def wait() -> None:
+            paused.set()
+            until.wait(_WAIT_SECONDS)
+
+        if self.user_count and not self.has_ended:
+            self.call(wait)
+            paused.wait(_WAIT_SECONDS)
+
+    def _run(self) -> None:
+        reason = "the dataset was closed"
+        try:
+            self._loop.run_forever()
+        except BaseException as error:
+            reason = f"its background thread died of {error!r}"
+        with _lock:
+            self.has_ended = True
+        for task in asyncio.all_tasks(self._loop):
+            task.cancel()
+        tasks = {self._loop.create_task(user.shut_down(reason)) for user in self._users.copy()}
+        if tasks := tasks | asyncio.all_tasks(self._loop):
+            self._loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        self._loop.close()
+
+
+_lock = threading.RLock()
+_current: EventLoopThread | None = None
+_fork_done = threading.Event()
+# A forked child must never collect its parent's loop, as that would close the parent's sockets.
+_inherited: list[EventLoopThread | None] = []
+
+
+def acquire_loop_thread(user: LoopUser) -> EventLoopThread:
+    global _current
+    with _lock:
+        if _current is None or _current.has_ended or not _current.user_count:
+            _current = EventLoopThread()
+        _current.add_user(user)
+        return _current
+
+
+def _before_fork() -> None:
+    # Any lock that our threads hold now, such as an import's or OpenSSL's, would stay locked in the child.
+    global _fork_done
+    _fork_done = threading.Event()
+    if threading.current_thread().name == THREAD_NAME:
+        return  # The loop forks only to run a credential_process, and that child needs no lock of ours.
+    if _current is not None:
+        _current.pause(until=_fork_done)
+    wait_for_recent_calls()
+
+
+def _reset_in_child() -> None:
+    global _lock, _current
+    _inherited.append(_current)
+    _lock, _current = threading.RLock(), None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _fork_done.set(), after_in_child=_reset_in_child
+    )

@@ -1,0 +1,110 @@
+"""Finding an fsspec driver, calling it, and interpreting its answers and errors."""
+
+import os
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.registry import known_implementations
+
+from s3stream import internals
+from s3stream.errors import AccessError, MissingObjectError, UsageError, printable
+from s3stream.store.checks import check_complete, check_size_limit, check_unchanged, clean_etag
+from s3stream.store.failure import Failure
+from s3stream.store.protocol import ObjectRef
+from s3stream.store.urls import scheme_of
+
+_ETAG_FIELDS = ("ETag", "etag", "sha256", "blob_id")
+_TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "Last-Modified", "modify", "created")
+
+
+def filesystem_for(url: str) -> Any:
+    scheme = scheme_of(url) or "file"
+    try:
+        driver = fsspec.get_filesystem_class(scheme)
+    except ValueError:
+        raise UsageError(f"No store is known as {printable(scheme)}://. Check its spelling.") from None
+    except ImportError as error:
+        package = getattr(error.__cause__, "name", None) or known_implementations[scheme]["class"]
+        package = package.partition(".")[0]
+        raise UsageError(f"{scheme}:// needs a driver. Run: pip install {package}") from None
+    try:
+        return driver(**internals.filesystem_options(driver, url))
+    except Exception as error:
+        raise UsageError(
+            f"The driver for {scheme}:// cannot start ({_describe(error)}). Set it up as its documentation "
+            "says, or make the filesystem yourself and pass it as filesystem=."
+        ) from None
+
+
+def version_of(info: Mapping[str, Any]) -> str:
+    """Return the file's ETag, or else its modification time as `field:value`, which serves as one."""
+    if etag := next(filter(None, map(info.get, _ETAG_FIELDS)), None):
+        return clean_etag(str(etag))
+    for name in filter(info.get, _TIME_FIELDS):
+        return f"{name}:{info[name].timestamp() if isinstance(info[name], datetime) else info[name]}"
+    return ""
+
+
+def fresh_info(filesystem: Any, path: str) -> Mapping[str, Any]:
+    filesystem.invalidate_cache(path)
+    info: Mapping[str, Any] = filesystem.info(path)
+    return info
+
+
+def read_checked(filesystem: Any, path: str, ref: ObjectRef) -> bytes:
+    """Read a file, and check that it is the version in the index."""
+    check_size_limit(ref)
+    body: bytes = filesystem.cat_file(path)
+    if ref.etag or len(body) != ref.size:
+        info = fresh_info(filesystem, path)  # After the read, so that a change during it is noticed too.
+        version = version_of(info)
+        # A driver's listing and its `info` may report different fields, which cannot be compared.
+        check_unchanged(ref, info["size"], version if _field_of(version) == _field_of(ref.etag) else "")
+    check_complete(ref, body, "Check the store")
+    return body
+
+
+def list_folder(filesystem: Any, folder: str) -> list[Mapping[str, Any]]:
+    """Return a folder's entries. Like ImageFolder, follow links, unless they are broken or circular."""
+    filesystem.invalidate_cache(folder)
+    entries = []
+    for info in filesystem.ls(folder, detail=True):
+        if info.get("islink") and isinstance(filesystem, LocalFileSystem):
+            if not os.path.exists(info["name"]) or _points_to_ancestor(info["name"]):
+                continue
+            info = filesystem.info(info["name"])
+        entries.append(info)
+    filesystem.invalidate_cache(folder)  # Otherwise the driver would keep a Python object for each key.
+    return entries
+
+
+def failure_for(error: Exception) -> Failure:
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        remedy = "Check the mount and any source=, or index again"
+        return Failure("there is no such file", remedy, MissingObjectError, max_attempts=1)
+    text = _describe(error)
+    if isinstance(error, PermissionError):
+        return Failure(f"access was denied ({text})", "Check your rights to it", AccessError, max_attempts=1)
+    return Failure(text, "Check the store or the mount, and its credentials", first_contact_seconds=1)
+
+
+def _field_of(version: str) -> str:
+    return version.partition(":")[0] if ":" in version else ""
+
+
+def _points_to_ancestor(link: str) -> bool:
+    target, ancestor = os.path.realpath(link), link
+    while ancestor != (ancestor := os.path.dirname(ancestor)):
+        if os.path.realpath(ancestor) == target:
+            return True
+    return False
+
+
+def _describe(error: Exception) -> str:
+    """Return the error's type and text, without any signature or password in a URL."""
+    text = re.sub(r"\?\S+", "?...", re.sub(r"//[^/\s]*@", "//...@", str(error)))
+    return printable(f"{type(error).__name__}: {text[:300]}".rstrip(":. "))

@@ -1,0 +1,174 @@
+"""The store that reads through an fsspec filesystem."""
+
+import asyncio
+import contextlib
+import copy
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from s3stream import internals
+from s3stream.errors import MissingObjectError
+from s3stream.process import PerProcess
+from s3stream.stats import SharedCounters
+from s3stream.store.completion import MAX_LISTERS, CompletionQueue
+from s3stream.store.failure import Failure
+from s3stream.store.fsspec import drivers
+from s3stream.store.options import S3Options
+from s3stream.store.protocol import Listed, ObjectRef, Timed
+from s3stream.store.request import Attempt, Request
+from s3stream.store.retrier import Retrier, live_retrier
+from s3stream.store.threads import DaemonThreadPool
+
+T = TypeVar("T")
+
+_ANSWERED = "answered"
+
+
+class FsspecClient:
+    """One process's access to a filesystem. Its calls block, so they run on threads beside the event loop."""
+
+    first_contact_timeout = math.inf
+
+    def __init__(self, filesystem: Any, counters: SharedCounters) -> None:
+        self._filesystem, self._counters = filesystem, counters
+        self._threads = DaemonThreadPool()
+        self._has_answered = False
+
+    async def call(self, function: Callable[[Any], object], attempt: Attempt) -> None:
+        self._counters.add("requests")
+        try:
+            result = await asyncio.wrap_future(self._threads.submit(partial(function, self._filesystem)))
+        except Failure:
+            raise
+        except (asyncio.TimeoutError, TimeoutError):
+            raise self.timeout_failure() from None
+        except Exception as error:  # Each driver has errors of its own.
+            raise drivers.failure_for(error) from None
+        if not self._has_answered:
+            self._has_answered = True
+            self._counters.note(_ANSWERED)
+        attempt.succeed(result)
+
+    def has_answered(self) -> bool:
+        self._has_answered = self._has_answered or bool(self._counters.noted(_ANSWERED))
+        return self._has_answered
+
+    def adjust_to(self, failure: Failure) -> None:
+        pass
+
+    def timeout_failure(self) -> Failure:
+        return Failure("it did not answer in time", "Check the store or the mount", kind="timeout")
+
+    async def close(self) -> None:
+        self._threads.close()
+
+
+class _FsspecRequest(Request[T]):
+    """A call of `function(filesystem)`. Without a `size`, it has no timeout."""
+
+    def __init__(
+        self, client: FsspecClient, action: str, function: Callable[[Any], T], size: int | None
+    ) -> None:
+        super().__init__(size or 0)
+        self._client, self._action, self._function = client, action, function
+        self.has_timeout = size is not None
+
+    def describe(self) -> str:
+        return self._action
+
+    def send(self, attempt: Attempt) -> None:
+        attempt.run(self._client.call(self._function, attempt))
+
+
+class FsspecStore:
+    """The files under `source`, read with the user's `filesystem`, or else with the driver for the URL."""
+
+    def __init__(self, source: str, filesystem: Any, options: S3Options, counters: SharedCounters) -> None:
+        self.address = source
+        self._filesystem = drivers.filesystem_for(source) if filesystem is None else filesystem
+        root = internals.filesystem_path(self._filesystem, source)
+        self._root = root if not root or root.endswith("/") else f"{root}/"
+        self._options, self._counters, self._creator_pid = options, counters, os.getpid()
+        self._retrier: PerProcess[Retrier[FsspecClient]] = PerProcess()
+
+    def get(self, ref: ObjectRef) -> Future[bytes]:
+        return self.get_many([ref])[0]
+
+    def get_many(self, refs: Sequence[ObjectRef]) -> list[Future[bytes]]:
+        retrier = self._open()
+        return retrier.submit_many([self._read_request(retrier.client, _read, ref) for ref in refs])
+
+    def timed_get(self, ref: ObjectRef) -> Future[Timed]:
+        retrier = self._open()
+        return retrier.submit(self._read_request(retrier.client, _timed_read, ref))
+
+    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
+        unlisted = deque[str]()
+        with contextlib.closing(CompletionQueue[str, list[Mapping[str, Any]]]()) as requests:
+            requests.add("", self._submit("list", "", drivers.list_folder))
+            for folder, future in requests:
+                page, parent = [], (self._root + folder).lstrip("/")
+                for info in [] if isinstance(future.exception(), MissingObjectError) else future.result():
+                    path = info["name"].lstrip("/")
+                    if not path.startswith(parent) or not (name := path[len(parent) :].rstrip("/")):
+                        continue
+                    if info["type"] == "directory":
+                        page.append(Listed(f"{folder}{name}/", 0, "", False))
+                        unlisted.extend(filter(enters, [page[-1].key]))
+                    elif info["type"] == "file":
+                        page.append(Listed(folder + name, info["size"] or 0, drivers.version_of(info), False))
+                while unlisted and len(requests) < MAX_LISTERS:
+                    subfolder = unlisted.popleft()
+                    requests.add(subfolder, self._submit("list", subfolder, drivers.list_folder))
+                yield page
+
+    def stat(self, key: str) -> ObjectRef:
+        info = self._submit("read", key, drivers.fresh_info, size=0).result()
+        return ObjectRef(key, info["size"] or 0, drivers.version_of(info))
+
+    def download(self, key: str, path: Path) -> None:
+        self._submit("read", key, lambda filesystem, remote: filesystem.get_file(remote, str(path))).result()
+
+    def upload(self, path: Path, key: str) -> None:
+        self._submit("write", key, lambda filesystem, remote: filesystem.put_file(str(path), remote)).result()
+
+    def close(self) -> None:
+        self._retrier.close()
+
+    def _submit(
+        self, verb: str, key: str, function: Callable[[Any, str], T], size: int | None = None
+    ) -> Future[T]:
+        """Start `function(filesystem, path)` for the path of `key`."""
+        retrier, action, path = self._open(), f"{verb} {self.address}{key}", self._root + key
+        return retrier.submit(_FsspecRequest(retrier.client, action, lambda fs: function(fs, path), size))
+
+    def _read_request(self, client: FsspecClient, read: Callable[..., T], ref: ObjectRef) -> Request[T]:
+        function = partial(read, path=self._root + ref.key, ref=ref, counters=self._counters)
+        return _FsspecRequest(client, f"read {self.address}{ref.key}", function, ref.size)
+
+    def _open(self) -> Retrier[FsspecClient]:
+        return live_retrier(self._retrier, self._make_retrier)
+
+    def _make_retrier(self) -> Retrier[FsspecClient]:
+        # A driver's connections do not survive a fork. Copying it builds a new one from its arguments.
+        filesystem = self._filesystem if os.getpid() == self._creator_pid else copy.copy(self._filesystem)
+        return Retrier(FsspecClient(filesystem, self._counters), self._options, self._counters)
+
+
+def _read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) -> bytes:
+    body = drivers.read_checked(filesystem, path, ref)
+    counters.add("bytes", ref.size)
+    return body
+
+
+def _timed_read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) -> Timed:
+    started = time.perf_counter()
+    body, seconds = _read(filesystem, path, ref, counters), time.perf_counter() - started
+    return Timed(body, seconds, seconds)

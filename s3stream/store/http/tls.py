@@ -1,0 +1,58 @@
+"""TLS contexts that are built once in a process, and that resume sessions."""
+
+import asyncio
+import functools
+import os
+import ssl
+from typing import Any
+
+from s3stream.errors import UsageError
+from s3stream.store.failure import Failure
+
+
+class ResumingContext(ssl.SSLContext):
+    """The TLS context for one origin. A new connection resumes the last session, which skips certificates.
+
+    S3 closes a connection after about 100 requests, so handshakes never stop. Event loops have no argument
+    for a session, but they all call `wrap_bio`. This class passes that call on to the context that checks
+    the certificate and the host name. A server that refuses the session gets a full, checked handshake.
+    """
+
+    verifier: ssl.SSLContext
+    _session: ssl.SSLSession | None = None
+
+    def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
+        return self.verifier.wrap_bio(*args, **{**kwargs, "session": self._session})
+
+    def save_session(self, transport: asyncio.BaseTransport) -> None:
+        """Keep a connection's session. Call it after a response, because TLS 1.3 sends its tickets late."""
+        self._session = transport.get_extra_info("ssl_object").session
+
+
+def tls_context(host: str | None, port: int, ca_bundle: str) -> ResumingContext:
+    """Return the context for an origin. No other origin, and no other CA bundle, gets its sessions."""
+    try:
+        return _origin_context(host, port, load_certificates(ca_bundle))
+    except OSError as error:
+        cause = f"the CA bundle {ca_bundle} cannot be read ({error.strerror})"
+        raise Failure(cause, "Check AWS_CA_BUNDLE", UsageError, max_attempts=1) from None
+
+
+def load_certificates(ca_bundle: str) -> ssl.SSLContext:
+    """Return a context that trusts a CA file or folder. That takes 30 ms, so it is kept until they change."""
+    status = os.stat(ca_bundle)
+    return _verifier(ca_bundle, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@functools.lru_cache(maxsize=4)
+def _verifier(ca_bundle: str, version: object) -> ssl.SSLContext:
+    if os.path.isdir(ca_bundle):
+        return ssl.create_default_context(capath=ca_bundle)
+    return ssl.create_default_context(cafile=ca_bundle)
+
+
+@functools.lru_cache(maxsize=64)
+def _origin_context(host: str | None, port: int, verifier: ssl.SSLContext) -> ResumingContext:
+    context = ResumingContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verifier = verifier
+    return context

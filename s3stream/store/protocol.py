@@ -1,0 +1,72 @@
+"""The interface through which the layers above use a store."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+
+class ObjectRef(NamedTuple):
+    """One version of an object, as the index recorded it. An empty `etag` is not checked."""
+
+    key: str
+    size: int
+    etag: str
+
+
+class Listed(NamedTuple):
+    """An object as a listing describes it. An archived object must be restored before it can be read."""
+
+    key: str
+    size: int
+    etag: str
+    archived: bool
+
+
+class Timed(NamedTuple):
+    """An object's body, with the seconds from the start of the last attempt to its first and last byte."""
+
+    body: bytes
+    first_byte: float
+    whole: float
+
+
+class ListAgain(Exception):
+    """The server's order of keys is unreliable. Discard the pages so far; the next listing is serial."""
+
+
+class Store(Protocol):
+    """The objects under one source URL. Keys are relative to it. A store can be pickled and forked."""
+
+    @property
+    def address(self) -> str:
+        """A prefix that, followed by a key, identifies one object among all stores."""
+
+    def get(self, ref: ObjectRef) -> Future[bytes]:
+        """Start fetching exactly that version of the object. Cancelling the future stops the request."""
+
+    def get_many(self, refs: Sequence[ObjectRef]) -> list[Future[bytes]]:
+        """Start fetching several objects, with one message to the event loop. Return a future for each."""
+
+    def timed_get(self, ref: ObjectRef) -> Future[Timed]:
+        """Fetch an object and time it. The request is not hedged, because that would hide slow requests.
+
+        An fsspec driver does not report the first byte, so there both times are equal.
+        """
+
+    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
+        """Yield pages that list every object once, in any order. May raise `ListAgain`, at most once.
+
+        A store that walks through folders skips those for which `enters` returns false.
+        """
+
+    def stat(self, key: str) -> ObjectRef:
+        """Return the object's current size and ETag."""
+
+    def download(self, key: str, path: Path) -> None:
+        """Copy an object of any size, such as an index, to a local file."""
+
+    def upload(self, path: Path, key: str) -> None: ...
+
+    def close(self) -> None:
+        """Close this process's connections. The next request opens new ones."""

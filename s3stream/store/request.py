@@ -1,0 +1,88 @@
+"""A request to a store, and one attempt at it.
+
+They work with callbacks, because a task and its coroutines would cost more CPU than the rest of a GET.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from s3stream.store.future import LightFuture
+from s3stream.store.retry import RetryPolicy
+
+T = TypeVar("T")
+
+
+class Request(LightFuture[T], ABC):
+    """An operation on a store, and its own future. A subclass says how to send it; a `Retrier` runs it."""
+
+    may_hedge = False
+    has_timeout = True
+    on_cancel: Callable[["Request[T]"], None]
+    policy: RetryPolicy
+    check_at: float
+    """When the retrier next looks at this request, to retry it, hedge it or time it out."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.attempt: Attempt | None = None
+        self.hedge: Attempt | None = None
+
+    def cancel(self) -> bool:
+        if is_cancelled := super().cancel():
+            self.on_cancel(self)
+        return is_cancelled
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Return the words that follow "Cannot" in an error message, such as "read s3://bucket/key"."""
+
+    @abstractmethod
+    def send(self, attempt: "Attempt") -> None:
+        """Start the attempt without blocking. Raise, or arrange for its `succeed` or `fail` to be called."""
+
+
+class Attempt:
+    """One try at a request. It reports its result or its error once, unless it is cancelled first."""
+
+    def __init__(self, request: Request[Any], on_end: Callable[["Attempt", Any, Any], None]) -> None:
+        self.request = request
+        self.started = time.monotonic()
+        self.is_done = False
+        self.on_cancel: Callable[[], object] | None = None
+        """Stops whatever the attempt is waiting for at the moment."""
+        self._on_end = on_end
+
+    def succeed(self, result: object) -> None:
+        if not self.is_done:
+            self.is_done, self.on_cancel = True, None
+            self._on_end(self, result, None)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.is_done:
+            self.is_done, self.on_cancel = True, None
+            self._on_end(self, None, error)
+
+    def cancel(self) -> None:
+        stop, self.is_done, self.on_cancel = self.on_cancel, True, None
+        if stop:
+            stop()
+
+    def abort(self, error: Exception) -> None:
+        """Stop the attempt from outside, and report it as failed."""
+        if not self.is_done:
+            self.cancel()
+            self._on_end(self, None, error)
+
+    def run(self, step: Coroutine[Any, Any, None]) -> None:
+        """Run a step that has to wait, such as connecting, as a task. If it raises, the attempt fails."""
+        task = asyncio.ensure_future(step)
+        task.add_done_callback(self._on_step_done)
+        self.on_cancel = task.cancel
+
+    def _on_step_done(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)

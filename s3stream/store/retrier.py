@@ -1,0 +1,229 @@
+"""Running a store's requests: queueing, retries, hedges and timeouts."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+from s3stream.errors import S3StreamError, printable
+from s3stream.process import PerProcess
+from s3stream.stats import SharedCounters
+from s3stream.store.event_loop import acquire_loop_thread
+from s3stream.store.failure import Failure
+from s3stream.store.hedging import HedgingPolicy
+from s3stream.store.options import S3Options
+from s3stream.store.request import Attempt, Request
+from s3stream.store.retry import RetryPolicy
+from s3stream.store.timer import DeadlineTimer
+
+log = logging.getLogger("s3stream")
+
+_CHECK_INTERVAL = 0.25
+_WARN_AFTER, _WARNING_INTERVAL = 10.0, 30.0
+
+
+class StoreClient(Protocol):
+    """One process's access to a store, as far as a `Retrier` needs to know it."""
+
+    first_contact_timeout: float
+    """Seconds after which a request is aborted if the store has never answered."""
+
+    def has_answered(self) -> bool:
+        """Return whether the store has given a good answer to any process of this job."""
+
+    def adjust_to(self, failure: Failure) -> None:
+        """Correct whatever would make the next attempt fail in the same way."""
+
+    def timeout_failure(self) -> Failure: ...
+
+    async def close(self) -> None: ...
+
+
+T = TypeVar("T")
+Client = TypeVar("Client", bound=StoreClient)
+
+
+class Retrier(Generic[Client]):
+    """Runs one client's requests until each succeeds, is cancelled, or has used up its retries.
+
+    Any thread may call `submit`, `submit_many` and `close`. The rest runs on the event loop.
+    """
+
+    def __init__(self, client: Client, options: S3Options, counters: SharedCounters) -> None:
+        counters.add(
+            "requests", 0
+        )  # Opens this process's counters here, so that the loop never blocks on it.
+        self.client, self._retry_for, self._counters = client, options.retry_for, counters
+        self._hedging = HedgingPolicy()
+        self._timer = DeadlineTimer(self._check_due_requests)
+        self._pending: set[Request[Any]] = set()
+        self._running: dict[Request[Any], None] = {}
+        """The requests that hold a slot of the limiter, oldest first."""
+        self._shutdown_reason = ""
+        self._warned_at = -math.inf
+        self._warned_about: RetryPolicy | None = None
+        self.thread = acquire_loop_thread(self)
+        self._limiter = self.thread.limiter(options.concurrency)
+
+    def submit(self, request: Request[T]) -> Future[T]:
+        return self.submit_many([request])[0]
+
+    def submit_many(self, requests: Sequence[Request[T]]) -> list[Future[T]]:
+        """Start the requests and return them. Each one ends, even if the event loop's thread dies."""
+        stop_soon = partial(self.thread.call, self._stop)
+        for request in requests:
+            request.on_cancel = stop_soon
+        self._pending.update(requests)
+        self.thread.call(self._enqueue, requests)
+        if self._shutdown_reason:
+            for request in self._fail_pending():
+                stop_soon(request)
+        return list(requests)
+
+    def close(self) -> None:
+        self.thread.release(self)
+
+    async def shut_down(self, reason: str) -> None:
+        self._shutdown_reason = reason
+        for request in self._fail_pending():
+            self._stop(request)
+        self._timer.cancel()
+        await self.client.close()
+
+    def _fail_pending(self) -> set[Request[Any]]:
+        message = f"The request was dropped, as {self._shutdown_reason}. Read the sample again."
+        requests = self._pending.copy()
+        for request in requests:
+            request.complete(None, S3StreamError(message))
+        return requests
+
+    def _enqueue(self, requests: Sequence[Request[Any]]) -> None:
+        for request in requests:
+            if not request.outcome:
+                self._limiter.enqueue(request, request.size, self._start)
+
+    def _start(self, request: Request[Any]) -> None:
+        # The slot is kept during pauses, so that a struggling store gets fewer requests and no new ones.
+        self._running[request] = None
+        request.policy, request.check_at = RetryPolicy(self._retry_for, time.monotonic()), math.inf
+        if not request.outcome:
+            self._start_attempt(request)
+
+    def _start_attempt(self, request: Request[Any]) -> None:
+        attempt = request.attempt = Attempt(request, self._on_attempt_end)
+        self._schedule_check(request, attempt.started)
+        _send(attempt)
+
+    def _on_attempt_end(self, attempt: Attempt, result: object, error: BaseException | None) -> None:
+        request = attempt.request
+        if attempt is request.hedge:
+            self._limiter.release(request.size)
+            if error is not None:
+                return  # A hedge that fails is ignored, and is not repeated.
+        if error is None:
+            self._limiter.increase_limit()
+            if request.may_hedge:
+                self._hedging.record_success(request.size, time.monotonic() - attempt.started)
+            if request.policy is self._warned_about:
+                waited = time.monotonic() - request.policy.started
+                log.warning("Managed to %s after %.0f s.", printable(request.describe()), waited)
+
+        elif isinstance(error, Failure):
+            try:
+                self._schedule_retry(request, error)
+                return
+            except Exception as final_error:
+                error = final_error
+        self._stop(request)
+        request.complete(result, error)
+
+    def _schedule_retry(self, request: Request[Any], failure: Failure) -> None:
+        """Schedule the next attempt, or raise the error that the user gets."""
+        self._cancel_attempts(request)
+        policy, now = request.policy, time.monotonic()
+        if failure.kind == "throttled":
+            self._limiter.decrease_limit()
+            self._hedging.record_throttling(now)
+        self.client.adjust_to(failure)
+        waited = now - policy.started
+        if (pause := policy.pause_after(failure, now, self.client.has_answered())) is None:
+            raise failure.to_error(request.describe(), len(policy.failures), waited) from None
+        level = logging.DEBUG
+        if waited > _WARN_AFTER and now > self._warned_at + _WARNING_INTERVAL:
+            level, self._warned_at, self._warned_about = logging.WARNING, now, policy
+        if log.isEnabledFor(level):
+            text = (
+                f"Still trying to {request.describe()} after {waited:.0f} s, of retry_for={self._retry_for:g}"
+            )
+            log.log(level, "%s", printable(f"{text}: {failure.cause}."))
+        request.check_at = now + pause
+        self._timer.call_by(request.check_at)
+
+    def _schedule_check(self, request: Request[Any], now: float) -> None:
+        can_hedge = request.may_hedge and self.client.has_answered()
+        request.check_at = now + (self._hedging.delay(request.size) if can_hedge else _CHECK_INTERVAL)
+        self._timer.call_by(request.check_at)
+
+    def _check_due_requests(self) -> None:
+        now = time.monotonic()
+        for request in [request for request in self._running if request.check_at <= now]:
+            if request.outcome:
+                request.check_at = math.inf
+            elif request.attempt:
+                self._check_slow_attempt(request.attempt, now)
+            else:
+                self._counters.add("retries")
+                self._start_attempt(request)
+        self._timer.call_by(min((request.check_at for request in self._running), default=math.inf))
+
+    def _check_slow_attempt(self, attempt: Attempt, now: float) -> None:
+        """Abort the attempt if its time is up. Otherwise hedge it, if the budget allows that."""
+        request, policy, size = attempt.request, attempt.request.policy, attempt.request.size
+        has_answered = self.client.has_answered()
+        if not has_answered and now >= policy.started + self.client.first_contact_timeout:
+            attempt.abort(policy.failures[-1] if policy.failures else self.client.timeout_failure())
+        elif request.has_timeout and now >= attempt.started + policy.attempt_timeout(size):
+            attempt.abort(self.client.timeout_failure())
+        else:
+            self._schedule_check(request, now)
+            is_slow = has_answered and now + 0.005 >= attempt.started + self._hedging.delay(size)
+            wants_hedge = is_slow and request.may_hedge and not request.hedge
+            if wants_hedge and self._hedging.can_hedge(now) and self._limiter.try_acquire(size):
+                self._hedging.record_hedge()
+                self._counters.add("hedges")
+                request.hedge = Attempt(request, self._on_attempt_end)
+                _send(request.hedge)
+
+    def _stop(self, request: Request[Any]) -> None:
+        self._pending.discard(request)
+        if request in self._running:
+            del self._running[request]
+            self._cancel_attempts(request)
+            self._limiter.release(request.size)
+        else:
+            self._limiter.dequeue(request)
+
+    def _cancel_attempts(self, request: Request[Any]) -> None:
+        attempt, hedge, request.attempt, request.hedge = request.attempt, request.hedge, None, None
+        if attempt:
+            attempt.cancel()
+        if hedge and not hedge.is_done:
+            hedge.cancel()
+            self._limiter.release(request.size)
+
+
+def live_retrier(holder: PerProcess[Retrier[Client]], make: Callable[[], Retrier[Client]]) -> Retrier[Client]:
+    """Return this process's retrier. Make a new one if its event loop's thread has died."""
+    if holder.get(make).thread.has_ended:
+        holder.close()
+    return holder.get(make)
+
+
+def _send(attempt: Attempt) -> None:
+    try:
+        attempt.request.send(attempt)
+    except Exception as error:
+        attempt.fail(error)

@@ -1,0 +1,160 @@
+"""One process's client for one bucket. It runs on the event loop."""
+
+import contextlib
+import time
+from abc import abstractmethod
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+
+from s3stream.errors import MissingObjectError
+from s3stream.stats import SharedCounters
+from s3stream.store.failure import Failure
+from s3stream.store.http.pool import ConnectionPool
+from s3stream.store.http.response import NotHttpError, Response
+from s3stream.store.options import S3Options
+from s3stream.store.request import Attempt, Request
+from s3stream.store.retry import FIRST_CONTACT_SECONDS
+from s3stream.store.s3 import responses
+from s3stream.store.s3.credentials import CredentialChain, credentials_timeout
+from s3stream.store.s3.route import Route, find_route
+from s3stream.store.s3.signers import FastSigner, SdkSigner, SignedRequest
+from s3stream.store.s3.status import BucketStatus
+
+T = TypeVar("T")
+
+
+class S3Client:
+    """Signs and sends attempts, and corrects the region, the clock and the credentials from S3's errors."""
+
+    first_contact_timeout = FIRST_CONTACT_SECONDS
+
+    def __init__(self, status: BucketStatus, options: S3Options, counters: SharedCounters) -> None:
+        self._status, self.options, self.counters = status, options, counters
+        self.route = status.route()
+        self._credentials = CredentialChain(options.profile, self.route.region)
+        needs_sdk = self.route.needs_sdk_signing and not options.anonymous
+        self._signer = (SdkSigner if needs_sdk else FastSigner)(options, self._credentials)
+        self._pools: dict[str, ConnectionPool] = {}
+        self._clock_offset = 0.0
+        self._has_answered = False
+        self._recorded_route: Route | None = None
+
+    def send(self, request: "S3Request[Any]", attempt: Attempt) -> None:
+        if signed := self._signer.try_sign(request.key, request.query, self.route, self._clock_offset):
+            self._send_signed(request, attempt, self.route, signed)
+        else:
+            attempt.run(self._sign_and_send(request, attempt, self.route))
+
+    def record_answer(self) -> None:
+        """Tell the job's other processes that the bucket answers, and by which route."""
+        if self._recorded_route is not self.route:
+            self._has_answered, self._recorded_route = True, self.route
+            self._status.record_answer(self.route)
+
+    def has_answered(self) -> bool:
+        self._has_answered = self._has_answered or self._status.has_answered()
+        return self._has_answered
+
+    def adjust_to(self, failure: Failure) -> None:
+        if failure.kind == "credentials":
+            self._credentials.invalidate()
+        elif failure.kind == "clock":
+            with contextlib.suppress(ValueError):  # Without a usable date, the retries simply run out.
+                self._clock_offset = parsedate_to_datetime(failure.detail).timestamp() - time.time()
+        elif failure.kind == "region" and failure.detail != self.route.region:
+            self.route = find_route(self.route.bucket, self.options, failure.detail)
+        elif failure.error_type is MissingObjectError:
+            self.record_answer()
+
+    def timeout_failure(self) -> Failure:
+        if self._credentials.is_blocking_requests:
+            return credentials_timeout()
+        return Failure(f"{self.route.origin} did not answer in time", kind="timeout")
+
+    async def close(self) -> None:
+        self._credentials.close()
+        for pool in self._pools.values():
+            pool.close()
+        await self._signer.close()
+
+    async def _sign_and_send(self, request: "S3Request[Any]", attempt: Attempt, route: Route) -> None:
+        signed = await self._signer.sign(request.key, request.query, route, self._clock_offset)
+        if not attempt.is_done:  # The SDK can swallow a cancellation.
+            self._send_signed(request, attempt, route, signed)
+
+    def _send_signed(
+        self, request: "S3Request[Any]", attempt: Attempt, route: Route, signed: SignedRequest
+    ) -> None:
+        if (pool := self._pools.get(signed.origin)) is None:
+            pool = self._pools[signed.origin] = ConnectionPool(signed.origin, route.ca_bundle)
+        self.counters.add("requests")
+        pool.get(
+            signed.target, signed.header_lines, attempt, _S3Handler(request, attempt, route, signed, pool)
+        )
+
+
+class S3Request(Request[T]):
+    """A GET of the object `key`, or of a page of the listing if `key` is empty."""
+
+    query: Mapping[str, str] = {}
+    read_timeout_factor = 1
+
+    def __init__(self, client: S3Client, key: str, size: int = 0) -> None:
+        super().__init__(size)
+        self.client, self.key, self.max_body_bytes = client, key, size
+
+    def describe(self) -> str:
+        return f"read s3://{self.client.route.bucket}/{self.key}"
+
+    def send(self, attempt: Attempt) -> None:
+        self.client.send(self, attempt)
+
+    def check_headers(self, headers: Mapping[str, str]) -> None:
+        """Check the headers of a 200 response, before the rest of its body is read."""
+
+    @abstractmethod
+    def parse(self, headers: Mapping[str, str], body: bytes) -> T:
+        """Return the request's result from a 200 response, or raise a `Failure`."""
+
+
+class _S3Handler:
+    """Turns the HTTP response to one attempt into its result or its `Failure`."""
+
+    def __init__(
+        self,
+        request: S3Request[Any],
+        attempt: Attempt,
+        route: Route,
+        signed: SignedRequest,
+        pool: ConnectionPool,
+    ) -> None:
+        self._request, self._attempt = request, attempt
+        self._route, self._signed, self._pool = route, signed, pool
+        self.read_timeout = request.policy.read_timeout * request.read_timeout_factor
+        self.max_body_bytes: int | None = request.max_body_bytes
+
+    def on_headers(self, headers: Mapping[str, str]) -> None:
+        self._request.check_headers(headers)
+
+    def on_response(self, response: Response) -> None:
+        request = self._request
+        if response.status == 200:
+            self._attempt.succeed(request.parse(response.headers, response.body()))
+            return
+        fields = responses.error_fields(response.body())
+        if "Message" in fields:
+            fields["Message"] = self._signed.redact(fields["Message"])
+        failure = responses.failure_for(
+            response.status, response.headers, fields, self._route, bool(request.key)
+        )
+        if request.client.options.anonymous and fields.get("Code") == "AccessDenied":
+            failure.remedy = "Unless it is public, drop --no-sign-request or anonymous=True"
+        self._attempt.fail(failure)
+
+    def on_error(self, error: Exception) -> None:
+        if isinstance(error, NotHttpError):
+            error = responses.not_s3(self._route, "its reply is not HTTP")
+        elif isinstance(error, OSError):
+            error = self._pool.failure_for(error)
+        self._attempt.fail(error)

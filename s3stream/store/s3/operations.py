@@ -1,0 +1,88 @@
+"""The requests that we send to S3."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from s3stream.store.checks import check_complete, check_size_limit, clean_etag
+from s3stream.store.failure import CHECK_NETWORK
+from s3stream.store.protocol import ObjectRef, Timed
+from s3stream.store.request import Attempt
+from s3stream.store.s3 import responses
+from s3stream.store.s3.client import S3Client, S3Request
+from s3stream.store.s3.pages import Page, parse_page
+
+_MAX_PAGE_BYTES = 32 << 20
+
+
+class GetObject(S3Request[Any]):
+    """Reads an object, and checks that it is the version in the index. The result is its bytes."""
+
+    may_hedge = True
+
+    def __init__(self, client: S3Client, prefix: str, ref: ObjectRef) -> None:
+        super().__init__(client, prefix + ref.key, ref.size)
+        self._ref = ref
+
+    def send(self, attempt: Attempt) -> None:
+        check_size_limit(self._ref)
+        self.client.send(self, attempt)
+
+    def check_headers(self, headers: Mapping[str, str]) -> None:
+        responses.check_version(self._ref, headers, self.client.route)
+        self.client.record_answer()
+
+    def parse(self, headers: Mapping[str, str], body: bytes) -> Any:
+        check_complete(self._ref, body, CHECK_NETWORK)
+        if self.client.options.verify_md5:
+            responses.check_md5(body, headers, self.client.route)
+        self.client.counters.add("bytes", self.size)
+        return responses.decompress(body, headers) if "content-encoding" in headers else body
+
+
+class TimedGetObject(GetObject):
+    """Reads an object without hedging. The result is a `Timed`."""
+
+    may_hedge = False
+
+    def send(self, attempt: Attempt) -> None:
+        self._started = time.perf_counter()
+        super().send(attempt)
+
+    def check_headers(self, headers: Mapping[str, str]) -> None:
+        super().check_headers(headers)
+        self._first_byte = time.perf_counter() - self._started
+
+    def parse(self, headers: Mapping[str, str], body: bytes) -> Timed:
+        return Timed(super().parse(headers, body), self._first_byte, time.perf_counter() - self._started)
+
+
+class StatObject(S3Request[tuple[int, str]]):
+    """Finds an object's size and ETag with a GET that stops early, since a refused HEAD does not say why."""
+
+    def parse(self, headers: Mapping[str, str], body: bytes) -> tuple[int, str]:
+        self.client.record_answer()
+        return int(headers.get("content-length", 0)), clean_etag(headers.get("etag", ""))
+
+
+class ListObjects(S3Request[Page]):
+    """Reads one page of a listing, from a continuation token or else from after a key."""
+
+    read_timeout_factor = 3  # A server needs far longer for a page than for an object.
+
+    def __init__(self, client: S3Client, prefix: str, token: str | None, after: str | None) -> None:
+        super().__init__(client, key="")
+        self._prefix, self.max_body_bytes = prefix, _MAX_PAGE_BYTES
+        self.query = query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
+        if token:
+            query["continuation-token"] = token
+        if after:
+            query["start-after"] = prefix + after
+
+    def describe(self) -> str:
+        return f"list s3://{self.client.route.bucket}/{self._prefix}"
+
+    def parse(self, headers: Mapping[str, str], body: bytes) -> Page:
+        page = parse_page(body, self._prefix, self.client.route)
+        self.client.record_answer()
+        return page
