@@ -117,7 +117,7 @@ def test_the_code_for_an_index_with_masks_gives_the_masks(tmp_path):
     images = {f"images/{n}.jpg": encode(picture(n)) for n in range(4)}
     write(tmp_path, images | {f"masks/{n}.png": encode(picture(n, mode="L"), "PNG") for n in range(4)})
     index = build_index(tmp_path / "images", tmp_path / "index", pair={"mask": "masks/{stem}.png"})
-    measured = measurements(images=dataclasses.replace(PHOTO, crop=16, short_side=18), free_shm=1)
+    measured = measurements(images=dataclasses.replace(PHOTO, crop=16, short_side=18), workers=1)
     measured = dataclasses.replace(measured, data=Doctor(index, S3Options()).data)
     settings, verdict = recommend(measured)
     exec(

@@ -140,16 +140,9 @@ def test_floats_can_make_the_copy_the_limit():
     assert (verdict.drop_in.limit, verdict.first_epoch.limit, settings.device) == ("copy", "decode", "cuda")
 
 
-def test_the_batches_fit_in_shared_memory():
-    settings, _ = recommend(measurements(free_shm=100_000_000))
-    assert (settings.workers, settings.prefetch_factor) == (5, 1)
-
-
-def test_a_containers_small_shared_memory_leaves_no_room_for_workers():
-    measured = measurements(free_shm=64 << 20)
-    settings, verdict = recommend(measured, batch_size=256)
-    assert "num_workers=0" in settings_as_code(settings, measured, "index", S3Options(), None)
-    assert "--shm-size" in " ".join(verdict.notes)
+def test_a_small_dev_shm_costs_no_workers_because_batches_do_not_pass_through_it():
+    settings, _ = recommend(measurements(free_shm=64 << 20), batch_size=256)
+    assert (settings.workers, settings.prefetch_factor) == (HOST.workers, 2)
 
 
 def test_the_report_says_whether_libturbojpeg_is_in_use_and_how_to_get_it():

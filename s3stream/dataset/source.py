@@ -23,7 +23,8 @@ class SampleSource:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.s3_datasets = [item for item in nesting.nested_datasets(dataset) if reader_of(item)]
+        self.nested_datasets = nesting.nested_datasets(dataset)
+        self.s3_datasets = [item for item in self.nested_datasets if reader_of(item)]
         self.readers: list[SampleReader] = [item.__sample_reader__() for item in self.s3_datasets]
         self.has_custom_getitems = nesting.has_custom_getitems(dataset)
         self._wrappers = nesting.guess_wrappers(dataset)

@@ -28,11 +28,11 @@ class SharedBlock:
     @classmethod
     def create(cls, size: int) -> "SharedBlock":
         """Return a new block, filled with zeros."""
-        with contextlib.suppress(AttributeError, PermissionError):  # Another system, or a strict sandbox.
-            descriptor = os.memfd_create("s3stream-ring")
-            os.ftruncate(descriptor, size)
-            block = cls(mmap.mmap(descriptor, size), descriptor)
-            weakref.finalize(block, os.close, descriptor)
+        with contextlib.suppress(AttributeError, OSError):  # This is another system, or a strict sandbox.
+            file = open(os.memfd_create("s3stream-ring"), "r+b", buffering=0)  # noqa: SIM115
+            file.truncate(size)
+            block = cls(mmap.mmap(file.fileno(), size), file.fileno())
+            weakref.finalize(block, file.close)
             return block
         try:
             return cls(torch.zeros(size, dtype=torch.uint8, device="cpu").share_memory_())

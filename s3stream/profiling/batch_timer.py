@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from s3stream.profiling import probe
+from s3stream.dataset import SampleSource
 from s3stream.stages import Stopwatch, stage
 
 _TRANSFORM_ATTRIBUTES = ("transform", "transforms", "target_transform")
@@ -21,7 +21,8 @@ class BatchTimer:
     """
 
     def __init__(self, dataset: Any) -> None:
-        self._other_datasets = [] if probe.s3_datasets(dataset) else probe.nested_datasets(dataset)
+        source = SampleSource(dataset)
+        self._other_datasets = [] if source.readers else source.nested_datasets
 
     @contextlib.contextmanager
     def __call__(self, samples: int) -> Iterator[Stopwatch]:

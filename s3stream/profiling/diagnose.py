@@ -12,15 +12,20 @@ from torch.utils.data import default_collate
 
 from s3stream.cache.dataset_cache import safe_disk, safe_ram
 from s3stream.cache.options import folder
+from s3stream.dataset import SampleSource
 from s3stream.errors import UsageError
+from s3stream.generators import preserved_generators
 from s3stream.loading import DataLoader, GPUPrefetcher
-from s3stream.profiling import probe
+from s3stream.loading.loader import runtime_of
+from s3stream.loading.ranks import workers_per_rank, world_size
+from s3stream.loading.tensors import map_tensors, tensors_in
 from s3stream.profiling.advice import LoaderSetup, LoopTimings, make_diagnosis
 from s3stream.profiling.bottleneck import short_side_for
 from s3stream.profiling.diagnosis import Diagnosis
 from s3stream.profiling.probe_loader import timed_epochs
 from s3stream.profiling.timing import BatchTiming, record_timings, waits_by_stage
 from s3stream.stages import Stopwatch
+from s3stream.transforms.crops import as_crop
 
 Step = Callable[[Any], object]
 
@@ -44,16 +49,16 @@ def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = Non
         The diagnosis. Print it, or end a notebook's cell with it.
     """
     _check_arguments(step, batches)
-    if batches is None and step is not None and probe.world_size() > 1:
+    if batches is None and step is not None and world_size() > 1:
         batches = _DISTRIBUTED_BATCHES  # The ranks' steps wait for each other, so all must take as many.
     prefetch_device = prefetch_transform = None
     if isinstance(loader, GPUPrefetcher):
-        loader, prefetch_device, prefetch_transform = probe.prefetcher_arguments(loader)
+        loader, prefetch_device, prefetch_transform = loader.iterable, loader.device, loader.transform
     epochs, timings = timed_epochs(loader), list[BatchTiming]()
     hits_before, reads_before = _hits_and_reads(loader.dataset)
     with contextlib.ExitStack() as restore_generators:
         for device in (*_gpus_in_use(), getattr(loader, "device", None) or prefetch_device):
-            seed = restore_generators.enter_context(probe.borrowed_generators(device))
+            seed = restore_generators.enter_context(preserved_generators(device))
             seed(secrets.randbits(63))  # A second call then reads other rows, which are not cached yet.
         with contextlib.closing(epochs), contextlib.ExitStack() as stack:
             stream: Any = record_timings(epochs, timings)
@@ -98,14 +103,14 @@ def _check_arguments(step: Step | None, batches: int | None) -> None:
 
 def _warm_up(step: Step, batch: Any) -> Callable[[], object]:
     """Run `step` twice, since the first steps compile and tune. Return a function that runs it again."""
-    step(probe.map_tensors(torch.clone, batch))
-    copied = probe.map_tensors(torch.clone, batch)
-    pairs = list(zip(probe.tensors_in(copied), probe.tensors_in(batch), strict=True))
+    step(map_tensors(torch.clone, batch))
+    copied = map_tensors(torch.clone, batch)
+    pairs = list(zip(tensors_in(copied), tensors_in(batch), strict=True))
     step(copied)
     _synchronize()
     writes = any(after.layout == torch.strided and not after.equal(before) for after, before in pairs)
     # The step gets new containers, as it may remove items. It gets new tensors too if it writes to them.
-    return lambda: step(probe.map_tensors(torch.clone if writes else lambda tensor: tensor, batch))
+    return lambda: step(map_tensors(torch.clone if writes else lambda tensor: tensor, batch))
 
 
 def _time_loop(
@@ -150,7 +155,7 @@ def _repeat_for(seconds: float, workers: int = 1) -> Iterator[int]:
 
 def _time_copy_to_gpu(batch: Any) -> float:
     """Time the copy that the step has to make if a GPU is in use and the batch arrives on the CPU."""
-    tensors = [tensor for tensor in probe.tensors_in(batch) if tensor.is_cpu]
+    tensors = [tensor for tensor in tensors_in(batch) if tensor.is_cpu]
     if not (gpus := _gpus_in_use()) or not tensors:
         return 0
     for _ in range(3):  # The first two copies are warm-up.
@@ -176,40 +181,44 @@ def _gpus_in_use() -> list[torch.device]:
 
 def _hits_and_reads(dataset: object) -> tuple[int, int]:
     """Return how many objects have come from a cache so far, and how many have been read in all."""
-    totals = [part.stats() for part in probe.s3_datasets(dataset)]
-    hits = sum(stats.ram_hits + stats.disk_hits + stats.gpu_hits for stats in totals)
-    return hits, hits + sum(stats.requests - stats.retries - stats.hedges for stats in totals)
+    stats = SampleSource(dataset).stats()
+    hits = stats.ram_hits + stats.disk_hits + stats.gpu_hits
+    return hits, hits + stats.requests - stats.retries - stats.hedges
 
 
 def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetup:
     """Collect what the advice depends on. `is_wrapped` says whether a `GPUPrefetcher` wraps the loader."""
-    datasets = [probe.dataset_facts(part) for part in probe.s3_datasets(loader.dataset)]
+    source = SampleSource(loader.dataset)
+    columns, crops = (
+        [reader.images for reader in source.readers],
+        [as_crop(s.transform) for s in source.s3_datasets],
+    )
     is_ours = isinstance(loader, DataLoader)
     has_batch_transform = is_ours and loader.batch_transform is not None
-    images = max(probe.tensors_in(batch), key=torch.numel, default=None)
-    crop = min(images.shape[-2:]) if images is not None and images.ndim == 4 else 0
-    short_side = short_side_for(crop) if crop > 4 else 0  # A last dimension up to 4 holds the channels.
+    images = max(tensors_in(batch), key=torch.numel, default=None)
+    side = min(images.shape[-2:]) if images is not None and images.ndim == 4 else 0
+    short_side = short_side_for(side) if side > 4 else 0  # A last dimension up to 4 holds the channels.
     is_float = images is not None and images.is_floating_point()
     room = safe_ram(folder(None)) + safe_disk(folder(None))
     return LoaderSetup(
         workers=loader.num_workers,
-        cores=probe.workers_per_rank(),
+        cores=workers_per_rank(),
         is_our_loader=is_ours,
-        is_our_dataset=bool(datasets),
+        is_our_dataset=bool(columns),
         has_persistent_workers=loader.persistent_workers,
-        reads_serially=any(facts.was_read_serially for facts in datasets),
-        has_cache=any(facts.has_cache for facts in datasets),
-        caches_pixels=any(facts.caches_pixels for facts in datasets),
-        has_custom_decoder=any(facts.has_custom_decoder for facts in datasets),
-        has_plain_crop=bool(datasets) and all(facts.has_plain_crop for facts in datasets),
+        reads_serially=any(reader.counters.noted("serial") for reader in source.readers),
+        has_cache=any(column.cache for column in columns),
+        caches_pixels=any(column.caches_pixels for column in columns),
+        has_custom_decoder=any(column.preprocessor.custom_decoder for column in columns),
+        has_plain_crop=bool(crops) and all(crop and not crop.then for crop in crops),
         has_custom_collate=loader.batch_sampler is not None and loader.collate_fn is not default_collate,
         sends_floats=is_float and not (has_batch_transform or is_wrapped),
         has_gpu=torch.cuda.is_available(),
         copies_ahead=is_wrapped or (is_ours and loader.device is not None),
         batch_transform_on_cpu=has_batch_transform and images is not None and images.is_cpu,
         decodes_on_device=is_ours and loader.decode != "cpu",
-        crops_on_device=probe.crops_on_device(loader),
-        room_for_bytes=min(room / max(sum(facts.stored_bytes for facts in datasets), 1), 1),
+        crops_on_device=is_ours and runtime_of(loader).crops_on_device,
+        room_for_bytes=min(room / max(sum(int(column.rows.sizes.sum()) for column in columns), 1), 1),
         room_for_pixels=min(room / max(len(loader.dataset) * 4 * (short_side or 256) ** 2, 1), 1),
         short_side=short_side,
     )

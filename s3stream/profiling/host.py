@@ -14,8 +14,8 @@ from PIL import features
 from s3stream.cache import capacity, dataset_cache
 from s3stream.cache.folder import Folder
 from s3stream.images import turbojpeg
+from s3stream.loading.ranks import workers_per_rank
 from s3stream.machine import free_memory, usable_cores
-from s3stream.profiling import probe
 from s3stream.profiling.measurements import CacheDisk, GpuCopySpeeds, HostInfo
 
 _FILE_BYTES, _MAX_FILES, _FILES_PER_GROUP, _DISK_SECONDS = 1 << 18, 512, 64, 1.0
@@ -26,7 +26,7 @@ def measure_host(cache_dir: Path) -> HostInfo:
     disk, why_no_disk = _measure_disk(cache_dir)
     return HostInfo(
         cores=usable_cores(),
-        workers=probe.workers_per_rank(),
+        workers=workers_per_rank(),
         pillow=PIL.__version__,
         is_simd=".post" in PIL.__version__,
         has_turbo=bool(features.check_feature("libjpeg_turbo")),

@@ -2,17 +2,19 @@
 
 import copy
 import pickle
+import secrets
 from collections.abc import Callable, Generator
-from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from s3stream import internals
+from s3stream.dataset import SampleSource
 from s3stream.errors import UsageError
 from s3stream.loading import DataLoader
-from s3stream.profiling import probe
+from s3stream.loading.loader import copy_with_runtime, runtime_of
+from s3stream.loading.runtime import LoaderRuntime
 from s3stream.profiling.batch_timer import BatchTimer
 from s3stream.profiling.timing import TimedEpoch
 from s3stream.stages import Stopwatch, stage
@@ -33,11 +35,25 @@ def timed_epochs(loader: Any) -> Generator[TimedEpoch, None, None]:
     )
 
 
+def timed_batches(loader: DataLoader) -> Generator[tuple[Any, Stopwatch], None, None]:
+    """Yield one epoch of a loader that has a timer: each batch, with the stopwatch that timed it."""
+    for batch in (epoch := iter(loader)):
+        assert epoch.stopwatch is not None
+        yield batch, epoch.stopwatch
+
+
 def _epochs_of_our_loader(loader: DataLoader) -> Generator[TimedEpoch, None, None]:
-    dataset = loader.dataset
-    with probe.probe_loader(loader, partial(_copy_sampler, dataset), BatchTimer(dataset)) as timed_loader:
+    original = runtime_of(loader)
+    batches, sampler = _copy_sampler(loader.dataset, (original.cursor.batches, original.sampler))
+    # The copy gets a new seed, so that it reads other rows. With locality the ranks must agree on the
+    # order, or a cache would get other machines' rows.
+    if not sampler.locality:
+        sampler.seed, sampler.rank_agreement.nodes = secrets.randbits(53), ()
+    runtime = LoaderRuntime(loader, batches, sampler, original.keeps_workers)
+    runtime.timer, runtime.is_filling_cache = BatchTimer(loader.dataset), original.is_filling_cache
+    with copy_with_runtime(loader, runtime) as timed_loader:
         while True:
-            yield probe.timed_batches(timed_loader)
+            yield timed_batches(timed_loader)
 
 
 def _epochs_of_torch_loader(loader: torch.utils.data.DataLoader[Any]) -> Generator[TimedEpoch, None, None]:
@@ -91,7 +107,7 @@ class _TimedFetcher(Dataset[tuple[Any, Stopwatch]]):
 def _copy_sampler(dataset: object, sampler: Any) -> Any:
     """Return a deep copy of `sampler` that still refers to the same datasets."""
     try:
-        return copy.deepcopy(sampler, {id(part): part for part in probe.nested_datasets(dataset)})
+        return copy.deepcopy(sampler, {id(part): part for part in SampleSource(dataset).nested_datasets})
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise UsageError(
             "diagnose needs a copy of the sampler, so that yours keeps its position, but cannot make one "

@@ -38,7 +38,7 @@ class RecommendedSettings:
 
 def choose_settings(measured: Measurements, batch_size: int) -> RecommendedSettings:
     data, images, host = measured.data, measured.decoding, measured.host
-    workers, prefetch_factor = _fit_in_shared_memory(measured, batch_size)
+    workers = host.workers
     disk_room, disk_speed = (host.disk.room, host.disk.read_speed) if host.disk else (0, 0)
     decode_rate, row_bytes, short_side = measured.decode_rate(workers, 0), data.mean_bytes, None
     store: Literal["bytes", "pixels"] = "bytes"
@@ -61,7 +61,7 @@ def choose_settings(measured: Measurements, batch_size: int) -> RecommendedSetti
     return RecommendedSettings(
         batch_size=batch_size,
         workers=workers,
-        prefetch_factor=prefetch_factor,
+        prefetch_factor=2,
         concurrency=concurrency,
         crop=images.crop if images else None,
         short_side=short_side,
@@ -84,18 +84,6 @@ def _choose_concurrency(measured: Measurements, workers: int, decode_rate: float
     while concurrency < min(2 * decode_rate / workers * network.mean_get, network.levels[-1].concurrency):
         concurrency *= 2
     return concurrency
-
-
-def _fit_in_shared_memory(measured: Measurements, batch_size: int) -> tuple[int, int]:
-    """Return the workers and `prefetch_factor` whose batches fit in /dev/shm. More cause a bus error."""
-    host = measured.host
-    if host.free_shm is None:
-        return host.workers, 2
-    ranks = host.gpu.count if host.gpu else 1
-    # The loader holds two batches itself, and the training loop holds one.
-    batches = int(0.8 * host.free_shm / ranks / (batch_size * measured.sample_bytes)) - 3
-    wanted = min(max(host.cores // ranks, 1), host.workers)
-    return (host.workers, 2) if batches >= 2 * wanted else (min(max(batches, 0), wanted), 1)
 
 
 def _cache_size(measured: Measurements, row_bytes: float) -> float:
@@ -142,10 +130,6 @@ def settings_as_code(
         lines.append(f"s3 = S3Options({', '.join(options)})")
         dataset.append("s3=s3")
     loader = ["train", f"batch_size={settings.batch_size}", "shuffle=True"]
-    if settings.workers != measured.host.workers:
-        loader.append(f"num_workers={settings.workers}")
-    if settings.workers and settings.prefetch_factor == 1:
-        loader.append("prefetch_factor=1")
     loader += _keywords(device=settings.device)
     if settings.crop and settings.device:
         loader.append("batch_transform=Normalize('imagenet')")

@@ -15,10 +15,11 @@ from s3stream.dataset import S3ImageDataset
 from s3stream.errors import S3StreamError, S3StreamWarning
 from s3stream.index import Index
 from s3stream.loading import DataLoader
-from s3stream.profiling import probe
+from s3stream.loading.loader import runtime_of
 from s3stream.profiling.batch_timer import BatchTimer
 from s3stream.profiling.host import temporary_folder_near
 from s3stream.profiling.measurements import TrialResult
+from s3stream.profiling.probe_loader import timed_batches
 from s3stream.profiling.settings import RecommendedSettings
 from s3stream.profiling.timing import BatchTiming, record_timings, steady_rate
 from s3stream.profiling.verdict import Verdict
@@ -68,7 +69,7 @@ def run_trial(
             warnings.simplefilter("ignore", S3StreamWarning)
             dataset = stack.enter_context(_make_dataset(index, settings, s3, folder))
             loader = stack.enter_context(_make_loader(dataset, settings, sampler, timeout))
-            probe.set_timer(loader, BatchTimer(dataset))
+            runtime_of(loader).timer = BatchTimer(dataset)
             timings, cold, start_seconds = _run(loader, _COLD_SECONDS, deadline)
             # The first two rounds are left out, because nothing has been fetched ahead for them.
             steady = [timing.stages for timing in timings[2 * settings.workers :]]
@@ -106,7 +107,6 @@ def _make_loader(dataset: Any, settings: RecommendedSettings, sampler: Any, time
         dataset,
         batch_sampler=sampler,
         num_workers=settings.workers,
-        prefetch_factor=settings.prefetch_factor if settings.workers else None,
         timeout=timeout if settings.workers else 0,
         device=settings.device,
         batch_transform=Normalize("imagenet") if settings.crop and settings.device else None,
@@ -118,7 +118,7 @@ def _run(loader: DataLoader, seconds: float, deadline: float) -> tuple[list[Batc
     """Run one loop for up to `seconds`. Return its timings, its steady rate and the seconds of its start."""
     timings: list[BatchTiming] = []
     started, workers = time.perf_counter(), max(loader.num_workers, 1)
-    for _ in record_timings([probe.timed_batches(loader)], timings):
+    for _ in record_timings([timed_batches(loader)], timings):
         is_late = timings[-1].received_at > min(timings[0].received_at + seconds, deadline)
         if is_late or len(timings) == _MAX_ROUNDS * workers:
             break
@@ -128,6 +128,11 @@ def _run(loader: DataLoader, seconds: float, deadline: float) -> tuple[list[Batc
 def _wait_until_cached(dataset: S3ImageDataset, rows: int) -> bool:
     """Give the workers a second to finish writing the first `rows` rows, and return whether they did."""
     deadline = time.perf_counter() + 1
-    while not (are_cached := probe.are_cached(dataset, range(rows))) and time.perf_counter() < deadline:
+    while not (are_cached := _are_cached(dataset, range(rows))) and time.perf_counter() < deadline:
         time.sleep(0.1)
     return are_cached
+
+
+def _are_cached(dataset: S3ImageDataset, rows: range) -> bool:
+    cache = dataset.__sample_reader__().images.open_cache()
+    return cache is not None and all(keys and cache.is_warm(keys) for keys in cache.keys(rows))

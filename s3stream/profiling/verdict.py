@@ -123,11 +123,6 @@ def _notes(measured: Measurements, settings: RecommendedSettings, cold_rate: flo
     if host.disk is None or (host.disk.room and not settings.disk and not data.without_etag):
         why = host.why_no_disk or "S3 is faster than that disk"
         yield f"There is no disk tier in {host.cache_dir}, because {why}. Choose another folder with --dir."
-    if settings.prefetch_factor == 1:
-        yield (
-            f"/dev/shm has only {format_size(host.free_shm or 0)} free for the workers' batches, so there "
-            f"are {settings.workers} workers, with one batch each. In Docker, raise --shm-size."
-        )
     if images is None:
         yield "The objects are not images, so decoding was not measured. Replace `bytes` with your decoder."
     if images and not host.has_turbo:
