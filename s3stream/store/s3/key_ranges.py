@@ -13,7 +13,7 @@ from s3stream.store.protocol import ListAgain
 # A range wastes up to one request, on the page that crosses its end.
 _FREE_SPLITS, _SPLITS_PER_PAGE = 4, 0.3
 _MIN_PAGES_TO_SPLIT = 6
-_LOOK_BACK = 32
+_PAGES_FOR_STRIDE = 32
 _UNICODE_BLOCK = 4096
 _CLASSES = (string.digits, string.ascii_lowercase, string.ascii_uppercase)
 
@@ -49,7 +49,7 @@ class RangeSplitter:
         if any(a >= b for a, b in itertools.pairwise(keys if before is None else [before, *keys])):
             if self._splits:
                 raise ListAgain
-            self._idle_listers = 0
+            self._idle_listers = 0  # The keys are not in string order, so never split.
         if key_range.after is not None and key_range.last is None and (keys or not has_more):
             self._check_boundary(key_range.after, keys[0] if keys else None)
         in_range = len(keys) if key_range.until is None else bisect.bisect_right(keys, key_range.until)
@@ -62,14 +62,11 @@ class RangeSplitter:
             return 0, [key_range]
         sample = [key_range.last or keys[0], *keys[:: len(keys) // 16 + 1], keys[-1]]
         key_range.last, at = keys[-1], bisect.bisect(self._page_ends, keys[-1])
-        earlier = self._page_ends[max(at - _LOOK_BACK, 0) : at]
+        earlier = self._page_ends[max(at - _PAGES_FOR_STRIDE, 0) : at]
         self._page_ends.insert(at, keys[-1])
-        is_affordable = self._splits < _FREE_SPLITS + _SPLITS_PER_PAGE * len(self._page_ends)
-        if (
-            self._idle_listers > 0
-            and is_affordable
-            and (point := split_point(sample, earlier, key_range.until))
-        ):
+        max_splits = _FREE_SPLITS + _SPLITS_PER_PAGE * len(self._page_ends)
+        can_split = self._idle_listers > 0 and self._splits < max_splits
+        if can_split and (point := split_point(sample, earlier, key_range.until)):
             self._idle_listers, self._splits = self._idle_listers - 1, self._splits + 1
             upper, key_range.until = KeyRange(point, key_range.until), point
             return in_range, [key_range, upper]

@@ -20,8 +20,13 @@ from s3stream.store.failure import Failure
 from s3stream.store.protocol import ObjectRef
 from s3stream.store.s3.route import Route
 
-_THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"}
-_THROTTLED |= {"KMS.ThrottlingException"}
+_THROTTLED = {
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "RequestLimitExceeded",
+    "KMS.ThrottlingException",
+}
 _TRANSIENT = {"RequestTimeout", "InternalError", "OperationAborted"}
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired"}
 _WRONG_KEYS = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
