@@ -30,11 +30,13 @@ class MeasurementError(Exception):
 
 def run_in_new_interpreter(function: Callable[..., T], *arguments: object) -> T:
     """Call `function` in a new Python process, and return its result."""
-    context = multiprocessing.get_context("spawn")
-    # A spawned process would otherwise spawn its DataLoader workers too.
-    start_method = multiprocessing.get_all_start_methods()[0]
-    with ProcessPoolExecutor(1, context, multiprocessing.set_start_method, (start_method, True)) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use_default_start_method) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def _use_default_start_method() -> None:
+    """Undo the inherited start method, with which a spawned process would spawn its workers too."""
+    multiprocessing.set_start_method(None, force=True)
 
 
 def interleaved(cases: Sequence[T], repeats: int) -> Iterator[tuple[int, T]]:

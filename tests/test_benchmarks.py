@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import operator
 import os
 import pkgutil
@@ -133,6 +134,12 @@ def test_worker_cpu_is_measured_after_the_cache_is_filled(launcher, job):
     assert cost.epochs == 1 and min(cost.cpu_us, cost.first_mb, cost.last_mb) > 0
 
 
+def test_a_new_interpreter_starts_its_workers_in_the_default_way():
+    default = multiprocessing.get_all_start_methods()[0]
+    code = "__import__('multiprocessing').get_start_method()"
+    assert processes.run_in_new_interpreter(eval, code) == default
+
+
 def test_cpu_time_includes_every_thread_of_another_process():
     spin = "lambda: any(time.thread_time() > 0.2 for _ in iter(int, 1))"
     code = f"import threading, time; t = threading.Thread(target={spin}); t.start(); t.join(); input('\\n')"
@@ -222,7 +229,7 @@ def test_the_gpu_benchmark_runs_on_the_cpu(job):
     gpu_job, cores = gpu.GpuJob(job.index, job.files, job.cache, "cpu", 4, 1), os.sched_getaffinity(0)
     rates = {
         ("few", "none", feed): gpu.images_per_second(feed, "none", cores, gpu_job)
-        for feed in ("cpu", "device", "tier")
+        for feed in ("cpu", "device", "crop", "tier")
     }
     assert "| ours, from the GPU tier |" in gpu.speed_table(rates) and "at least 4×" in gpu.target_table(
         rates
