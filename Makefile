@@ -44,7 +44,7 @@ $(addprefix bench-,loading worker_cpu sweeps ladder patches packed verdicts feed
 
 gpu: $(VENV)/.test
 	$(BIN)/python -c 'import torch; torch.cuda.init()'
-	$(BIN)/pytest tests/test_on_device.py tests/test_prefetcher.py tests/test_transforms.py tests/test_diagnose.py tests/test_doctor.py; \
+	$(BIN)/pytest $(addprefix tests/test_,on_device.py batch_forms.py ring.py prefetcher.py transforms.py diagnose.py doctor.py); \
 	tests=$$?; $(BIN)/python -m benchmarks.gpu $(ARGS) && exit $$tests
 
 $(BIN)/python:
