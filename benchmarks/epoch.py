@@ -1,17 +1,20 @@
-"""Timing one epoch of a contender, from before its workers start until they have ended."""
+"""Timing an epoch, from before its workers start until they have ended, and showing the result."""
 
 import os
 import time
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from benchmarks import cases
+from benchmarks import cases, report
 from benchmarks.contenders import CONTENDERS, Job
 from benchmarks.processes import Launcher
 from benchmarks.slow_s3 import requests_so_far
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class EpochResult(NamedTuple):
@@ -92,3 +95,55 @@ def make_loader(
 def _cpu_seconds() -> float:
     """Return the CPU time of this process and of its workers that have ended."""
     return sum(os.times()[:4])
+
+
+def speed_range(results: Sequence[EpochResult]) -> str:
+    return report.with_range([result.images_per_second for result in results])
+
+
+def speed_over_local(name: str, by_name: Mapping[str, EpochResult]) -> str:
+    """Return a contender's speed as a multiple of ImageFolder's, or "" if that was not measured."""
+    if "local" not in by_name:
+        return ""
+    return f"{by_name[name].images_per_second / by_name['local'].images_per_second:.2f}×"
+
+
+def speed_table(
+    runs: Mapping[str, Sequence[EpochResult]], plain_http: Mapping[str, Sequence[EpochResult]] | None = None
+) -> str:
+    """Return a table with a row for each contender. `plain_http` adds a column of speeds without TLS."""
+    header = ["", "Images/s (range)", "Of local", "First batch", "CPU/image", "Requests/image", "Peak memory"]
+    by_name, plain_by_name, rows = report.medians(runs), report.medians(plain_http or {}), []
+    for name, result in by_name.items():
+        row = [
+            CONTENDERS[name].title,
+            speed_range(runs[name]),
+            speed_over_local(name, by_name),
+            f"{result.first_batch_seconds:.2f} s",
+            f"{result.cpu_ms:.1f} ms",
+            "not counted" if result.requests is None else f"{result.requests:.3f}",
+            f"{result.peak_mb:,.0f} MB",
+        ]
+        if plain_http:
+            row.insert(3, speed_over_local(name, plain_by_name) if name in plain_by_name else "")
+        rows.append(row)
+    if plain_http:
+        header.insert(3, "Of local, plain HTTP")
+    return report.table(header, rows)
+
+
+def draw_speeds(axes: "Axes", by_name: Mapping[str, EpochResult]) -> None:
+    """Draw a bar for each contender, labelled with its speed as a multiple of ImageFolder's."""
+    bars = []
+    for name, result in by_name.items():
+        colour = (
+            report.OUR_COLOUR
+            if "s3stream" in name
+            else report.LOCAL_COLOUR
+            if name == "local"
+            else report.PEER_COLOUR
+        )
+        label = speed_over_local(name, by_name)
+        bars.append((CONTENDERS[name].title, result.images_per_second, label, colour))
+    if bars:
+        report.draw_bars(axes, bars)

@@ -14,13 +14,12 @@ from typing import NamedTuple
 
 import boto3
 import numpy as np
-from torch.utils.data import DataLoader
 
 from benchmarks import bucket, report
 from benchmarks.catalogue import LAYOUTS
 from benchmarks.processes import collate_to_memory, run_in_new_interpreter
 from benchmarks.slow_s3 import BUCKET, requests_so_far
-from s3stream import Index, S3ImageDataset
+from s3stream import Index
 
 
 class IndexingCosts(NamedTuple):
@@ -77,6 +76,11 @@ def compare_with_boto3(
 
 def measure_opening(path: Path) -> OpeningCosts:
     """Open an index, and read the memory of workers that have looked up rows all over it."""
+    # torch must stay out of the main process, whose size would count in the peak memory of its children.
+    from torch.utils.data import DataLoader
+
+    from s3stream import S3ImageDataset
+
     started = time.perf_counter()
     opened = Index.open(path)
     figures = [time.perf_counter() - started]

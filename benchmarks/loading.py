@@ -79,7 +79,7 @@ def baseline_table(runs: dict[str, list], baseline: dict[str, list]) -> str:
     for name in (name for name in baseline if name in runs):
         before, now = baseline[name], runs[name]
         ratio = report.median_of(now).images_per_second / report.median_of(before).images_per_second
-        speeds = report.speed_range(before), report.speed_range(now)
+        speeds = epoch.speed_range(before), epoch.speed_range(now)
         rows.append([CONTENDERS[name].title, *speeds, f"{ratio:.2f}×"])
     return report.table(["Images/s (range)", "Baseline", "This checkout", "Speed-up"], rows)
 
@@ -108,7 +108,7 @@ def run(arguments: argparse.Namespace, launcher: Launcher) -> None:
     headline, compared = results.over(schemes[0]), results.over(reference)
     paragraphs = [
         f"{setting}.",
-        report.speed_table(headline, plain_http=compared if len(schemes) > 1 else None),
+        epoch.speed_table(headline, plain_http=compared if len(schemes) > 1 else None),
         f"The targets are stated for plain HTTP. These figures are over {cases.SCHEMES[reference]}.",
         target_table(report.medians(compared), job.batch_size, arguments.latency_ms),
     ]
@@ -116,7 +116,7 @@ def run(arguments: argparse.Namespace, launcher: Launcher) -> None:
         paragraphs.append(f"Against {arguments.baseline}, over {cases.SCHEMES[reference]}:")
         paragraphs.append(baseline_table(compared, baseline))
     chart = report.figure(setting, height=1.2 + 0.36 * len(headline))
-    report.draw_speeds(chart.subplots(), report.medians(headline))
+    epoch.draw_speeds(chart.subplots(), report.medians(headline))
     report.publish(arguments.out / "loading", paragraphs, results.as_json(), chart)
     results.exit_if_failed()
 

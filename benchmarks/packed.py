@@ -38,10 +38,10 @@ def run(arguments: argparse.Namespace, launcher: Launcher) -> None:
                 results.exit_if_failed()
                 setting = f"{size} at {latency:g} ms"
                 runs[setting] = results.over("http")
-                paragraphs += [f"{setting}:", report.speed_table(runs[setting])]
+                paragraphs += [f"{setting}:", epoch.speed_table(runs[setting])]
     chart = report.figure(title, width=11, height=2.8)
     for panel, setting in zip(chart.subplots(1, len(runs), sharey=True), runs, strict=True):
-        report.draw_speeds(panel, report.medians(runs[setting]))
+        epoch.draw_speeds(panel, report.medians(runs[setting]))
         panel.set_title(setting, fontsize=10)
     report.publish(arguments.out / "packed", paragraphs, runs, chart)
 

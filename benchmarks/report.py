@@ -13,13 +13,9 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, TypeVar
 
-from benchmarks.contenders import CONTENDERS
-
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from benchmarks.epoch import EpochResult
 
 Figures = TypeVar("Figures", bound=tuple)
 
@@ -52,41 +48,6 @@ def verdict(is_met: bool) -> str:
     return "met" if is_met else "MISSED"
 
 
-def speed_range(results: Sequence[EpochResult]) -> str:
-    return with_range([result.images_per_second for result in results])
-
-
-def speed_over_local(name: str, by_name: Mapping[str, EpochResult]) -> str:
-    """Return a contender's speed as a multiple of ImageFolder's, or "" if that was not measured."""
-    if "local" not in by_name:
-        return ""
-    return f"{by_name[name].images_per_second / by_name['local'].images_per_second:.2f}×"
-
-
-def speed_table(
-    runs: Mapping[str, Sequence[EpochResult]], plain_http: Mapping[str, Sequence[EpochResult]] | None = None
-) -> str:
-    """Return a table with a row for each contender. `plain_http` adds a column of speeds without TLS."""
-    header = ["", "Images/s (range)", "Of local", "First batch", "CPU/image", "Requests/image", "Peak memory"]
-    by_name, plain_by_name, rows = medians(runs), medians(plain_http or {}), []
-    for name, result in by_name.items():
-        row = [
-            CONTENDERS[name].title,
-            speed_range(runs[name]),
-            speed_over_local(name, by_name),
-            f"{result.first_batch_seconds:.2f} s",
-            f"{result.cpu_ms:.1f} ms",
-            "not counted" if result.requests is None else f"{result.requests:.3f}",
-            f"{result.peak_mb:,.0f} MB",
-        ]
-        if plain_http:
-            row.insert(3, speed_over_local(name, plain_by_name) if name in plain_by_name else "")
-        rows.append(row)
-    if plain_http:
-        header.insert(3, "Of local, plain HTTP")
-    return table(header, rows)
-
-
 def figure(title: str, width: float = 8, height: float = 4) -> Figure:
     """Return an empty chart with a title."""
     # It is imported here so that it does not count towards a contender's memory.
@@ -107,17 +68,6 @@ def draw_bars(axes: Axes, bars: Sequence[tuple[str, float, str, str]]) -> None:
     axes.margins(x=0.15)
     axes.yaxis.set_inverted(True)
     axes.set_xlabel("images per second")
-
-
-def draw_speeds(axes: Axes, by_name: Mapping[str, EpochResult]) -> None:
-    """Draw a bar for each contender, labelled with its speed as a multiple of ImageFolder's."""
-    bars = []
-    for name, result in by_name.items():
-        colour = OUR_COLOUR if "s3stream" in name else LOCAL_COLOUR if name == "local" else PEER_COLOUR
-        label = speed_over_local(name, by_name)
-        bars.append((CONTENDERS[name].title, result.images_per_second, label, colour))
-    if bars:
-        draw_bars(axes, bars)
 
 
 def publish(stem: Path, paragraphs: list[str], raw: object, chart: Figure | None = None) -> None:
