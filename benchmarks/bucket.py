@@ -18,7 +18,7 @@ from s3stream.demo.server import isolated_from_aws
 SOURCE = f"s3://{BUCKET}/train/"
 
 
-def flags(description: str | None, keys: int, repeats: int = 3) -> argparse.ArgumentParser:
+def argument_parser(description: str | None, keys: int, repeats: int = 3) -> argparse.ArgumentParser:
     """Return a parser with the shared flags. `keys` and `repeats` are the defaults of those two flags."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -32,7 +32,7 @@ def flags(description: str | None, keys: int, repeats: int = 3) -> argparse.Argu
 
 
 @contextlib.contextmanager
-def laid_out(images: list[bytes], keys: int) -> Iterator[Path]:
+def temporary_image_folder(images: list[bytes], keys: int) -> Iterator[Path]:
     """Yield a temporary folder that holds `keys` image files, in class folders under files/train."""
     with tempfile.TemporaryDirectory() as scratch:
         photos.write_class_folders(images, keys, Path(scratch, "files", "train"))
@@ -40,7 +40,7 @@ def laid_out(images: list[bytes], keys: int) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def served(scratch: Path, latency_ms: float, scheme: str = "http") -> Iterator[Path]:
+def simulated_s3(scratch: Path, latency_ms: float, scheme: str = "http") -> Iterator[Path]:
     """Serve the files under `scratch` as the prefix `SOURCE`, and yield the path of their index."""
     ca_file = scratch / "ca.pem"
     tls = ["--tls", ca_file] if scheme == "https" else []
@@ -61,7 +61,7 @@ def endpoints(
     with contextlib.ExitStack() as stack:
         variables = {}
         for scheme in schemes:
-            stack.enter_context(served(scratch, latency_ms, scheme))
+            stack.enter_context(simulated_s3(scratch, latency_ms, scheme))
             variables[scheme] = dict(os.environ)
         yield variables
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from benchmarks import report
 from benchmarks.bucket import SOURCE
 from benchmarks.processes import collate_to_memory, run_in_new_interpreter
-from benchmarks.slow_s3 import Request, Response, Threaded
+from benchmarks.slow_s3 import Request, Response, ThreadedServer
 from s3stream import Cache, Index, S3ImageDataset
 from s3stream.demo.server import isolated_from_aws
 
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--entries", type=int, default=1_000_000, help="each needs 4.2 kB of disk")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, isolated_from_aws(), Threaded() as server:
+    with tempfile.TemporaryDirectory() as scratch, isolated_from_aws(), ThreadedServer() as server:
         server.intercept = numbered_object
         os.environ.update(AWS_ENDPOINT_URL=server.url, XDG_CACHE_HOME=scratch)
         folders = {entries: Path(scratch, str(entries)) for entries in (1000, arguments.entries)}

@@ -102,14 +102,16 @@ def _report_rows(job: Job, arguments: argparse.Namespace) -> str:
 
 def main() -> None:
     parts = {"waiting": _report_waiting, "epochs": _report_epochs, "rows": _report_rows}
-    parser = bucket.flags(__doc__, keys=1280)
+    parser = bucket.argument_parser(__doc__, keys=1280)
     parser.add_argument("--epochs", type=int, default=20, help="epochs over which memory is followed")
     parser.add_argument("--rows", type=int, default=10_000_000, help="rows of the large index")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the parts to run")
     arguments = parser.parse_args()
     with (
-        bucket.laid_out(photos.load(arguments.images, arguments.keys), arguments.keys) as scratch,
-        bucket.served(scratch, arguments.latency_ms),
+        bucket.temporary_image_folder(
+            photos.load(arguments.images, arguments.keys), arguments.keys
+        ) as scratch,
+        bucket.simulated_s3(scratch, arguments.latency_ms),
     ):
         job = Job(bucket.SOURCE, scratch, 2, 64)
         paragraphs = [parts[name](job, arguments) for name in arguments.only]

@@ -106,7 +106,7 @@ def images_per_second(feed: str, model: str, cores: list[int], job: GpuJob) -> f
     if feed == "resident":
         with epoch as loader:
             epoch = [next(iter(loader))] * len(loader)
-    step = training.step_of(model, job.device, is_mixed=True)
+    step = training.make_step(model, job.device, mixed_precision=True)
     normalize = Normalize("imagenet", channels_last=True)
     for epochs in (1, job.epochs):
         started, count = time.perf_counter(), 0
@@ -122,7 +122,7 @@ def mean_pixel_difference(images: list[bytes], device: str) -> float:
     codec, decoder, means = DeviceDecoder(torch.device(device)), ImageDecoder(), []
     for data in images:
         if stripped := (jpeg := decoder.open_jpeg(data)) and jpeg.strip_metadata():
-            ours = codec.planes(
+            ours = codec.decode(
                 [torch.frombuffer(bytearray().join(stripped.parts), dtype=torch.uint8)], {}
             ).cpu()
             theirs = torchvision.transforms.functional.pil_to_tensor(decoder.image(data))
@@ -154,7 +154,7 @@ def target_table(rates: dict[tuple[str, str, str], float]) -> str:
 
 
 def main() -> None:
-    parser = bucket.flags(__doc__, keys=10_240)
+    parser = bucket.argument_parser(__doc__, keys=10_240)
     parser.add_argument(
         "--cores", type=int, default=4, help="the number of cores in the columns for few cores"
     )
@@ -179,8 +179,8 @@ def main() -> None:
     ]
     images = photos.load(arguments.images, arguments.keys)
     with (
-        bucket.laid_out(images, arguments.keys) as scratch,
-        bucket.served(scratch, arguments.latency_ms) as index,
+        bucket.temporary_image_folder(images, arguments.keys) as scratch,
+        bucket.simulated_s3(scratch, arguments.latency_ms) as index,
     ):
         for server in psutil.Process().children():
             server.cpu_affinity([server_core])

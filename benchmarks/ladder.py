@@ -78,7 +78,7 @@ def measure(settings: dict, job: Job, seed: int, device: str, model: str) -> tup
     os.sync()
     options = {"device": device, "batch_transform": normalize} if config.uses_our_loader else None
     loader, _ = make_loader(dataset, job, seed, 0 if config.is_concurrent else 3, options)
-    step = training.step_of(model, device, config.mixed_precision)
+    step = training.make_step(model, device, config.mixed_precision)
     step_seconds = training.seconds_per_step(step, job.batch_size, device) if model != "none" else 0
     started, count = time.perf_counter(), 0
     for images, labels in loader:
@@ -91,15 +91,17 @@ def measure(settings: dict, job: Job, seed: int, device: str, model: str) -> tup
 
 
 def main() -> None:
-    parser, has_gpu = bucket.flags(__doc__, keys=4096), torch.cuda.is_available()
+    parser, has_gpu = bucket.argument_parser(__doc__, keys=4096), torch.cuda.is_available()
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if has_gpu else "cpu")
     parser.add_argument("--model", choices=training.MODELS, default="resnet50" if has_gpu else "none")
     arguments = parser.parse_args()
     by_title = configs(arguments.model != "none")
     runs: dict[str, list[tuple[float, float]]] = {title: [] for title in by_title}
     with (
-        bucket.laid_out(photos.load(arguments.images, arguments.keys), arguments.keys) as scratch,
-        bucket.served(scratch, arguments.latency_ms),
+        bucket.temporary_image_folder(
+            photos.load(arguments.images, arguments.keys), arguments.keys
+        ) as scratch,
+        bucket.simulated_s3(scratch, arguments.latency_ms),
         Launcher() as launcher,
     ):
         job = Job(bucket.SOURCE, scratch, usable_cores(), 64)

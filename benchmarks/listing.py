@@ -16,7 +16,7 @@ import boto3
 import numpy as np
 
 from benchmarks import bucket, report
-from benchmarks.catalogue import LAYOUTS
+from benchmarks.listing_server import LAYOUTS
 from benchmarks.processes import collate_to_memory, run_in_new_interpreter
 from benchmarks.slow_s3 import BUCKET, requests_so_far
 from s3stream import Index
@@ -39,7 +39,7 @@ class OpeningCosts(NamedTuple):
 
 
 def run_server(page_ms: float) -> contextlib.AbstractContextManager[None]:
-    return bucket.server_process("benchmarks.catalogue", "--page-ms", page_ms)
+    return bucket.server_process("benchmarks.listing_server", "--page-ms", page_ms)
 
 
 def measure_indexing(layout: str, keys: int, output: Path) -> IndexingCosts:

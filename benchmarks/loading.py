@@ -30,7 +30,7 @@ MAX_REQUESTS_PER_IMAGE = 1.05
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = bucket.flags(__doc__, keys=5120, repeats=5)
+    parser = bucket.argument_parser(__doc__, keys=5120, repeats=5)
     cases.add_flags(parser, [name for name in CONTENDERS if name not in ON_DEVICE + PACKED], ["https"])
     parser.add_argument("--bucket", metavar="URL", help="read the images under this real prefix instead")
     parser.add_argument(
@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace, launcher: Launcher) -> None:
             source = bucket.SOURCE
             setting = f"Simulated S3 at {arguments.latency_ms:g} ms over {cases.SCHEMES[schemes[0]]}"
             images = photos.load(arguments.images, arguments.keys)
-            scratch = stack.enter_context(bucket.laid_out(images, arguments.keys))
+            scratch = stack.enter_context(bucket.temporary_image_folder(images, arguments.keys))
             endpoints = stack.enter_context(bucket.endpoints(scratch, arguments.latency_ms, schemes))
         sizes = arguments.workers, arguments.batch_size
         job = Job(source, scratch, *sizes, arguments.hedge_delay, is_simulated=not arguments.bucket)

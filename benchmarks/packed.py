@@ -10,7 +10,7 @@ from benchmarks.processes import Launcher
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = bucket.flags(__doc__, keys=5120)
+    parser = bucket.argument_parser(__doc__, keys=5120)
     parser.add_argument("--formats", nargs="+", choices=PACKED, default=PACKED)
     parser.add_argument(
         "--latencies", nargs="+", type=float, help="in ms, for the 110 KB images (--latency-ms and 150)"
@@ -28,11 +28,11 @@ def run(arguments: argparse.Namespace, launcher: Launcher) -> None:
         "10 KB": (photos.small(originals), (arguments.latency_ms,)),
     }
     for size, (images, latencies) in sizes.items():
-        with bucket.laid_out(images, arguments.keys) as scratch:
+        with bucket.temporary_image_folder(images, arguments.keys) as scratch:
             times = [_repack(launcher, name, scratch / "files") for name in arguments.formats]
             paragraphs.append(f"Repacking {size} objects: {'; '.join(times)}.")
             for latency in latencies:
-                with bucket.served(scratch, latency):
+                with bucket.simulated_s3(scratch, latency):
                     job = Job(bucket.SOURCE, scratch, 2, 64)
                     results = epoch.measure_cases(launcher, cases, job, arguments.repeats)
                 results.exit_if_failed()

@@ -15,7 +15,7 @@ from benchmarks.contenders import Job
 from benchmarks.processes import Launcher, interleaved, total_memory
 from s3stream import Cache, DataLoader, S3ImageDataset
 from s3stream.cache import maintenance
-from s3stream.cache.folder import Folder
+from s3stream.cache.folder import TierFolder
 
 SCALE, PATCH, RAM = 4, 48, "300MB"
 CACHES = {"none": "No cache", "dict": "A dict in each worker", "ours": f'`Cache(ram="{RAM}", disk=...)`'}
@@ -64,13 +64,13 @@ def train(cache_kind: str, job: Job, seed: int, epochs: int) -> list[tuple[float
         for _ in range(epochs):
             started = time.perf_counter()
             rate = sum(len(high) for (_, high), _ in loader) / (time.perf_counter() - started)
-            in_tier = maintenance.usage(Folder.in_ram(cache.dir)).bytes if cache else 0
+            in_tier = maintenance.usage(TierFolder.in_ram(cache.dir)).bytes if cache else 0
             figures.append((rate, (total_memory(psutil.Process()) + in_tier) / 1e6))
     return figures
 
 
 def main() -> None:
-    parser = bucket.flags(__doc__, keys=256)
+    parser = bucket.argument_parser(__doc__, keys=256)
     parser.add_argument("--epochs", type=int, default=6, help="epochs of each row with a cache")
     arguments = parser.parse_args()
     runs: dict[tuple[str, int], list] = {
@@ -79,7 +79,10 @@ def main() -> None:
     images = photos.png_2k(photos.load(arguments.images, arguments.keys))
     with Launcher() as launcher:
         for keys in (arguments.keys // 4, arguments.keys):
-            with bucket.laid_out(images, keys) as scratch, bucket.served(scratch, arguments.latency_ms):
+            with (
+                bucket.temporary_image_folder(images, keys) as scratch,
+                bucket.simulated_s3(scratch, arguments.latency_ms),
+            ):
                 job = Job(bucket.SOURCE, scratch, 2, 8)
                 for repeat, cache_kind in interleaved(list(CACHES), arguments.repeats):
                     epochs = 2 if cache_kind == "none" else arguments.epochs

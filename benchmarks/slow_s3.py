@@ -45,7 +45,7 @@ FAULTS = {
 
 
 @dataclass
-class Stored:
+class StoredObject:
     """An object in the bucket."""
 
     body: bytes
@@ -113,7 +113,7 @@ class Server:
     """The simulated bucket: its objects, latency, faults and request counts. It does no I/O itself."""
 
     def __init__(self, seed: int | None = None) -> None:
-        self.objects: dict[str, Stored] = {}
+        self.objects: dict[str, StoredObject] = {}
         self.latency = Latency()
         self.faults: dict[str, float] = {}
         self.page_size = 1000
@@ -299,7 +299,7 @@ class Connection(asyncio.Protocol):
         self._transport.close()
 
 
-class Threaded(Server):
+class ThreadedServer(Server):
     """A `Server` that listens on a thread of this process until its `with` block ends."""
 
     def __init__(
@@ -409,7 +409,7 @@ def main() -> None:
     server.requests_per_connection = REQUESTS_PER_CONNECTION
     for path in arguments.folder.rglob("*"):
         if path.is_file():
-            server.objects[path.relative_to(arguments.folder).as_posix()] = Stored(path.read_bytes())
+            server.objects[path.relative_to(arguments.folder).as_posix()] = StoredObject(path.read_bytes())
     loop = asyncio if sys.platform == "win32" else __import__("uvloop")
     tls = tls_context(arguments.tls) if arguments.tls else None
     loop.run(serve(server, arguments.port, arguments.lifetime, tls))

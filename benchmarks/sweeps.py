@@ -38,7 +38,7 @@ def sweeps_around(default: SweepPoint) -> dict[str, dict[str, SweepPoint]]:
 
 
 def main() -> None:
-    parser = bucket.flags(__doc__, keys=2048)
+    parser = bucket.argument_parser(__doc__, keys=2048)
     parser.add_argument("--only", nargs="+", choices=COLOURS, default=list(COLOURS), help="contenders")
     arguments = parser.parse_args()
     sweeps, runs = sweeps_around(SweepPoint(latency_ms=arguments.latency_ms)), {}
@@ -47,7 +47,10 @@ def main() -> None:
             (make, share), batch_size = SIZES[point.size], 16 if point.size == "3 MB" else 64
             keys = max(int(arguments.keys * share * min(point.workers / 2, 1)) // 32, 1) * 32
             images = make(photos.load(arguments.images, keys))
-            with bucket.laid_out(images, keys) as scratch, bucket.served(scratch, point.latency_ms):
+            with (
+                bucket.temporary_image_folder(images, keys) as scratch,
+                bucket.simulated_s3(scratch, point.latency_ms),
+            ):
                 job = Job(bucket.SOURCE, scratch, point.workers, batch_size)
                 results = epoch.measure_cases(
                     launcher, list(map(Case, arguments.only)), job, arguments.repeats

@@ -9,10 +9,10 @@ import torchvision
 MODELS = ("none", "resnet50", "resnet18")
 
 
-def step_of(name: str, device: str, is_mixed: bool) -> Callable:
+def make_step(name: str, device: str, mixed_precision: bool) -> Callable:
     """Return a training step that takes normalised images and their labels, both on the device.
 
-    `is_mixed` turns on mixed precision on a GPU. The step of the model "none" does nothing.
+    `mixed_precision` turns on mixed precision on a GPU. The step of the model "none" does nothing.
     """
     if name == "none":
         return lambda *_: None
@@ -21,7 +21,7 @@ def step_of(name: str, device: str, is_mixed: bool) -> Callable:
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
     def step(images: torch.Tensor, labels: torch.Tensor) -> None:
-        with torch.autocast(device, torch.bfloat16, enabled=is_mixed and device == "cuda"):
+        with torch.autocast(device, torch.bfloat16, enabled=mixed_precision and device == "cuda"):
             loss = torch.nn.functional.cross_entropy(model(images), labels)
         optimiser.zero_grad()
         loss.backward()

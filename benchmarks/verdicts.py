@@ -53,7 +53,7 @@ def diagnose_case(case: str, job: Job) -> tuple[str, float]:
     transform, batch_size = TRANSFORM, 16 if case in ("Huge photos", "A slow model") else 64
     if case == "A slow transform":
         transform = transforms.Compose([lambda image: image.filter(ImageFilter.GaussianBlur(3)), TRANSFORM])
-    model, normalize = training.step_of("resnet18", "cpu", is_mixed=False), Normalize("imagenet")
+    model, normalize = training.make_step("resnet18", "cpu", mixed_precision=False), Normalize("imagenet")
 
     def step(batch: list[torch.Tensor]) -> None:
         if case == "A slow model":
@@ -88,7 +88,7 @@ def check_doctor(launcher: Launcher, job: Job) -> dict:
 
 
 def main() -> None:
-    parser = bucket.flags(__doc__, keys=4096)
+    parser = bucket.argument_parser(__doc__, keys=4096)
     cases = [case for loops in LOOPS.values() for case in loops]
     parser.add_argument("--buckets", nargs="+", choices=BUCKETS, default=list(BUCKETS))
     parser.add_argument("--cases", nargs="*", choices=cases, default=cases, help="for diagnose")
@@ -99,8 +99,8 @@ def main() -> None:
             make, share, latency, limit = BUCKETS[title]
             keys = int(arguments.keys * share)
             with (
-                bucket.laid_out(make(photos.load(arguments.images, keys)), keys) as scratch,
-                bucket.served(scratch, latency),
+                bucket.temporary_image_folder(make(photos.load(arguments.images, keys)), keys) as scratch,
+                bucket.simulated_s3(scratch, latency),
             ):
                 job = Job(bucket.SOURCE, scratch, 2, 64)
                 runs = raw[title] = [check_doctor(launcher, job) for _ in repeats]

@@ -156,7 +156,7 @@ def _format_ratio(ratio: float | None) -> str:
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = bucket.flags(__doc__, keys=1024)
+    parser = bucket.argument_parser(__doc__, keys=1024)
     cases.add_flags(parser, list(ROWS), ["http", "https"])
     return parser.parse_args(argv)
 
@@ -164,7 +164,9 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
 def run(arguments: argparse.Namespace, launcher: Launcher) -> None:
     schemes = sorted(set(arguments.schemes))  # Plain HTTP comes first, as the targets are stated for it.
     with (
-        bucket.laid_out(photos.load(arguments.images, arguments.keys), arguments.keys) as scratch,
+        bucket.temporary_image_folder(
+            photos.load(arguments.images, arguments.keys), arguments.keys
+        ) as scratch,
         bucket.endpoints(scratch, arguments.latency_ms, schemes) as endpoints,
     ):
         job = Job(bucket.SOURCE, scratch, arguments.workers, arguments.batch_size)

@@ -62,7 +62,7 @@ def watch_index_queue(on_batch: Callable[[list[Any]], None]) -> bool:
     """
     process = multiprocessing.current_process()
     worker_loop: Any = getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_loop", None)
-    if worker_loop is None or getattr(process, "_target", None) is not worker_loop:
+    if getattr(process, "_target", None) is not worker_loop or not callable(worker_loop):
         return False
     arguments = dict(
         zip(inspect.signature(worker_loop).parameters, getattr(process, "_args", ()), strict=False)

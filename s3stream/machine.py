@@ -19,7 +19,7 @@ def usable_cores() -> int:
     return min([allowed, *core_quotas(_read_membership(), _CGROUPS)])
 
 
-def most_connections() -> float:
+def max_connections() -> float:
     """Return how many connections may be open: half of the limit on open files, which is 256 on a Mac."""
     if sys.platform == "win32":
         return math.inf

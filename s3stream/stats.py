@@ -145,20 +145,20 @@ class SharedCounters:
     def stats(self) -> Stats:
         return Stats(*self._files.get(self._open).totals())
 
-    def note(self, topic: str, number: int = 0) -> bool:
+    def add_to_set(self, topic: str, number: int = 0) -> bool:
         """Add `number` to the shared set named `topic`, and return True if no process had added it before."""
         return self._files.get(self._open).add_to_set(topic, number)
 
-    def noted(self, topic: str) -> set[int]:
+    def read_set(self, topic: str) -> set[int]:
         """Return the shared set named `topic`. The caller must not change it."""
         return self._files.get(self._open).read_set(topic)
 
     def warn_once(self, topic: str, message: str) -> None:
         """Give a warning, unless any process has already given one on this topic."""
-        if self.note(topic):
+        if self.add_to_set(topic):
             warnings.warn(message, S3StreamWarning, stacklevel=3)
 
-    def post(self, name: str, text: str) -> None:
+    def write_text(self, name: str, text: str) -> None:
         """Share `text` under `name`, replacing any earlier text of that name."""
         path = self._files.get(self._open).folder / name
         temporary = path.with_suffix(f".{os.getpid()}")
@@ -166,7 +166,7 @@ class SharedCounters:
             temporary.write_text(text, encoding="utf-8")
             temporary.replace(path)
 
-    def posted(self, name: str) -> str:
+    def read_text(self, name: str) -> str:
         """Return the text that was shared under `name`, or "" if there is none."""
         with contextlib.suppress(OSError):
             return (self._files.get(self._open).folder / name).read_text(encoding="utf-8")

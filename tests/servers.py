@@ -8,10 +8,10 @@ import socketserver
 import threading
 import time
 
-from benchmarks.slow_s3 import Stored, Threaded
+from benchmarks.slow_s3 import StoredObject, ThreadedServer
 
 
-class ThreadedS3(Threaded):
+class ThreadedS3(ThreadedServer):
     """An S3 server that logs every request in `requests`, and whose replies a test can script or hold."""
 
     def __init__(self, tls=None, hosts=("127.0.0.1",)):
@@ -26,7 +26,7 @@ class ThreadedS3(Threaded):
 
     def put(self, files, prefix="train/"):
         for key, body in files.items():
-            self.objects[prefix + key] = body if isinstance(body, Stored) else Stored(body)
+            self.objects[prefix + key] = body if isinstance(body, StoredObject) else StoredObject(body)
 
     def script(self, *steps):
         """Script the next replies. A step is a reply, a dict of changes to the normal reply, or None."""
@@ -57,7 +57,7 @@ class ThreadedS3(Threaded):
                 return
             assert time.monotonic() < deadline, "the client keeps requests open"
 
-    def wait_for_a_crowd(self, size):
+    def hold_until_in_flight_and_linger(self, size):
         """Hold replies until `size` objects are requested at once, and a little longer to catch any more."""
         deadline = time.monotonic() + 8
 

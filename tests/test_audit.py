@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.slow_s3 import Stored
+from benchmarks.slow_s3 import StoredObject
 from s3stream import Index, build_index
 from tests.data import SOURCE, cli_here, encode, picture, write
 
@@ -58,7 +58,7 @@ def test_check_finds_each_kind_of_bad_object_and_writes_the_good_rows(s3, run):
     s3.put({"images/new.png": photo, "notes.txt": b"1"})
     assert (run("check", "index")[0], run("check", "index", "--strict")[0]) == (0, 1)
     del s3.objects["train/images/0.jpg"], s3.objects["train/masks/1.jpg"]
-    s3.put({"images/2.jpg": photo[::-1], "images/3.jpg": Stored(photo, storage_class="GLACIER")})
+    s3.put({"images/2.jpg": photo[::-1], "images/3.jpg": StoredObject(photo, storage_class="GLACIER")})
     code, output = run("check", "index", "--decode", "--json", "-o", "clean")
     found = {
         kind: [url.removeprefix(SOURCE) for url in json.loads(output)[kind]]

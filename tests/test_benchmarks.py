@@ -79,8 +79,8 @@ def test_every_key_has_its_own_bytes(tmp_path):
 
 
 def test_the_server_closes_a_used_up_connection_and_resumes_its_tls_session(tmp_path):
-    with slow_s3.Threaded(tls=slow_s3.tls_context(tmp_path / "ca.pem")) as server:
-        server.objects["a"], server.requests_per_connection = slow_s3.Stored(bytes(300_000)), 2
+    with slow_s3.ThreadedServer(tls=slow_s3.tls_context(tmp_path / "ca.pem")) as server:
+        server.objects["a"], server.requests_per_connection = slow_s3.StoredObject(bytes(300_000)), 2
         client, session = ssl.create_default_context(cafile=tmp_path / "ca.pem"), None
         for _ in range(2):
             plain = socket.create_connection(("127.0.0.1", server.port))

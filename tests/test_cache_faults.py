@@ -82,7 +82,7 @@ def test_damaged_entries_are_fetched_together_and_replaced(s3, tmp_path, tier):
         for path, damage in zip(others, itertools.cycle(DAMAGE.values())):
             damage(path, intact.read_bytes())
         s3.counts.clear()
-        s3.wait_for_a_crowd(16)
+        s3.hold_until_in_flight_and_linger(16)
         with pytest.warns(S3StreamWarning, match="is damaged") as warned:
             assert [value for value, _ in dataset.__getitems__(range(17))] == list(range(17))
         assert (count_ours(warned), s3.counts["most objects at once"], epoch(dataset)) == (1, 16, 0)
@@ -212,7 +212,7 @@ def test_space_that_one_writer_has_reserved_is_not_given_to_another(s3, tmp_path
 import threading
 from s3stream import Index
 from s3stream.cache import DatasetCache, EntryBody, PixelForm
-from s3stream.index.addresses import Addresses
+from s3stream.index.addresses import ObjectAddresses
 from s3stream.index.rows import Rows
 from s3stream.stats import SharedCounters
 
@@ -228,7 +228,7 @@ class SlowBody(EntryBody):
 
 reserved, resume = threading.Event(), threading.Event()
 cache = Cache(disk="1GB", dir=sys.argv[2], store="pixels")
-objects = Addresses(Rows(Index.open(sys.argv[1])), ["elsewhere/"])
+objects = ObjectAddresses(Rows(Index.open(sys.argv[1])), ["elsewhere/"])
 slow = DatasetCache(cache, objects, PixelForm("slow", "slow", 0), SharedCounters())
 session = slow.open(in_worker=False)
 (key,) = session.keys([0])

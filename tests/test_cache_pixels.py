@@ -17,7 +17,7 @@ from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index
 from s3stream.cache import DatasetCache, EntryBody, PixelForm
 from s3stream.errors import UsageError
 from s3stream.images import serialization
-from s3stream.index.addresses import Addresses
+from s3stream.index.addresses import ObjectAddresses
 from s3stream.index.rows import Rows
 from s3stream.stats import SharedCounters
 from s3stream.transforms import CenterCrop, RandomResizedCrop
@@ -110,7 +110,7 @@ def test_samples_are_the_same_from_s3_disk_and_ram(s3, tmp_path, settings):
 
 
 def test_pixels_are_read_into_the_callers_memory_and_the_cache_keeps_no_reference_to_it(s3, tmp_path):
-    objects, memory = Addresses(Rows(upload(s3, 2)), ["service data/train/"]), bytearray(1000)
+    objects, memory = ObjectAddresses(Rows(upload(s3, 2)), ["service data/train/"]), bytearray(1000)
 
     def open_cache(**budgets):
         form = PixelForm("recipe", "pixels", 0)
@@ -385,4 +385,4 @@ def test_warming_ends_for_pixels_that_will_never_fit(s3, tmp_path):
 
 def test_pixels_that_are_packed_in_place_have_the_same_layout():
     pixels = np.asarray(picture())[::-1, 3:]
-    assert b"".join(serialization.pack_in_place(pixels)) == serialization.pack(pixels)
+    assert b"".join(serialization.pack_without_copy(pixels)) == serialization.pack(pixels)

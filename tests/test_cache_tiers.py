@@ -15,7 +15,7 @@ from s3stream import Cache, Index, S3ImageDataset, S3Options, S3StreamWarning, b
 from s3stream.cache import entry, maintenance
 from s3stream.cache.session import RECENT_WRITES_TIMEOUT
 from s3stream.errors import UsageError
-from s3stream.store.route import find_route
+from s3stream.store.s3.route import find_route
 from tests.caching import (
     cached,
     du,
@@ -293,7 +293,7 @@ def test_misses_among_hits_are_still_fetched_together(s3, tmp_path):
     with cached(upload(s3, 32), Cache(disk="9MB", dir=tmp_path)) as dataset:
         dataset.__getitems__(range(0, 32, 2))
         s3.counts.clear()
-        s3.wait_for_a_crowd(16)
+        s3.hold_until_in_flight_and_linger(16)
         rows = [0, 1, 1, 0, *range(32)]
         assert [value for value, _ in dataset.__getitems__(rows)] == rows
         assert s3.counts["most objects at once"] == 16

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 import torch
 
-from benchmarks.slow_s3 import Response, Stored, error
+from benchmarks.slow_s3 import Response, StoredObject, error
 from s3stream import Index, S3ImageDataset
 from s3stream.demo import sample_images, training
 from s3stream.transforms import RandomResizedCrop
@@ -23,7 +23,7 @@ def test_the_summary_counts_what_was_indexed_and_left_out(s3, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     s3.put({"cat/1.jpg": b"x" * 1500, "[red]\x1b[2J/1.png": b"x" * 500, "tmp/1.jpg": b"x", "void/": b""})
     s3.put({"cat/a.txt": b"x", "cat/b.txt": b"x", "cat/0.jpg": b"", "top.jpg": b"x"})
-    s3.put({"cat/old.jpg": Stored(b"x", storage_class="GLACIER")})
+    s3.put({"cat/old.jpg": StoredObject(b"x", storage_class="GLACIER")})
     done = cli_here("index", SOURCE, "-o", "out.parquet", "--exclude", "tmp/", "--exclude", "cat")
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines() == [

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.slow_s3 import Latency, Stored, error
+from benchmarks.slow_s3 import Latency, StoredObject, error
 from s3stream import S3ImageDataset, S3StreamError, S3StreamWarning
 from s3stream.errors import UsageError
 from tests.conftest import wait_until
@@ -99,7 +99,7 @@ def test_the_memory_of_images_decoded_ahead_is_bounded(s3):
 @pytest.fixture
 def large(s3):
     """Return a dataset of ten objects of 60 MB. Four of them fit in the 256 MB that may be fetched ahead."""
-    return dataset_of(s3, dict.fromkeys(numbered(10), Stored(bytes(60 * MB), "an-etag")), decoder=len)
+    return dataset_of(s3, dict.fromkeys(numbered(10), StoredObject(bytes(60 * MB), "an-etag")), decoder=len)
 
 
 def test_the_memory_of_objects_fetched_ahead_is_bounded(s3, large):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.datasets import ImageFolder
 
-from benchmarks.slow_s3 import Stored
+from benchmarks.slow_s3 import StoredObject
 from s3stream import Index, S3Options, S3StreamWarning, build_index
 from s3stream.errors import BadIndexError, UsageError
 from tests.data import AWKWARD_KEYS, SOURCE, write
@@ -77,8 +77,8 @@ def test_a_flat_prefix_is_unlabelled(s3):
 
 def test_empty_and_archived_objects_are_left_out_but_their_class_keeps_its_label(s3):
     s3.put({"": b"", "a/": b"", "a/0.jpg": b"", "a/1.jpg": b"x"})
-    s3.put({"c/1.jpg": Stored(b"x", storage_class="GLACIER_IR")})
-    s3.put({f"b/{kind}.jpg": Stored(b"x", storage_class=kind) for kind in ("GLACIER", "DEEP_ARCHIVE")})
+    s3.put({"c/1.jpg": StoredObject(b"x", storage_class="GLACIER_IR")})
+    s3.put({f"b/{kind}.jpg": StoredObject(b"x", storage_class=kind) for kind in ("GLACIER", "DEEP_ARCHIVE")})
     with pytest.warns(S3StreamWarning, match=r"1 empty.*a/0.jpg.*2 archived.*no image: b"):
         index = build_index(SOURCE)
     assert (rows(index), index.classes) == ([("a/1.jpg", 0), ("c/1.jpg", 2)], ["a", "b", "c"])

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import orc
 
-from benchmarks.catalogue import LAYOUTS
-from benchmarks.slow_s3 import Response, Stored, error
+from benchmarks.listing_server import LAYOUTS
+from benchmarks.slow_s3 import Response, StoredObject, error
 from s3stream import S3Options, S3StreamError, S3StreamWarning, build_index
 from s3stream.store import ListAgain
 from s3stream.store.s3.key_ranges import KeyRange, RangeSplitter
@@ -93,7 +93,7 @@ def test_any_layout_keeps_many_listers_busy_with_few_extra_requests(layout):
 def test_parallel_listing_equals_serial_listing_with_short_pages_and_faults(s3, seed):
     keys, generator = random_keys(seed, 80), random.Random(seed)
     s3.put({key: key.encode() for key in keys} | {"../trainers/x": b"x"})
-    s3.objects["traio"] = s3.objects["train."] = Stored(b"outside")
+    s3.objects["traio"] = s3.objects["train."] = StoredObject(b"outside")
     faults = {2: error(500, "InternalError"), 5: {"fault": "reset"}, 9: {"fault": "cut"}}
 
     def intercept(request):
@@ -210,7 +210,7 @@ def inventory(s3, format, fields=FIELDS):
 def test_an_inventory_gives_the_same_index_without_a_list_request(s3, tmp_path, format, is_local):
     s3.put(
         {f"c/{key}": key.encode() for key in AWKWARD_KEYS}
-        | {"c/cold.jpg": Stored(b"1", storage_class="GLACIER")}
+        | {"c/cold.jpg": StoredObject(b"1", storage_class="GLACIER")}
     )
     s3.put({"c/other.jpg": b"1"}, prefix="train-old/")
     with pytest.warns(S3StreamWarning, match="1 archived"):
@@ -239,7 +239,7 @@ def test_a_bad_inventory_is_refused_with_the_reason(s3, tmp_path):
     part.write_bytes(part.read_bytes()[:-12])
     with pytest.raises(S3StreamError, match=r"1\.csv is damaged"):
         build_index(SOURCE, inventory=manifest)
-    with pytest.raises(S3StreamError, match="is no manifest"):
+    with pytest.raises(S3StreamError, match="is not the manifest"):
         build_index(SOURCE, inventory=part)
     part.unlink()
     with pytest.raises(S3StreamError, match=r"1\.csv does not exist"):

@@ -132,7 +132,7 @@ def test_the_device_gets_no_jpeg_that_pillow_refuses(changes):
 
 def test_a_file_that_the_decoder_refuses_joins_its_batch(device):
     files = [encode(picture(n), "PNG" if n == 3 else "JPEG", subsampling=0) for n in range(5)]
-    planes = DeviceDecoder(torch.device(device)).planes(
+    planes = DeviceDecoder(torch.device(device)).decode(
         [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in files], {}
     )
     expected = torch.stack([PILToTensor()(ImageDecoder().image(each)) for each in files])
@@ -289,8 +289,8 @@ def test_a_missing_extra_is_named(s3, monkeypatch):
 
 KERNEL = """
 import sys, numpy as np, torch
-from s3stream.images.kernel import all_at_once
-from s3stream.images.resampling import JOB, one_by_one
+from s3stream.images.kernel import resample_with_triton
+from s3stream.images.resampling import JOB, resample_with_torch
 
 source = torch.randint(256, (3 * 40 * 50,), dtype=torch.uint8, generator=torch.manual_seed(0)).to(sys.argv[1])
 jobs = np.array([
@@ -302,8 +302,8 @@ jobs = np.array([
 ], JOB)
 for is_cubic in (False, True):
     ours, plain = (source.new_full((4000,), 7) for _ in range(2))
-    all_at_once(source, ours, jobs, is_cubic)
-    one_by_one(source, plain, jobs, is_cubic)
+    resample_with_triton(source, ours, jobs, is_cubic)
+    resample_with_torch(source, plain, jobs, is_cubic)
     apart = (ours.int() - plain).abs()
     assert apart.max() <= 1 and apart.float().mean() < 0.02 and len(plain.unique()) > 200
     assert torch.equal(ours[3400:3760].view(3, 10, 12), source.view(3, 40, 50)[:, :10, :12])

@@ -11,7 +11,7 @@ from email.utils import formatdate
 import pytest
 from torch.utils.data import DataLoader
 
-from benchmarks.slow_s3 import Response, Stored, error
+from benchmarks.slow_s3 import Response, StoredObject, error
 from s3stream import S3ImageDataset, S3Options, S3StreamError, build_index
 from s3stream.errors import AccessError, BadSampleError, ChangedObjectError, UnreachableError
 from s3stream.store import ObjectRef
@@ -131,7 +131,7 @@ def test_concurrency_bounds_the_whole_process(s3):
         build_index(SOURCE, include="*"), decoder=bytes, s3=options
     )
     s3.intercept = lambda request: s3.changed(request, delay=0.03)
-    s3.wait_for_a_crowd(5)
+    s3.hold_until_in_flight_and_linger(5)
     both.__getitems__(range(0, 80, 2))
     assert s3.counts["most at once"] == 5
 
@@ -143,7 +143,7 @@ def test_slow_down_lowers_concurrency(s3):
         assert not any(future.exception() for future in store.get_many(refs_of(files)[:8]))
         s3.counts.clear()
         s3.intercept = lambda request: s3.changed(request, delay=0.05)
-        s3.wait_for_a_crowd(2)
+        s3.hold_until_in_flight_and_linger(2)
         assert not any(future.exception() for future in store.get_many(refs_of(files)))
     assert 1 < s3.counts["most at once"] < 16
 
@@ -202,10 +202,10 @@ def test_verify_md5_retries_a_flipped_byte(s3):
 @pytest.mark.parametrize(
     "stored",
     [
-        Stored(BODY, "0" * 32 + "-2"),
-        Stored(BODY, "0" * 32, {"x-amz-server-side-encryption": "aws:kms"}),
-        Stored(BODY, "0" * 32, {"x-amz-server-side-encryption": "aws:kms:dsse"}),
-        Stored(BODY, "0" * 32, {"x-amz-server-side-encryption-customer-algorithm": "AES256"}),
+        StoredObject(BODY, "0" * 32 + "-2"),
+        StoredObject(BODY, "0" * 32, {"x-amz-server-side-encryption": "aws:kms"}),
+        StoredObject(BODY, "0" * 32, {"x-amz-server-side-encryption": "aws:kms:dsse"}),
+        StoredObject(BODY, "0" * 32, {"x-amz-server-side-encryption-customer-algorithm": "AES256"}),
     ],
 )
 def test_verify_md5_skips_etags_that_are_not_md5s(s3, stored):
@@ -216,7 +216,7 @@ def test_verify_md5_gives_up_on_an_object_that_is_always_wrong(s3):
     with pytest.raises(S3StreamError, match="MD5 does not match"):
         put_and_get(
             s3,
-            Stored(BODY, "0" * 32, {"x-amz-server-side-encryption": "AES256"}),
+            StoredObject(BODY, "0" * 32, {"x-amz-server-side-encryption": "AES256"}),
             verify_md5=True,
             retry_for=0.2,
         )
@@ -226,7 +226,10 @@ def test_verify_md5_gives_up_on_an_object_that_is_always_wrong(s3):
     "compressed", [gzip.compress(BODY), gzip.compress(BODY[:9]) + gzip.compress(BODY[9:]), BODY]
 )
 def test_gzip_encoding_is_decompressed_after_the_checks(s3, compressed):
-    assert put_and_get(s3, Stored(compressed, headers={"Content-Encoding": "gzip"}), verify_md5=True) == BODY
+    assert (
+        put_and_get(s3, StoredObject(compressed, headers={"Content-Encoding": "gzip"}), verify_md5=True)
+        == BODY
+    )
 
 
 def test_a_gz_file_without_that_header_stays_compressed(s3):
@@ -236,7 +239,7 @@ def test_a_gz_file_without_that_header_stays_compressed(s3):
 
 def test_broken_gzip_is_a_bad_sample(s3):
     with pytest.raises(BadSampleError, match="gzip"):
-        put_and_get(s3, Stored(gzip.compress(BODY)[:-20], headers={"Content-Encoding": "gzip"}))
+        put_and_get(s3, StoredObject(gzip.compress(BODY)[:-20], headers={"Content-Encoding": "gzip"}))
 
 
 @pytest.mark.parametrize(("now", "difference"), [(BODY[::-1], "ETag"), (BODY + b"x", "10,241")])

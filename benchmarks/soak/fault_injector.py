@@ -12,7 +12,7 @@ from benchmarks.slow_s3 import Latency, Request, Response
 FAULT_RATES = {"slowdown": 0.004, "error": 0.004, "reset": 0.004, "cut": 0.004, "hang": 0.001, "flip": 0.004}
 
 
-class FaultInjector(slow_s3.Threaded):
+class FaultInjector(slow_s3.ThreadedServer):
     """A simulated S3 that fails at random, can go down for a while, and refuses expired credentials.
 
     An access key's name holds its time of expiry. Jobs get keys from `credentials_file`, or from the path

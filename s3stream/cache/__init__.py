@@ -2,11 +2,11 @@
 
 from s3stream.cache.dataset_cache import DatasetCache, resolve_budgets
 from s3stream.cache.dataset_entries import PixelForm
-from s3stream.cache.entry import EntryBody, EntryKeys
+from s3stream.cache.entry import EntryBody, EntryKey
 from s3stream.cache.options import Cache
 from s3stream.cache.session import CacheHit, CacheSession
 
 __all__ = [
-    "Cache", "CacheHit", "CacheSession", "DatasetCache", "EntryBody", "EntryKeys", "PixelForm",
+    "Cache", "CacheHit", "CacheSession", "DatasetCache", "EntryBody", "EntryKey", "PixelForm",
     "resolve_budgets",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ SHARED_MEMORY = Path("/dev/shm")
 _NOT_LOCAL = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "weka", "afs", "fuse.ss", "tmpfs")
 
 
-def ram_home() -> Path:
+def ram_tier_parent() -> Path:
     """Return the parent folder of RAM tiers: /dev/shm, or else the temporary folder, which the OS caches."""
     return SHARED_MEMORY if SHARED_MEMORY.is_dir() else Path(tempfile.gettempdir())
 
@@ -24,7 +24,7 @@ def is_remote(path: Path) -> bool:
     return innermost is not None and innermost.fstype.lower().startswith(_NOT_LOCAL)
 
 
-def spare_disk(path: Path) -> int:
+def usable_disk_bytes(path: Path) -> int:
     """Return the free bytes at `path`, less a reserve for checkpoints and logs. It can be negative."""
     total, _, free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists()))
     return free - min(total // 20, 1 << 30)
@@ -41,7 +41,7 @@ def ram_ceiling(used: int, share: float) -> tuple[int, str]:
         spare = free - min(max(2 << 30, total // 4), total * 7 // 8)
         location = f"{SHARED_MEMORY} (docker's --shm-size) beside torch's batches"
     else:
-        spare, location = spare_disk(ram_home()), str(ram_home())
+        spare, location = usable_disk_bytes(ram_tier_parent()), str(ram_tier_parent())
     return min(
         (max(used + spare, 0), location),
         (int(share * (used + free_memory())), "the free memory of this machine or container"),

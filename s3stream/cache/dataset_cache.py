@@ -12,8 +12,8 @@ from typing import Any
 
 from s3stream.cache import capacity, maintenance, policy
 from s3stream.cache.dataset_entries import CacheableRows, DatasetEntries, PixelForm
-from s3stream.cache.folder import Folder
-from s3stream.cache.options import Cache, folder, format_size
+from s3stream.cache.folder import TierFolder
+from s3stream.cache.options import Cache, format_size, resolve_dir
 from s3stream.cache.session import CacheSession
 from s3stream.errors import S3StreamWarning, UsageError, printable
 from s3stream.process import PerProcess
@@ -98,8 +98,8 @@ def resolve_budgets(cache: object) -> Cache | None:
         return None
     maintenance.free_unused_ram()
     if cache is True:
-        is_remote = capacity.is_remote(dir := folder(None))
-        cache = Cache(ram=safe_ram(dir), disk=0 if is_remote else safe_disk(dir))
+        is_remote = capacity.is_remote(dir := resolve_dir(None))
+        cache = Cache(ram=default_ram_budget(dir), disk=0 if is_remote else default_disk_budget(dir))
         remark = " There is no disk tier, because that folder is not on a local disk." if is_remote else ""
         log.info("cache=True chose %s.%s", printable(repr(cache)), remark)
         ram = cache.ram
@@ -113,20 +113,20 @@ def resolve_budgets(cache: object) -> Cache | None:
     return Cache(ram=ram, disk=disk, dir=cache.dir, store=cache.store) if ram or disk else None
 
 
-def safe_ram(dir: Path) -> int:
+def default_ram_budget(dir: Path) -> int:
     """Return the default RAM budget: half of the free memory, within what /dev/shm has room for."""
-    return capacity.ram_ceiling(held_in(Folder.in_ram(dir)), 0.5)[0]
+    return capacity.ram_ceiling(used_bytes_of(TierFolder.in_ram(dir)), 0.5)[0]
 
 
-def safe_disk(dir: Path) -> int:
+def default_disk_budget(dir: Path) -> int:
     """Return the default disk budget: half of the available space, but at least what is cached already."""
-    used = held_in(Folder.on_disk(dir))
+    used = used_bytes_of(TierFolder.on_disk(dir))
     with contextlib.suppress(OSError):
-        return max(used, (used + capacity.spare_disk(dir)) // 2)
+        return max(used, (used + capacity.usable_disk_bytes(dir)) // 2)
     return used
 
 
-def held_in(tier: Folder) -> int:
+def used_bytes_of(tier: TierFolder) -> int:
     """Return the bytes that a tier takes, or 0 if it cannot be read. Opening it reports that problem."""
     with contextlib.suppress(OSError):
         return maintenance.usage(tier).bytes
@@ -135,7 +135,9 @@ def held_in(tier: Folder) -> int:
 
 def _check_budgets(cache: Cache) -> tuple[int, str | None]:
     """Return the RAM budget that fits this machine, and the warning that the user's budgets need, if any."""
-    ceiling, limit = capacity.ram_ceiling(held_in(Folder.in_ram(cache.dir)), 0.8) if cache.ram else (0, "")
+    ceiling, limit = (
+        capacity.ram_ceiling(used_bytes_of(TierFolder.in_ram(cache.dir)), 0.8) if cache.ram else (0, "")
+    )
     budgets, warning = [budget for budget in (cache.ram, cache.disk, cache.gpu) if budget], None
     if not budgets:
         warning = "The Cache has no budget, so nothing is cached. Give it ram= or disk=, or pass cache=None."

@@ -58,7 +58,7 @@ class DatasetEntries:
         self.manifest_name = manifest.name_of(rows.fingerprint(), list(forms))
         self.manifest = manifest.Manifest(rows.title, forms, count)
 
-    def keys(self, rows: Sequence[int]) -> list[entry.EntryKeys | None]:
+    def keys(self, rows: Sequence[int]) -> list[entry.EntryKey | None]:
         """Return the key of each row, or None for a row that cannot be cached. No row may be negative."""
         return entry.make_keys(self._rows.identify(rows), self._recipe)
 

@@ -51,7 +51,7 @@ class EntryBody:
 
 
 @dataclass(slots=True)
-class EntryKeys:
+class EntryKey:
     """Identifies the cache entry of one object: its pixels if `recipe` is set, and otherwise its bytes."""
 
     name: str
@@ -60,11 +60,11 @@ class EntryKeys:
     recipe: bytes
 
     @property
-    def data(self) -> "EntryKeys":
+    def data(self) -> "EntryKey":
         """The key of the same object's bytes."""
         if not self.recipe:
             return self
-        return EntryKeys(with_form(self.name), self.identity.removesuffix(self.recipe), self.size, b"")
+        return EntryKey(with_form(self.name), self.identity.removesuffix(self.recipe), self.size, b"")
 
 
 class ParsedNames(NamedTuple):
@@ -79,15 +79,15 @@ def form_of(recipe: bytes) -> int:
     return xxh3_64_intdigest(recipe) % 0xFFFF_FFFF + 1 if recipe else BYTES_FORM
 
 
-def make_keys(objects: Iterable[tuple[bytes, bytes, int]], recipe: bytes) -> list[EntryKeys | None]:
+def make_keys(objects: Iterable[tuple[bytes, bytes, int]], recipe: bytes) -> list[EntryKey | None]:
     """Return a key for each (address, ETag, size), or None without an ETag to tell versions apart."""
     form = f"{form_of(recipe):08x}"
-    keys: list[EntryKeys | None] = []
+    keys: list[EntryKey | None] = []
     for address, etag, size in objects:
         address_hash, etag_hash = xxh3_64_hexdigest(address), xxh3_64_hexdigest(etag)
         name = f"{address_hash[:10]}{etag_hash[10:]}{form}{address_hash[10:]}{etag_hash[:2]}"
         identity = b"%d %d %d %b%b%b" % (size, len(address), len(etag), address, etag, recipe)
-        keys.append(EntryKeys(name, identity, size, recipe) if etag else None)
+        keys.append(EntryKey(name, identity, size, recipe) if etag else None)
     return keys
 
 
@@ -124,7 +124,7 @@ def reserve(path: str, body_bytes: int, *, allocate_blocks: bool) -> None:
         os.close(file)
 
 
-def publish(path: str, key: EntryKeys, body: EntryBody) -> None:
+def publish(path: str, key: EntryKey, body: EntryBody) -> None:
     """Fill a reserved file. This never creates one, so it cannot bring back an entry that was evicted."""
     file = os.open(path, _WRITE_FLAGS)
     try:
@@ -136,7 +136,7 @@ def publish(path: str, key: EntryKeys, body: EntryBody) -> None:
         os.close(file)
 
 
-def read(path: str, key: EntryKeys, allocate: Allocator) -> Buffer | None:
+def read(path: str, key: EntryKey, allocate: Allocator) -> Buffer | None:
     """Return an entry's body, or None if it is not published yet. Pixels go into `allocate(file_size)`."""
     file = os.open(path, _READ_FLAGS)
     try:
@@ -185,7 +185,7 @@ def read_ahead(path: str) -> bool:
     return True
 
 
-def _trailer(key: EntryKeys, parts: Iterable[Buffer]) -> bytes:
+def _trailer(key: EntryKey, parts: Iterable[Buffer]) -> bytes:
     checksum = xxh3_128(key.identity)
     for part in parts:
         checksum.update(part)

@@ -11,7 +11,7 @@ import xxhash
 from filelock import FileLock
 
 from s3stream.cache import entry, manifest
-from s3stream.cache.capacity import ram_home
+from s3stream.cache.capacity import ram_tier_parent
 
 LOCK_TIMEOUT = 10.0
 _LOCK_FILE, _METADATA_FILE = "lock", "books"
@@ -19,7 +19,7 @@ _USER = os.getuid() if hasattr(os, "getuid") else None
 _PREFIX = f"s3stream-v{entry.VERSION}-{'user' if _USER is None else _USER}"
 
 
-class Folder:
+class TierFolder:
     """The folder that holds one cache tier's files. It is private to this user, and may not exist yet."""
 
     def __init__(self, path: Path) -> None:
@@ -27,18 +27,18 @@ class Folder:
         self._prefix = os.path.join(path, "")
 
     @classmethod
-    def on_disk(cls, dir: Path) -> "Folder":
+    def on_disk(cls, dir: Path) -> "TierFolder":
         return cls(dir / _PREFIX)
 
     @classmethod
-    def in_ram(cls, dir: Path) -> "Folder":
-        return cls(ram_home() / f"{_PREFIX}-{xxhash.xxh3_64_hexdigest(os.fsencode(dir))}")
+    def in_ram(cls, dir: Path) -> "TierFolder":
+        return cls(ram_tier_parent() / f"{_PREFIX}-{xxhash.xxh3_64_hexdigest(os.fsencode(dir))}")
 
     @classmethod
-    def all_in_ram(cls) -> list["Folder"]:
-        return [cls(path) for path in ram_home().glob(f"{_PREFIX}-{'[0-9a-f]' * 16}")]
+    def all_in_ram(cls) -> list["TierFolder"]:
+        return [cls(path) for path in ram_tier_parent().glob(f"{_PREFIX}-{'[0-9a-f]' * 16}")]
 
-    def entry(self, name: str) -> str:
+    def entry_path(self, name: str) -> str:
         """Return the path of an entry's file."""
         return f"{self._prefix}{name[0]}{os.sep}{name}"
 
@@ -46,7 +46,7 @@ class Folder:
         return self.path / f"{name}{manifest.SUFFIX}"
 
     def has(self, name: str) -> bool:
-        return os.access(self.entry(name), os.F_OK)
+        return os.access(self.entry_path(name), os.F_OK)
 
     def can_serve(self, name: str) -> bool:
         """Return whether the folder has this entry, or the bytes from which it can be made."""

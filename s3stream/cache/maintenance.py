@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from s3stream.cache import entry, manifest, policy
-from s3stream.cache.folder import LOCK_TIMEOUT, Folder
+from s3stream.cache.folder import LOCK_TIMEOUT, TierFolder
 from s3stream.cache.metadata import TierMetadata, lock_tier
 
 log = logging.getLogger("s3stream")
@@ -40,14 +40,14 @@ class TierUsage(NamedTuple):
     budget: int | None  # The largest budget among the running jobs.
 
 
-def usage(folder: Folder) -> TierUsage:
+def usage(folder: TierFolder) -> TierUsage:
     if not folder.is_private():
         return TierUsage(0, 0, None)
     with _lock_and_count(folder) as metadata:
         return TierUsage(metadata.entries, metadata.used_bytes, metadata.budget or None)
 
 
-def datasets(folder: Folder) -> tuple[list[DatasetUsage], int]:
+def datasets(folder: TierFolder) -> tuple[list[DatasetUsage], int]:
     """Return a tier's datasets, the most recently used first, and the number of entries that none lists.
 
     An entry that several datasets share is counted for all of them.
@@ -79,7 +79,7 @@ def datasets(folder: Folder) -> tuple[list[DatasetUsage], int]:
     return usages, unlisted
 
 
-def clear(folder: Folder) -> TierUsage:
+def clear(folder: TierFolder) -> TierUsage:
     """Delete all entries, and return what was there. Running jobs keep their leases, and refill the tier."""
     before = usage(folder)
     if folder.is_private():
@@ -90,12 +90,12 @@ def clear(folder: Folder) -> TierUsage:
     return before
 
 
-def free_unused_ram(just_closed: Folder | None = None) -> None:
+def free_unused_ram(just_closed: TierFolder | None = None) -> None:
     """Remove this user's RAM tiers that no process has open, including those that a killed job left.
 
     A locked tier is in use, so this waits only for the lock of the one that this process has `just_closed`.
     """
-    for folder in Folder.all_in_ram():
+    for folder in TierFolder.all_in_ram():
         try:
             if folder.is_private():
                 _remove_if_unused(folder, 2 if just_closed and just_closed.path == folder.path else 0.02)
@@ -103,7 +103,7 @@ def free_unused_ram(just_closed: Folder | None = None) -> None:
             log.debug("Could not free a RAM tier", exc_info=True)
 
 
-def _remove_if_unused(folder: Folder, timeout: float) -> None:
+def _remove_if_unused(folder: TierFolder, timeout: float) -> None:
     with lock_tier(folder, timeout) as metadata:
         metadata.check_leases(force=True)
         if metadata.leases:
@@ -117,7 +117,7 @@ def _remove_if_unused(folder: Folder, timeout: float) -> None:
 
 
 @contextlib.contextmanager
-def _lock_and_count(folder: Folder) -> Iterator[TierMetadata]:
+def _lock_and_count(folder: TierFolder) -> Iterator[TierMetadata]:
     """Yield a tier's metadata once every shard is counted. The lock is released between shards."""
     while True:
         with lock_tier(folder) as metadata:

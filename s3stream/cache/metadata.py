@@ -15,7 +15,7 @@ from typing import BinaryIO
 from xxhash import xxh3_64_hexdigest
 
 from s3stream.cache import entry, leases, manifest
-from s3stream.cache.folder import LOCK_TIMEOUT, Folder
+from s3stream.cache.folder import LOCK_TIMEOUT, TierFolder
 from s3stream.cache.policy import BLOCK
 
 EMPTY_TIER_BYTES = 3 * BLOCK  # The folder, its parent and the metadata file.
@@ -48,7 +48,7 @@ class ShardUsage:
 class TierMetadata:
     """The state of a cache tier while its lock is held. Entries are created and deleted only through it."""
 
-    def __init__(self, folder: Folder, file: BinaryIO) -> None:
+    def __init__(self, folder: TierFolder, file: BinaryIO) -> None:
         self.folder, self._file = folder, file
         self._stored = file.read(BLOCK)
         self._changed_shards: set[str] = set()
@@ -98,14 +98,14 @@ class TierMetadata:
         if shard not in self._shards:
             (self.folder.path / shard).mkdir(mode=0o700)
             self._shards[shard], self._overheads[shard] = ShardUsage(), BLOCK
-        entry.reserve(self.folder.entry(name), body_bytes, allocate_blocks=allocate_blocks)
+        entry.reserve(self.folder.entry_path(name), body_bytes, allocate_blocks=allocate_blocks)
         self._count(shard, +1, body_bytes + entry.TRAILER_BYTES)
 
     def delete(self, name: str, max_size: int = 1 << 62) -> None:
         """Delete an entry. Pass `max_size` for a file that may have grown since it was counted."""
         self._begin_change(shard := name[0])
         try:
-            size = os.lstat(path := self.folder.entry(name)).st_size
+            size = os.lstat(path := self.folder.entry_path(name)).st_size
             os.unlink(path)
         except FileNotFoundError:
             self.recount_later(shard)
@@ -117,7 +117,7 @@ class TierMetadata:
             self._begin_change(shard)
             for name in self.folder.entry_names(shard):
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(self.folder.entry(name))
+                    os.unlink(self.folder.entry_path(name))
             self._shards[shard] = ShardUsage()
 
     def recount_later(self, shard: str) -> None:
@@ -131,7 +131,7 @@ class TierMetadata:
             self._shards[shard] = ShardUsage()
             for name in self.folder.entry_names(shard):
                 with contextlib.suppress(FileNotFoundError):
-                    self._count(shard, +1, os.lstat(self.folder.entry(name)).st_size)
+                    self._count(shard, +1, os.lstat(self.folder.entry_path(name)).st_size)
 
     def count_manifest(self, name: str) -> None:
         status = self.folder.manifest_path(name).stat()
@@ -201,7 +201,7 @@ class TierMetadata:
 
 
 @contextlib.contextmanager
-def lock_tier(folder: Folder, timeout: float = LOCK_TIMEOUT) -> Iterator[TierMetadata]:
+def lock_tier(folder: TierFolder, timeout: float = LOCK_TIMEOUT) -> Iterator[TierMetadata]:
     """Lock a tier and yield its metadata, which is saved at the end."""
     with folder.locked(timeout) as file:
         metadata = TierMetadata(folder, file)

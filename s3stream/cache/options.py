@@ -51,8 +51,12 @@ class Cache:
     ) -> None:
         if store not in ("auto", "bytes", "pixels"):
             raise UsageError(f'store must be "auto", "bytes" or "pixels", not {store!r}.')
-        budgets = {"ram": budget(ram, "ram"), "disk": budget(disk, "disk"), "gpu": budget(gpu, "gpu")}
-        vars(self).update(budgets, dir=folder(dir), store=store)
+        budgets = {
+            "ram": parse_budget(ram, "ram"),
+            "disk": parse_budget(disk, "disk"),
+            "gpu": parse_budget(gpu, "gpu"),
+        }
+        vars(self).update(budgets, dir=resolve_dir(dir), store=store)
 
     def __repr__(self) -> str:
         budgets = f"ram={format_size(self.ram)!r}, disk={format_size(self.disk)!r}"
@@ -60,7 +64,7 @@ class Cache:
         return f"Cache({budgets}, dir={str(self.dir)!r}, store={self.store!r})"
 
 
-def budget(value: object, name: str) -> int:
+def parse_budget(value: object, name: str) -> int:
     """Parse a budget into bytes. `name` is the argument's name, for the error message."""
     if isinstance(value, str) and (match := _BUDGET.fullmatch(value)):
         power = "_kmgtp".index((match[2] or "_").lower())
@@ -76,7 +80,7 @@ def budget(value: object, name: str) -> int:
     )
 
 
-def folder(path: object) -> Path:
+def resolve_dir(path: object) -> Path:
     """Return the cache's `dir` as an absolute path without links, so all spellings share one RAM tier."""
     if path is None:
         path = platformdirs.user_cache_path("s3stream", appauthor=False)

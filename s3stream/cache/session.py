@@ -13,8 +13,8 @@ from filelock import Timeout
 
 from s3stream.cache import entry, maintenance, policy
 from s3stream.cache.dataset_entries import DatasetEntries
-from s3stream.cache.entry import Allocator, Buffer, EntryBody, EntryKeys
-from s3stream.cache.folder import Folder
+from s3stream.cache.entry import Allocator, Buffer, EntryBody, EntryKey
+from s3stream.cache.folder import TierFolder
 from s3stream.cache.options import Cache
 from s3stream.cache.tier import CacheTier
 from s3stream.cache.writer import BackgroundWriter, WriteRequest
@@ -51,9 +51,9 @@ class CacheSession:
         self._smallest_pixels = 0  # The size of the smallest pixel entry that this process has made.
         self.ram = self.disk = None
         if cache.disk:
-            self.disk = CacheTier(Folder.on_disk(cache.dir), cache.disk, dataset, self._warn)
+            self.disk = CacheTier(TierFolder.on_disk(cache.dir), cache.disk, dataset, self._warn)
         if cache.ram:
-            self.ram = CacheTier(Folder.in_ram(cache.dir), cache.ram, dataset, self._warn)
+            self.ram = CacheTier(TierFolder.in_ram(cache.dir), cache.ram, dataset, self._warn)
             self.ram.is_ram, self.ram.backing = True, self.disk.folder if self.disk else None
         self.tiers = [tier for tier in (self.ram, self.disk) if tier]
         self._update_search_order()
@@ -68,17 +68,17 @@ class CacheSession:
                 tier.open()
         self._update_search_order()
 
-    def expects_hit(self, keys: EntryKeys) -> bool:
+    def expects_hit(self, keys: EntryKey) -> bool:
         """Return whether the cache has a file for the object. `read` can still find that it is unusable."""
         if keys.name in self._writer.queue:
             return True
         for tier, is_fallback in self._search_order:
             name = keys.data.name if is_fallback else keys.name
-            if tier.folder.has(name) if tier.is_ram else entry.read_ahead(tier.folder.entry(name)):
+            if tier.folder.has(name) if tier.is_ram else entry.read_ahead(tier.folder.entry_path(name)):
                 return True
         return False
 
-    def read(self, keys: EntryKeys, allocate: Allocator | None = None) -> CacheHit | None:
+    def read(self, keys: EntryKey, allocate: Allocator | None = None) -> CacheHit | None:
         """Return the object's cached pixels, or else its cached bytes, or None for a miss.
 
         Pixels are read into the start of `allocate(size)`, which is called once for each file that is tried.
@@ -92,7 +92,7 @@ class CacheSession:
         for tier, is_fallback in self._search_order:
             key = keys.data if is_fallback else keys
             try:
-                if (body := entry.read(tier.folder.entry(key.name), key, allocate)) is not None:
+                if (body := entry.read(tier.folder.entry_path(key.name), key, allocate)) is not None:
                     return CacheHit(body, bool(key.recipe), tier, needs_repair)
             except FileNotFoundError:
                 pass
@@ -101,7 +101,7 @@ class CacheSession:
                 self._warn(tier.folder, f"has an entry that cannot be used ({cause}), and replaces it")
         return None
 
-    def record_hit(self, keys: EntryKeys, hit: CacheHit, serialize: PixelSerializer | None) -> None:
+    def record_hit(self, keys: EntryKey, hit: CacheHit, serialize: PixelSerializer | None) -> None:
         """Count a hit, and copy it to the tiers that would benefit. Call this before `hit.body` changes."""
         self._counters.add("ram_hits" if (hit.tier or self.tiers[0]).is_ram else "disk_hits")
         if hit.tier and (hit.needs_repair or self._should_copy(keys, hit.tier, hit.is_pixels)):
@@ -109,7 +109,7 @@ class CacheSession:
             pixels, data = (EntryBody(body), None) if hit.is_pixels else (serialize and serialize(), body)
             self._enqueue(WriteRequest(keys, pixels, data, overwrite=hit.needs_repair))
 
-    def add(self, keys: EntryKeys, data: bytes, serialize: PixelSerializer | None) -> None:
+    def add(self, keys: EntryKey, data: bytes, serialize: PixelSerializer | None) -> None:
         """Cache an object that has been fetched from the store and decoded without an error."""
         smallest = min(len(data), self._smallest_pixels) if serialize else len(data)
         if all(
@@ -119,11 +119,11 @@ class CacheSession:
         else:
             self._enqueue(WriteRequest(keys, serialize and serialize(), data, overwrite=True))
 
-    def is_warm(self, keys: EntryKeys) -> bool:
+    def is_warm(self, keys: EntryKey) -> bool:
         """Return whether the object is cached so well that reading it would add nothing to any tier."""
         for tier, is_fallback in self._search_order:
             key = keys.data if is_fallback else keys
-            if entry.is_published(tier.folder.entry(key.name)):
+            if entry.is_published(tier.folder.entry_path(key.name)):
                 return not self._should_copy(keys, tier, bool(key.recipe))
         return False
 
@@ -152,7 +152,7 @@ class CacheSession:
         fallbacks = (False, True) if self._dataset.keeps_pixels else (False,)
         self._search_order = [(tier, is_fallback) for is_fallback in fallbacks for tier in trusted]
 
-    def _should_copy(self, keys: EntryKeys, source: CacheTier, is_pixels: bool) -> bool:
+    def _should_copy(self, keys: EntryKey, source: CacheTier, is_pixels: bool) -> bool:
         """Return whether a tier lacks an entry that was found in `source`, or has room for its pixels."""
         for tier in self.tiers:
             wants_pixels = (
@@ -199,12 +199,12 @@ class CacheSession:
             cause = "another process does not release its lock" if isinstance(error, Timeout) else cause
             self._warn(tier.folder, f"cannot be written ({cause})")
 
-    def _warn(self, folder: Folder, problem: str) -> None:
+    def _warn(self, folder: TierFolder, problem: str) -> None:
         """Give a warning, once for each dataset and tier among all processes."""
         message = printable(
             f"The cache in {folder.path} {problem}. Objects that are not cached come from S3."
         )
-        if self._counters.note(f"cache-{folder.path.name}"):
+        if self._counters.add_to_set(f"cache-{folder.path.name}"):
             try:
                 warnings.warn(message, S3StreamWarning, stacklevel=1)
             except S3StreamWarning:  # A filter has made it an error, which must not end the writer's thread.

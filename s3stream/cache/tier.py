@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from s3stream.cache import entry, eviction, manifest, policy
-from s3stream.cache.capacity import spare_disk
+from s3stream.cache.capacity import usable_disk_bytes
 from s3stream.cache.dataset_entries import DatasetEntries
-from s3stream.cache.entry import EntryBody, EntryKeys, ObjectIds
-from s3stream.cache.folder import LOCK_TIMEOUT, Folder
+from s3stream.cache.entry import EntryBody, EntryKey, ObjectIds
+from s3stream.cache.folder import LOCK_TIMEOUT, TierFolder
 from s3stream.cache.leases import Lease, LeaseInfo
 from s3stream.cache.metadata import EMPTY_TIER_BYTES, TierMetadata, lock_tier
 from s3stream.cache.options import format_size
@@ -22,7 +22,7 @@ _MAX_SECONDS_LOCKED = 0.2
 _SECONDS_ASSUMED_FULL = 10.0
 _MAX_CLOSED_MANIFESTS = 64
 
-_NewEntry = tuple[EntryKeys, EntryBody]
+_NewEntry = tuple[EntryKey, EntryBody]
 
 
 class _LastSeenFull(NamedTuple):
@@ -40,11 +40,15 @@ class CacheTier:
     """
 
     def __init__(
-        self, folder: Folder, budget: int, dataset: DatasetEntries, warn: Callable[[Folder, str], None]
+        self,
+        folder: TierFolder,
+        budget: int,
+        dataset: DatasetEntries,
+        warn: Callable[[TierFolder, str], None],
     ) -> None:
         self.folder, self._dataset, self._warn = folder, dataset, warn
         self.is_ram = False
-        self.backing: Folder | None = None  # The tier below. What that holds is a redundant copy here.
+        self.backing: TierFolder | None = None  # The tier below. What that holds is a redundant copy here.
         self.headroom = policy.headroom(budget, [dataset.space])  # As last seen under the lock.
         self.last_rejection = -math.inf  # The time at which a write last failed or found no room.
         self.lease: Lease | None = None
@@ -115,7 +119,7 @@ class CacheTier:
             rejected += newly_rejected
             for key, body in admitted:
                 with contextlib.suppress(FileNotFoundError):  # The tier was cleared meanwhile.
-                    entry.publish(self.folder.entry(key.name), key, body)
+                    entry.publish(self.folder.entry_path(key.name), key, body)
             if waiting and not admitted:
                 time.sleep(0.005)  # Other processes poll for the lock, and need a chance to get it.
         return rejected
@@ -147,7 +151,7 @@ class CacheTier:
             if (
                 outcome == "created"
                 or request.overwrite
-                or not entry.is_published(self.folder.entry(key.name))
+                or not entry.is_published(self.folder.entry_path(key.name))
             ):
                 admitted.append(chosen)
                 quota -= body.size
@@ -162,7 +166,7 @@ class CacheTier:
         return None if request.data is None else (key.data, EntryBody(request.data))
 
     def _reserve(
-        self, metadata: TierMetadata, key: EntryKeys, body: EntryBody, limit: int
+        self, metadata: TierMetadata, key: EntryKey, body: EntryBody, limit: int
     ) -> Literal["created", "exists", "retry", "rejected"]:
         """Reserve a file for an entry, find one that is reserved, or take one step of eviction."""
         if self._has_reusable_file(metadata, key.name, body.size + entry.TRAILER_BYTES):
@@ -200,7 +204,7 @@ class CacheTier:
     def _has_reusable_file(self, metadata: TierMetadata, name: str, size: int) -> bool:
         """Return whether the entry's file exists with the right size. A file of another size is deleted."""
         try:
-            if os.lstat(self.folder.entry(name)).st_size == size:
+            if os.lstat(self.folder.entry_path(name)).st_size == size:
                 return True  # It may be corrupt, left by a killed process, or being written by another one.
         except FileNotFoundError:
             return False
@@ -228,7 +232,7 @@ class CacheTier:
 
     def _update_limit(self, metadata: TierMetadata) -> int:
         """Update `headroom`, and return the tier's size limit: its budget, or less if the disk is smaller."""
-        limit = max(min(metadata.budget, metadata.used_bytes + spare_disk(self.folder.path)), 0)
+        limit = max(min(metadata.budget, metadata.used_bytes + usable_disk_bytes(self.folder.path)), 0)
         spaces = {lease.manifest_name: lease.space for lease in metadata.leases.values()}
         self.headroom = policy.headroom(limit, spaces.values(), len(set(map(manifest.forms_hash, spaces))))
         return limit

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from s3stream.cache.entry import EntryBody, EntryKeys
+from s3stream.cache.entry import EntryBody, EntryKey
 
 MAX_QUEUED_BYTES = 64 << 20  # For each dataset and process.
 _GROUPING_DELAY = 0.25  # Taking a tier's lock costs about a millisecond, so entries are written in groups.
@@ -15,7 +15,7 @@ _FULL_QUEUE_TIMEOUT = 5.0
 class WriteRequest(NamedTuple):
     """A request to cache one object. Each tier chooses whether it stores the pixels or the bytes."""
 
-    key: EntryKeys
+    key: EntryKey
     pixels: EntryBody | None
     data: bytes | None
     overwrite: bool  # The cache had no usable entry, so any existing file is to be replaced.

@@ -10,9 +10,9 @@ import click
 
 from s3stream.cache import Cache, maintenance
 from s3stream.cache.capacity import is_remote
-from s3stream.cache.dataset_cache import SMALLEST_BUDGET, safe_disk
-from s3stream.cache.folder import Folder
-from s3stream.cache.options import budget, folder, format_size
+from s3stream.cache.dataset_cache import SMALLEST_BUDGET, default_disk_budget
+from s3stream.cache.folder import TierFolder
+from s3stream.cache.options import format_size, parse_budget, resolve_dir
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadSampleError, UsageError, printable
 from s3stream.index import schema
@@ -104,8 +104,8 @@ def warm(
     It caches the objects' bytes, which every dataset can use. With --short-side it caches pixels instead, if
     they fit. Those are used by datasets with the same short_side, mode and exif_transpose.
     """
-    cache_dir = folder(dir)
-    disk_budget, tier = _budget_for_warming(cache_dir, disk), Folder.on_disk(cache_dir)
+    cache_dir = resolve_dir(dir)
+    disk_budget, tier = _budget_for_warming(cache_dir, disk), TierFolder.on_disk(cache_dir)
     with _as_usage_error(tier), tier.locked():
         pass  # Report an unusable folder before anything is fetched.
     from s3stream.dataset import S3ImageDataset  # Imported late, because it imports torch.
@@ -113,7 +113,7 @@ def warm(
     opened = open_index(index, StoreFactory(s3))
     with S3ImageDataset(
         opened,
-        target=["label", *schema.pairs_in(opened.table.column_names)],
+        target=["label", *schema.pair_names(opened.table.column_names)],
         mode=None if mode == "None" else mode,
         exif_transpose=exif_transpose,
         short_side=short_side,
@@ -148,18 +148,21 @@ def warm(
 
 def _budget_for_warming(dir: Path, disk: str | None) -> int:
     if disk is not None:
-        size, problem = budget(disk, "--disk"), f"--disk {disk} holds nothing. Give a size such as 200GB."
+        size, problem = (
+            parse_budget(disk, "--disk"),
+            f"--disk {disk} holds nothing. Give a size such as 200GB.",
+        )
     elif is_remote(dir):
         size, problem = 0, f"{dir} is not on a local disk. Give another --dir, or a budget with --disk."
     else:
-        size, problem = safe_disk(dir), f"The disk of {dir} is full. Give another --dir."
+        size, problem = default_disk_budget(dir), f"The disk of {dir} is full. Give another --dir."
     if size < SMALLEST_BUDGET:
         raise UsageError(printable(problem))
     return size
 
 
-def _tiers(dir: str | None) -> dict[str, Folder]:
-    return {"disk": Folder.on_disk(folder(dir)), "ram": Folder.in_ram(folder(dir))}
+def _tiers(dir: str | None) -> dict[str, TierFolder]:
+    return {"disk": TierFolder.on_disk(resolve_dir(dir)), "ram": TierFolder.in_ram(resolve_dir(dir))}
 
 
 def _describe_datasets(datasets: list[maintenance.DatasetUsage]) -> Iterator[str]:
@@ -173,7 +176,7 @@ def _describe_datasets(datasets: list[maintenance.DatasetUsage]) -> Iterator[str
 
 
 @contextlib.contextmanager
-def _as_usage_error(tier: Folder) -> Iterator[None]:
+def _as_usage_error(tier: TierFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:

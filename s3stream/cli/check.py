@@ -47,10 +47,10 @@ def check(
     if decode:
         with progress_bar("Decoding", "images") as on_decoded:
             decode_all(opened, stores, report, on_decoded)
-    good = int(report.is_sound.sum())
+    good = int(report.is_good.sum())
     urls = {kind: report.sorted_urls(kind) for kind in report.urls if decode or kind != "undecodable"}
     if output is not None and good:
-        opened.select(report.is_sound).save(output, s3=s3)
+        opened.select(report.is_good).save(output, s3=s3)
     if as_json:
         lists = {kind: urls[kind].to_pylist() for kind in urls}
         result = {"rows": len(opened), "sound": good, **lists, "causes": report.causes}

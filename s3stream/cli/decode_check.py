@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError
 from s3stream.index import Index
 from s3stream.index.checks import CheckReport, has_image_extension
-from s3stream.index.rows import Rows, parts_of
+from s3stream.index.rows import Rows, rows_by_pair
 from s3stream.machine import usable_cores
 from s3stream.reading import DecodePlan, ObjectReader
 from s3stream.stats import SharedCounters
@@ -29,11 +29,11 @@ def decode_all(
     """
     from s3stream.images import ImageDecoder  # Here, since it imports torch.
 
-    for number, rows in enumerate(list(parts_of(index).values())):
+    for number, rows in enumerate(list(rows_by_pair(index).values())):
         decoder = ImageDecoder(None if number else "RGB")
         is_image = has_image_extension(rows.keys)
-        report.not_images += int((report.is_sound & ~is_image).sum())
-        wanted, counters = np.flatnonzero(report.is_sound & is_image), SharedCounters()
+        report.not_images += int((report.is_good & ~is_image).sum())
+        wanted, counters = np.flatnonzero(report.is_good & is_image), SharedCounters()
         stores = {source: access.store(source, counters) for source in rows.sources}
         with contextlib.closing(ObjectReader(rows, stores, None)) as reader:
             _decode(reader, rows, wanted, decoder.image, report, on_done)
@@ -66,7 +66,7 @@ def _decode(
                     if error is not None:
                         kind = _KINDS.get(type(error), "undecodable")
                         report.add(kind, rows.source(row), rows.keys[row : row + 1])
-                        report.causes[rows.url(row)], report.is_sound[row] = str(error), False
+                        report.causes[rows.url(row)], report.is_good[row] = str(error), False
             report.decoded += len(chunk)
             on_done(report.decoded)
     finally:

@@ -28,7 +28,7 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
-def in_dollars(amount: float) -> str:
+def format_dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 0.005 else "under $0.01"
 
 

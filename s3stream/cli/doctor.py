@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import click
 
-from s3stream.cache.options import folder, format_size
-from s3stream.cli.display import aligned, in_dollars
+from s3stream.cache.options import format_size, resolve_dir
+from s3stream.cli.display import aligned, format_dollars
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import S3StreamError, printable
 from s3stream.index.building.build import open_index
@@ -40,7 +40,7 @@ def doctor(
     also be a prefix that ends in a slash, which is listed first.
     """
     try:
-        cache_dir = folder(directory)
+        cache_dir = resolve_dir(directory)
         checkup = Doctor(open_index(index, StoreFactory(s3)), s3)
         cost = f"{checkup.most_gets:,} GETs ({format_size(checkup.most_bytes)})"
         click.echo(f"Measuring for up to a minute, with at most {cost}.", err=as_json)
@@ -70,9 +70,10 @@ def report_lines(report: DoctorReport, code: str) -> list[str]:
         f"after that, from {report.settings.workers} workers, before the model takes its share of the cores."
     )
     if first.requests:
+        cost = format_dollars(first.requests * DOLLARS_PER_GET)
         ending += (
-            f" The first epoch makes {first.requests:,} GETs ({in_dollars(first.requests * DOLLARS_PER_GET)} "
-            f"on AWS), and each later one {later.requests:,}."
+            f" The first epoch makes {first.requests:,} GETs ({cost} on AWS), and each later one "
+            f"{later.requests:,}."
         )
     lines = ["", "Measured"]
     for topic, *texts in _measured_topics(report.figures):

@@ -7,12 +7,12 @@ from typing import Any
 import click
 from rich import filesize
 
-from s3stream.cli.display import aligned, in_dollars
+from s3stream.cli.display import aligned, format_dollars
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
 from s3stream.index.building.summary import abbreviate_list
-from s3stream.index.statistics import figures_of
+from s3stream.index.statistics import index_statistics
 from s3stream.store import S3Options
 
 _CLASSES_AT_EACH_END, _BAR_WIDTH, _NAME_WIDTH = 10, 30, 32
@@ -24,7 +24,7 @@ _CLASSES_AT_EACH_END, _BAR_WIDTH, _NAME_WIDTH = 10, 30, 32
 @s3_flags
 def info(index: str, as_json: bool, s3: S3Options) -> None:
     """Show what INDEX holds, and what an epoch costs."""
-    stats = figures_of(Index.open(index, s3=s3))
+    stats = index_statistics(Index.open(index, s3=s3))
     if as_json:
         click.echo(json.dumps(stats, indent=2))
     else:
@@ -38,7 +38,7 @@ def _format_statistics(stats: dict[str, Any]) -> list[str]:
         labels += f"; {stats['unlabelled']:,} rows have no label"
     cost = [f"reads {epoch['objects']:,} objects, {filesize.decimal(epoch['bytes'])}, if nothing is cached"]
     if gets := epoch["s3_requests"]:
-        dollars = in_dollars(epoch["dollars"])
+        dollars = format_dollars(epoch["dollars"])
         cost.append(f"{gets:,} GETs cost {dollars} at S3 Standard's $0.0004 per thousand; transfer is extra")
     return [
         *aligned("rows", [f"{stats['rows']:,}"]),

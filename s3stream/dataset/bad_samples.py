@@ -51,16 +51,16 @@ class BadSamplePolicy:
 
     def record(self, row: int) -> bool:
         """Record a row as bad. Return True if no process had recorded it before."""
-        return self._counters.note(_BAD_ROWS, row)
+        return self._counters.add_to_set(_BAD_ROWS, row)
 
     def rows(self) -> list[int]:
-        return sorted(self._counters.noted(_BAD_ROWS))
+        return sorted(self._counters.read_set(_BAD_ROWS))
 
     def _raise_or_warn(self, row: int, error: BadSampleError) -> None:
         is_new = self.record(row)
         if not self._replace:
             raise type(error)(f'{error} To train past it, pass on_error="replace".') from error.__cause__
-        count = len(self._counters.noted(_BAD_ROWS))
+        count = len(self._counters.read_set(_BAD_ROWS))
         if count / self._length > self._max_bad:
             raise type(error)(
                 f"{count:,} of {self._length:,} samples are bad, more than max_bad={self._max_bad:g}. "

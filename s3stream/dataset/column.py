@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 from s3stream.cache import Cache, CacheSession, DatasetCache, PixelForm
 from s3stream.dataset.preprocessor import Preprocessor
 from s3stream.errors import DecodeError, UsageError, printable
-from s3stream.index.addresses import Addresses
+from s3stream.index.addresses import ObjectAddresses
 from s3stream.index.rows import Rows
 from s3stream.process import PerProcess
 from s3stream.reading import DecodePlan, ObjectReader
@@ -35,7 +35,7 @@ class ObjectColumn:
         self._make_store, self._budgets, self._counters = make_store, budgets, counters
         self._stores = {source: make_store(source) for source in rows.sources}
         if budgets:
-            addresses = Addresses(rows, [store.address for store in self._stores.values()])
+            addresses = ObjectAddresses(rows, [store.address for store in self._stores.values()])
             self.cache = DatasetCache(budgets, addresses, pixel_form, counters)
             self.open_cache()
 

@@ -113,7 +113,7 @@ class EncodedBatchWriter:
 
     def _add_jpeg(self, jpeg: StrippedJpeg, short_side: int | None) -> tuple[int, ...]:
         """Append a JPEG to its buffer, and return its descriptor's fields from `start` to `width`."""
-        header, buffer = jpeg.whole, self._buffers[JPEG]
+        header, buffer = jpeg.original, self._buffers[JPEG]
         start = buffer.append(jpeg.parts)
         reduction = largest_reduction(min(header.shape) / short_side) if short_side else 1
         shape = shape_at_short_side(*header.shape, short_side) if short_side else header.shape

@@ -150,7 +150,7 @@ class S3ImageDataset(BatchedDataset):
     @property
     def targets(self) -> NDArray[np.int64]:
         """Every row's label, read-only. With several labels for each image, it is a matrix of 0 and 1."""
-        return self._multi_hot if schema.has_several_labels(self._index.table.schema) else self._rows.labels
+        return self._multi_hot if schema.is_multilabel(self._index.table.schema) else self._rows.labels
 
     @targets.setter
     def targets(self, _: object) -> None:

@@ -85,7 +85,8 @@ def guess_wrappers(dataset: Any, ancestors: tuple[object, ...] = ()) -> dict[int
     batches_by_itself = has_custom_getitems(dataset) and type(dataset).__getitems__ is not Subset.__getitems__
     if hasattr(type(dataset), "prefetch") or batches_by_itself:
         return {}
-    inner, guesses = _children_below(dataset, ancestors), {}
+    inner = _children_below(dataset, ancestors)
+    guesses: dict[int, Any] = {}
     for child in inner:
         guesses |= guess_wrappers(child, (*ancestors, dataset))
     if is_container:

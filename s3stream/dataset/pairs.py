@@ -46,6 +46,6 @@ def check_pair_usage(index: Index, targets: Targets, transform: object, transfor
     random_move = r"Random\w*(Crop|Flip|Rotation|Affine|Perspective)"
     if targets.pairs and (match := re.search(random_move, repr(transform))):
         return f"The {match[0]} in `transform` moves the image and not its partner. Pass it in `transforms`."
-    if transforms and targets.names == ["label"] and (pairs := schema.pairs_in(index.table.column_names)):
+    if transforms and targets.names == ["label"] and (pairs := schema.pair_names(index.table.column_names)):
         return f"`transforms` gets the label, not the partner. For that, pass target={pairs[0]!r}."
     return ""

@@ -181,7 +181,7 @@ class Preprocessor:
 
     def _serialize(self, value: Any) -> EntryBody | None:
         if self._gives_array:  # No copy is needed, because no code that gets this array writes to it.
-            return EntryBody(*serialization.pack_in_place(value))
+            return EntryBody(*serialization.pack_without_copy(value))
         try:
             return EntryBody(serialization.pack(value))
         except serialization.NotSerializable as kind:

@@ -22,7 +22,7 @@ class Targets:
     def __init__(self, index: Index, target: str | Sequence[str]) -> None:
         self._index, self._target = index, target
         names = [target] if isinstance(target, str) or not isinstance(target, list | tuple) else target
-        table, pairs = index.table, schema.pairs_in(index.table.column_names)
+        table, pairs = index.table, schema.pair_names(index.table.column_names)
         for name in names or [target]:
             if not isinstance(name, str) or name not in (*table.column_names, *pairs, "row"):
                 raise UsageError(
@@ -46,9 +46,9 @@ class Targets:
         table = self._index.table
         if name == "row":
             return int
-        if name == "label" and schema.has_several_labels(table.schema):
-            return partial(_multi_hot, schema.whole(table["labels"]), len(self._index.classes))
-        values = schema.whole(table.column(table.column_names.index(name)))
+        if name == "label" and schema.is_multilabel(table.schema):
+            return partial(_multi_hot, schema.as_array(table["labels"]), len(self._index.classes))
+        values = schema.as_array(table.column(table.column_names.index(name)))
         dtype = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
         if schema.is_list(dtype) and _is_number(dtype.value_type) and not values.null_count:
             return lambda row: torch.tensor(values[row].values.to_numpy(zero_copy_only=False))
@@ -69,9 +69,9 @@ class Targets:
 
 def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
     """Return a matrix with a row for each sample, which has a 1 for each of the sample's classes."""
-    labels = schema.whole(index.table["labels"])
+    labels = schema.as_array(index.table["labels"])
     matrix = np.zeros((len(labels), len(index.classes)), np.int64)
-    matrix[schema.owners(labels), labels.flatten().to_numpy()] = 1
+    matrix[schema.list_rows(labels), labels.flatten().to_numpy()] = 1
     matrix.flags.writeable = False
     return matrix
 

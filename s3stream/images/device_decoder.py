@@ -16,7 +16,7 @@ from s3stream.images.decoding import ImageDecoder
 log = logging.getLogger("s3stream")
 
 
-def library() -> Callable[..., Any]:
+def import_decode_jpeg() -> Callable[..., Any]:
     """Return TorchCodec's `decode_jpeg`. Raise `UsageError` if TorchCodec is not installed."""
     try:
         from torchcodec.decoders import decode_jpeg
@@ -35,12 +35,12 @@ class DeviceDecoder:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._decode_jpeg = device, library()
+        self._device, self._decode_jpeg = device, import_decode_jpeg()
         self._total = self._refused = 0
         self._has_warned = False
         self._check_decoder()
 
-    def planes(self, jpegs: Sequence[torch.Tensor], shrinks: Mapping[int, int]) -> torch.Tensor:
+    def decode(self, jpegs: Sequence[torch.Tensor], shrinks: Mapping[int, int]) -> torch.Tensor:
         """Decode JPEGs, and return the CHW images joined into one flat tensor.
 
         The JPEGs must have no EXIF data, because TorchCodec always applies the orientation. `shrinks` maps

@@ -112,7 +112,7 @@ class StrippedJpeg(NamedTuple):
 
     parts: tuple[bytes, memoryview]
     """The header and the compressed pixels. Joined, they are a valid JPEG file."""
-    whole: Jpeg
+    original: Jpeg
     """The original file, with its size and orientation."""
 
 

@@ -12,7 +12,7 @@ BLOCK = 256
 _MAX_JOBS = 65_535  # CUDA's limit for the second dimension of a grid.
 
 
-def all_at_once(source: torch.Tensor, target: torch.Tensor, jobs: Jobs, is_cubic: bool) -> None:
+def resample_with_triton(source: torch.Tensor, target: torch.Tensor, jobs: Jobs, is_cubic: bool) -> None:
     """Run resize jobs with the Triton kernel, on the current device and stream."""
     for first in range(0, len(jobs), _MAX_JOBS):
         chunk = np.ascontiguousarray(jobs[first : first + _MAX_JOBS])
@@ -55,7 +55,7 @@ def resample(source, target, jobs, fields: tl.constexpr, cubic: tl.constexpr, bl
     """Compute `block` output pixels of one job. A job is `fields` numbers, in the order of `JOB`."""
     job = jobs + tl.program_id(1) * fields
     window = source + tl.load(job)
-    plane_step, row_step, column_step = tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
+    plane_stride, row_stride, column_stride = tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
     height, width, rows, columns = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6), tl.load(job + 7)
     top, left, flip = tl.load(job + 8), tl.load(job + 9), tl.load(job + 10)
     out_width = tl.load(job + 13).to(tl.int32)
@@ -78,10 +78,10 @@ def resample(source, target, jobs, fields: tl.constexpr, cubic: tl.constexpr, bl
                 is_inside = is_output & (y < height) & (x < width)
                 weight = y_weight * _weight((x.to(tl.float32) + 0.5 - x_centre) / x_stretch, cubic)
                 weight = tl.where(is_inside, weight, 0.0)
-                pixel = window + y * row_step + x * column_step
+                pixel = window + y * row_stride + x * column_stride
                 red += weight * tl.load(pixel, is_inside, 0).to(tl.float32)
-                green += weight * tl.load(pixel + plane_step, is_inside, 0).to(tl.float32)
-                blue += weight * tl.load(pixel + 2 * plane_step, is_inside, 0).to(tl.float32)
+                green += weight * tl.load(pixel + plane_stride, is_inside, 0).to(tl.float32)
+                blue += weight * tl.load(pixel + 2 * plane_stride, is_inside, 0).to(tl.float32)
                 weight_sum += weight
                 x_tap += 1
             y_tap += 1

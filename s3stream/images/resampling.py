@@ -16,15 +16,15 @@ from s3stream.errors import S3StreamWarning, printable
 
 FILTERS = ("bilinear", "bicubic")
 
-_WINDOW = ("start", "plane_step", "row_step", "column_step", "height", "width")
-_RESIZED = ("rows", "columns", "top", "left", "flip")
+_WINDOW = ("start", "plane_stride", "row_stride", "column_stride", "height", "width")
+_RESIZED = ("resized_height", "resized_width", "top", "left", "flip")
 JOB = np.dtype(
     [(name, np.int64) for name in (*_WINDOW, *_RESIZED, "target", "target_height", "target_width")]
 )
 """The fields of a resize job.
 
-The input is a 3 x `height` x `width` view of the source tensor, at offset `start`, with the three steps as
-its strides. It is resized to `rows` x `columns`. The `target_height` x `target_width` crop at (`top`, `left`)
+The input is a 3 x `height` x `width` view of the source tensor, at offset `start`, with the three given
+strides. It is resized to `resized_height` x `resized_width`. The target-sized crop at (`top`, `left`)
 is mirrored if `flip` is set, and written to the target tensor as a CHW image at offset `target`.
 """
 
@@ -37,23 +37,23 @@ Resample = Callable[[torch.Tensor, torch.Tensor, Jobs, bool], None]
 def resampler_for(device: torch.device) -> Resample:
     """Return the fastest function that can run resize jobs on `device`."""
     if device.type != "cuda":
-        return one_by_one
+        return resample_with_torch
     try:
-        from s3stream.images.kernel import all_at_once  # Not every build of torch comes with Triton.
+        from s3stream.images.kernel import resample_with_triton  # Not every build of torch comes with Triton.
 
         pixel = torch.zeros(3, dtype=torch.uint8, device=device)
         copy_one_pixel = np.array([(0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1)], JOB)
         with torch.cuda.device(device):
-            all_at_once(pixel, pixel.clone(), copy_one_pixel, False)
+            resample_with_triton(pixel, pixel.clone(), copy_one_pixel, False)
     except Exception as error:  # Triton also needs a C compiler, and a GPU that it supports.
         cause = printable(f"{type(error).__name__}: {error}"[:300])
         message = f"Triton cannot run ({cause}), so images are cropped one by one, which is much slower."
         warnings.warn(message, S3StreamWarning, stacklevel=2)
-        return one_by_one
-    return all_at_once
+        return resample_with_torch
+    return resample_with_triton
 
 
-def one_by_one(source: torch.Tensor, target: torch.Tensor, jobs: Jobs, is_cubic: bool) -> None:
+def resample_with_torch(source: torch.Tensor, target: torch.Tensor, jobs: Jobs, is_cubic: bool) -> None:
     """Run resize jobs one at a time, as matrix products in plain torch."""
     for job in jobs.tolist():
         start, *steps, height, width, rows, columns, top, left, flip, offset, out_height, out_width = job

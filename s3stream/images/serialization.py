@@ -35,7 +35,7 @@ def pack(value: object) -> bytes:
     return b"".join(parts[:-1] if blocks else parts)
 
 
-def pack_in_place(pixels: Pixels) -> tuple[bytes, memoryview]:
+def pack_without_copy(pixels: Pixels) -> tuple[bytes, memoryview]:
     """Return `pack(pixels)` as a header and a view of the array. The array must not be changed afterwards."""
     return _pixel_header(pixels.shape), np.ascontiguousarray(pixels).data.cast("B")
 

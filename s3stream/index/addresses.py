@@ -12,7 +12,7 @@ from s3stream.index.rows import Rows, text_parts
 _CHUNK_ROWS = 1 << 14
 
 
-class Addresses:
+class ObjectAddresses:
     """The address, ETag and size of each row, for the cache. `prefixes` has each source's address."""
 
     def __init__(self, rows: Rows, prefixes: list[str]) -> None:
@@ -47,7 +47,7 @@ class Addresses:
         return int(np.count_nonzero(text_parts(self._rows.etags)[0] == 0))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Addresses, (self._rows, [prefix.decode() for prefix in self._prefixes])
+        return ObjectAddresses, (self._rows, [prefix.decode() for prefix in self._prefixes])
 
 
 def _text_buffers(column: pa.Array) -> tuple[memoryview, memoryview]:

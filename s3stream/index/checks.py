@@ -11,7 +11,7 @@ from s3stream.index.building.listing import list_objects
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, KeyFilter
 from s3stream.index.building.templates import key_part
 from s3stream.index.index import Index
-from s3stream.index.rows import Rows, parts_of
+from s3stream.index.rows import Rows, rows_by_pair
 from s3stream.index.schema import IntArray
 from s3stream.store import StoreFactory
 
@@ -22,7 +22,7 @@ class CheckReport:
     """The result of `s3stream check`: which objects are missing, changed, undecodable or new."""
 
     def __init__(self, row_count: int) -> None:
-        self.is_sound = np.ones(row_count, bool)  # A row is sound if its object and its partners are good.
+        self.is_good = np.ones(row_count, bool)  # A row is sound if its object and its partners are good.
         self.urls: dict[str, list[pa.Array]] = {"missing": [], "changed": [], "undecodable": [], "new": []}
         self.causes: dict[str, str] = {}  # The error message for each URL that failed with --decode.
         self.decoded = 0
@@ -42,7 +42,7 @@ def compare_with_listing(index: Index, stores: StoreFactory, on_page: Callable[[
     An archived or empty object counts as missing. An object is new only if the index has files of its type.
     """
     report, partner_urls = CheckReport(len(index)), []
-    parts = [(pair, rows, rows.are_copies()) for pair, rows in parts_of(index).items()]
+    parts = [(pair, rows, rows.are_copies()) for pair, rows in rows_by_pair(index).items()]
     for source in dict.fromkeys(source for _, rows, _ in parts for source in rows.sources):
         listed = list_objects(stores, source, KeyFilter("*"), on_page).objects
         for pair, rows, is_copy in parts:
@@ -56,7 +56,7 @@ def compare_with_listing(index: Index, stores: StoreFactory, on_page: Callable[[
             is_changed = _is_changed(rows, numbers, sizes, etags, is_copy[numbers])
             report.add("missing", source, keys.filter(is_missing))
             report.add("changed", source, keys.filter(is_changed))
-            report.is_sound[numbers[is_missing | is_changed]] = False
+            report.is_good[numbers[is_missing | is_changed]] = False
             if pair:
                 partner_urls.append(_urls(source, keys))
             else:

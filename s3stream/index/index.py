@@ -107,8 +107,8 @@ class Index:
         The split is stratified: each part gets its fraction of every class. The same rows and seed always
         give the same parts.
         """
-        if schema.has_several_labels(self._table.schema):
-            strata = subsets.rarest_labels(schema.whole(self._table["labels"]))
+        if schema.is_multilabel(self._table.schema):
+            strata = subsets.rarest_labels(schema.as_array(self._table["labels"]))
         else:
             strata = self._table["label"].to_numpy()
         return [self.select(rows) for rows in subsets.stratified_split(strata, fractions, seed)]
@@ -135,7 +135,7 @@ class Index:
 
     @cached_property
     def _keys(self) -> pa.Array:
-        return schema.whole(self._table["key"])
+        return schema.as_array(self._table["key"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the name of the mapped copy. The rows are pickled only if no copy can be written."""

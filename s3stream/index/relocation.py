@@ -17,12 +17,12 @@ def shared_folder(sources: list[str]) -> str:
 
 def relocate(table: pa.Table, new_root: str) -> pa.Table:
     """Replace the folder that all rows share with `new_root`. Partners keep their path relative to it."""
-    root = shared_folder(schema.whole(table["source"]).dictionary.to_pylist())
+    root = shared_folder(schema.as_array(table["source"]).dictionary.to_pylist())
     if root.endswith("://") or (len(table) and not root):
         raise UsageError("source= replaces the folder that all rows share, but they are in several buckets.")
-    for pair in ["", *schema.pairs_in(table.column_names)]:
-        column, copy_of = schema.column_of(pair, "source"), schema.column_of(pair, schema.COPY_OF)
-        old = schema.whole(table[column])
+    for pair in ["", *schema.pair_names(table.column_names)]:
+        column, copy_of = schema.pair_column(pair, "source"), schema.pair_column(pair, schema.COPY_OF)
+        old = schema.as_array(table[column])
         folders = [_relocate_folder(folder, root, new_root) for folder in old.dictionary.to_pylist()]
         new = pa.DictionaryArray.from_arrays(old.indices, pa.array(folders, pa.string()), safe=False)
         table = table.set_column(table.column_names.index(column), column, new)

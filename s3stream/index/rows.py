@@ -21,11 +21,11 @@ class Rows:
         table = index.table
 
         def column(name: str) -> pa.Array:
-            name = schema.column_of(pair, name)
-            return schema.whole(table[name]) if name in table.column_names else None
+            name = schema.pair_column(pair, name)
+            return schema.as_array(table[name]) if name in table.column_names else None
 
         self.sources: list[str] = column("source").dictionary.to_pylist()
-        self.labels: NDArray[np.int64] = schema.whole(table["label"]).to_numpy()
+        self.labels: NDArray[np.int64] = schema.as_array(table["label"]).to_numpy()
         self.source_numbers: NDArray[np.int32] = column("source").indices.to_numpy()
         self.sizes: NDArray[np.int64] = column("size").to_numpy()
         self.keys, self.etags, self._originals = column("key"), column("etag"), column(schema.COPY_OF)
@@ -78,9 +78,9 @@ class Rows:
         return Rows, (self._index, self._pair)
 
 
-def parts_of(index: Index) -> dict[str, Rows]:
+def rows_by_pair(index: Index) -> dict[str, Rows]:
     """Return the images' rows under the name "", and each pair's rows under its name."""
-    return {pair: Rows(index, pair) for pair in ["", *schema.pairs_in(index.table.column_names)]}
+    return {pair: Rows(index, pair) for pair in ["", *schema.pair_names(index.table.column_names)]}
 
 
 def texts_at(column: pa.Array, rows: Sequence[int]) -> list[str]:

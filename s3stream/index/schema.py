@@ -31,22 +31,22 @@ COPY_OF = "copy_of"  # This column holds the source that was indexed, if `source
 _METADATA_KEY = b"s3stream"
 
 
-def column_of(pair: str, column: str) -> str:
+def pair_column(pair: str, column: str) -> str:
     """Return the name of a pair's column, such as `mask_key`. The pair "" is the row's own object."""
     return f"{pair}_{column}" if pair else column
 
 
 def pair_columns(pair: str) -> list[str]:
-    return [column_of(pair, column) for column in OBJECT_COLUMNS]
+    return [pair_column(pair, column) for column in OBJECT_COLUMNS]
 
 
-def pairs_in(columns: list[str]) -> list[str]:
+def pair_names(columns: list[str]) -> list[str]:
     """Return the names of the pairs that have all four of their columns among `columns`."""
     names = [column.removesuffix("_etag") for column in columns if column.endswith("_etag")]
     return [name for name in names if name and set(pair_columns(name)) <= set(columns)]
 
 
-def has_several_labels(schema: pa.Schema) -> bool:
+def is_multilabel(schema: pa.Schema) -> bool:
     names = MULTI_LABEL_COLUMNS
     return all(schema.names.count(name) == 1 and "list" in str(schema.field(name).type) for name in names)
 
@@ -55,8 +55,8 @@ def standard_columns(columns: list[str]) -> dict[str, tuple[str, pa.DataType]]:
     """Return the role and the type of each column that the format defines. `mask_key` has the role `key`."""
     types = {**COLUMNS, COPY_OF: DICTIONARY_TEXT}
     roles = {role: role for role in types}
-    for pair in pairs_in(columns):
-        roles |= {column_of(pair, role): role for role in (*OBJECT_COLUMNS, COPY_OF)}
+    for pair in pair_names(columns):
+        roles |= {pair_column(pair, role): role for role in (*OBJECT_COLUMNS, COPY_OF)}
     return {column: (role, types[role]) for column, role in roles.items() if column in columns}
 
 
@@ -113,12 +113,12 @@ def is_list(dtype: pa.DataType) -> bool:
     return "list" in str(dtype).partition("<")[0]
 
 
-def owners(lists: pa.Array) -> IntArray:
+def list_rows(lists: pa.Array) -> IntArray:
     """Return the row number of each value in `lists.flatten()`."""
     return np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())
 
 
-def whole(column: pa.ChunkedArray) -> pa.Array:
+def as_array(column: pa.ChunkedArray) -> pa.Array:
     """Return a column as one array. Unlike `combine_chunks`, this leaves a single chunk in its memory map."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 

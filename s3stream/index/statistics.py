@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 
 from s3stream.index import Index, schema
-from s3stream.index.rows import Rows, parts_of
+from s3stream.index.rows import Rows, rows_by_pair
 from s3stream.store import scheme_of
 
 DOLLARS_PER_GET = 0.0004 / 1000  # This is the price of S3 Standard in us-east-1.
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
-def figures_of(index: Index) -> dict[str, Any]:
+def index_statistics(index: Index) -> dict[str, Any]:
     """Return the statistics that `s3stream info --json` prints."""
-    table, parts, classes = index.table, parts_of(index), index.classes
+    table, parts, classes = index.table, rows_by_pair(index), index.classes
     standard = set(schema.standard_columns(table.column_names))
-    if is_multi_label := schema.has_several_labels(table.schema):
+    if is_multi_label := schema.is_multilabel(table.schema):
         standard.update(schema.MULTI_LABEL_COLUMNS)
-        lists = schema.whole(table["labels"])
+        lists = schema.as_array(table["labels"])
         labels = lists.flatten().to_numpy()
         unlabelled = (lists.value_lengths().fill_null(0).to_numpy() == 0).sum()
     else:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from s3stream.errors import RowError, UsageError
-from s3stream.index.schema import IntArray, owners
+from s3stream.index.schema import IntArray, list_rows
 
 
 def selected_rows(mask_or_rows: Any, length: int) -> IntArray:
@@ -56,7 +56,7 @@ def stratified_split(strata: IntArray, fractions: Any, seed: int) -> list[IntArr
 
 def rarest_labels(label_lists: pa.Array) -> IntArray:
     """Return the rarest label of each row of a multi-label index, or -1 for a row that has none."""
-    labels, rows = label_lists.flatten().to_numpy(), owners(label_lists)
+    labels, rows = label_lists.flatten().to_numpy(), list_rows(label_lists)
     order = np.lexsort((labels, np.bincount(labels)[labels], rows))
     labelled_rows, first = np.unique(rows[order], return_index=True)
     rarest = np.full(len(label_lists), -1)

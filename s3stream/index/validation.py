@@ -33,7 +33,7 @@ def validate(table: pa.Table, subject: str) -> ValidatedTable:
     columns = schema.standard_columns(names)
     if repeated := [printable(name) for name in columns if names.count(name) > 1]:
         raise BadIndexError(f"{subject} has several columns named '{repeated[0]}'. Drop all but one.")
-    if schema.has_several_labels(table.schema):
+    if schema.is_multilabel(table.schema):
         columns |= {name: (name, dtype) for name, dtype in schema.MULTI_LABEL_COLUMNS.items()}
     for name, (role, dtype) in columns.items():
         table = table.set_column(names.index(name), name, _validate_column(table, name, role, dtype, subject))
@@ -64,7 +64,7 @@ def _validate_column(table: pa.Table, name: str, role: str, dtype: pa.DataType, 
         values = values.fill_null("")
     elif role in (*schema.OBJECT_COLUMNS, "label") and values.null_count:
         _refuse_rows(values.is_null(), f"no {name}", subject)
-    values = schema.whole(values)
+    values = schema.as_array(values)
     if role == "key":
         _refuse_rows(pc.equal(values, ""), f"an empty {name}", subject)
     elif role == "size":
@@ -128,9 +128,9 @@ def _find_classes(table: pa.Table, stored: list[str] | None, subject: str) -> tu
 
 def _labels_and_names(table: pa.Table, subject: str) -> pa.Table:
     """Return a table of `label` and `class_name`, in which multi-label rows are flattened."""
-    if not schema.has_several_labels(table.schema):
+    if not schema.is_multilabel(table.schema):
         return table.select(["label", "class_name"])
-    labels, names = (schema.whole(table[column]) for column in schema.MULTI_LABEL_COLUMNS)
+    labels, names = (schema.as_array(table[column]) for column in schema.MULTI_LABEL_COLUMNS)
     lengths = [lists.value_lengths().fill_null(0) for lists in (labels, names)]
     _refuse_rows(pc.not_equal(*lengths), "different numbers of `labels` and `class_names`", subject)
     flat = labels.flatten()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -79,7 +79,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHook):
         in_order: bool = True,
     ) -> None:
         workers = ranks.workers_per_rank() if num_workers == "auto" else num_workers
-        if isinstance(dataset, IterableDataset | str) or not isinstance(dataset, Sized):
+        if isinstance(dataset, IterableDataset | str) or not hasattr(type(dataset), "__len__"):
             raise UsageError("The loader takes a map-style dataset. For any other, use GPUPrefetcher.")
         if not isinstance(workers, int) or workers < 0:
             raise UsageError(f'num_workers must be "auto" or 0 or more, not {workers!r}.')

@@ -42,4 +42,4 @@ class Order(NamedTuple):
             rows = shuffling.shuffled_by_node(rows, self.length, self.seed, epoch, nodes)
         else:
             rows = shuffling.shuffled(rows, self.length, self.seed, epoch)
-        return rows.tolist()
+        return rows.tolist()  # type: ignore[no-any-return]

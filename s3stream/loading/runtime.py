@@ -115,11 +115,12 @@ class LoaderRuntime:
             for column in reader.columns:
                 column.open_cache()
         form: SampleForm
+        copier: DeviceCopier | None
         if self.crops_on_device:
             sends_jpegs = self._decode != "cpu"
             copier = self._copier.get(lambda: DeviceStage(device, source.readers, sends_jpegs))
             assert isinstance(copier, DeviceStage)
-            gpu_shapes = [partition and partition.shapes for partition in copier.partitions]
+            gpu_shapes = [partition.shapes if partition else None for partition in copier.partitions]
             form = DeviceForm(source.s3_datasets, self._readers, sends_jpegs, gpu_shapes)
         else:
             copier = None if device is None else self._copier.get(lambda: DeviceCopier(device))

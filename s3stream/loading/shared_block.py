@@ -35,7 +35,7 @@ class SharedBlock:
             weakref.finalize(block, file.close)
             return block
         try:
-            return cls(torch.zeros(size, dtype=torch.uint8, device="cpu").share_memory_())
+            return cls(shared_zeros(size, torch.uint8))
         except RuntimeError as error:
             raise S3StreamError(
                 f"There is no room for a batch of {size:,} bytes in shared memory. Give the container more "
@@ -46,6 +46,12 @@ class SharedBlock:
         if self._descriptor is None:
             return SharedBlock, (self._owner,)
         return _map_received_file, (DupFd(self._descriptor), len(self.memory))
+
+
+def shared_zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.zeros(size, dtype=dtype, device="cpu")
+    tensor.share_memory_()  # type: ignore[no-untyped-call]
+    return tensor
 
 
 def _map_received_file(handle: Any, size: int) -> SharedBlock:

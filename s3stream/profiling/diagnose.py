@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from s3stream.cache.dataset_cache import safe_disk, safe_ram
-from s3stream.cache.options import folder
+from s3stream.cache.dataset_cache import default_disk_budget, default_ram_budget
+from s3stream.cache.options import resolve_dir
 from s3stream.dataset import SampleSource
 from s3stream.errors import UsageError
 from s3stream.generators import preserved_generators
@@ -199,14 +199,14 @@ def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetup:
     side = min(images.shape[-2:]) if images is not None and images.ndim == 4 else 0
     short_side = short_side_for(side) if side > 4 else 0  # A last dimension up to 4 holds the channels.
     is_float = images is not None and images.is_floating_point()
-    room = safe_ram(folder(None)) + safe_disk(folder(None))
+    room = default_ram_budget(resolve_dir(None)) + default_disk_budget(resolve_dir(None))
     return LoaderSetup(
         workers=loader.num_workers,
         cores=workers_per_rank(),
         is_our_loader=is_ours,
         is_our_dataset=bool(columns),
         has_persistent_workers=loader.persistent_workers,
-        reads_serially=any(reader.counters.noted("serial") for reader in source.readers),
+        reads_serially=any(reader.counters.read_set("serial") for reader in source.readers),
         has_cache=any(column.cache for column in columns),
         caches_pixels=any(column.caches_pixels for column in columns),
         has_custom_decoder=any(column.preprocessor.custom_decoder for column in columns),

@@ -9,9 +9,9 @@ import numpy as np
 
 from s3stream import errors
 from s3stream.index import Index
-from s3stream.index.addresses import Addresses
+from s3stream.index.addresses import ObjectAddresses
 from s3stream.index.rows import Rows
-from s3stream.index.statistics import figures_of
+from s3stream.index.statistics import index_statistics
 from s3stream.machine import usable_cores
 from s3stream.profiling.measurements import DatasetSize, Measurements, TrialResult
 from s3stream.profiling.network import FIRST_GET_TRIES, NetworkMeter, gets_by_concurrency
@@ -61,14 +61,14 @@ class Doctor:
             Rows(index),
             dataclasses.replace(s3, retry_for=_RETRY_SECONDS),
         )
-        summary = figures_of(index)
+        summary = index_statistics(index)
         self.data = DatasetSize(
             rows=len(index),
             bytes=summary["bytes"],
             objects=summary["epoch"]["objects"],
             partner_bytes=summary["epoch"]["bytes"] - summary["bytes"],
             s3_requests=summary["epoch"]["s3_requests"],
-            without_etag=Addresses(self._rows, self._rows.sources).without_etag(),
+            without_etag=ObjectAddresses(self._rows, self._rows.sources).without_etag(),
             pairs=tuple(summary["pairs"]),
         )
         self._gets = gets_by_concurrency(self.data.mean_bytes)

@@ -12,7 +12,7 @@ import torch
 from PIL import features
 
 from s3stream.cache import capacity, dataset_cache
-from s3stream.cache.folder import Folder
+from s3stream.cache.folder import TierFolder
 from s3stream.images import turbojpeg
 from s3stream.loading.ranks import workers_per_rank
 from s3stream.machine import free_memory, usable_cores
@@ -31,7 +31,7 @@ def measure_host(cache_dir: Path) -> HostInfo:
         is_simd=".post" in PIL.__version__,
         has_turbo=bool(features.check_feature("libjpeg_turbo")),
         free_memory=free_memory(),
-        ram_room=dataset_cache.safe_ram(cache_dir),
+        ram_room=dataset_cache.default_ram_budget(cache_dir),
         free_shm=shutil.disk_usage(capacity.SHARED_MEMORY).free if capacity.SHARED_MEMORY.is_dir() else None,
         cache_dir=str(cache_dir),
         disk=disk,
@@ -51,9 +51,12 @@ def _measure_disk(cache_dir: Path) -> tuple[CacheDisk | None, str]:
     """Return the disk's measurements, or None and the reason why it cannot hold a cache."""
     if capacity.is_remote(cache_dir):
         return None, "it is not on a local disk"
-    held, room = dataset_cache.held_in(Folder.on_disk(cache_dir)), dataset_cache.safe_disk(cache_dir)
+    held, room = (
+        dataset_cache.used_bytes_of(TierFolder.on_disk(cache_dir)),
+        dataset_cache.default_disk_budget(cache_dir),
+    )
     try:
-        if capacity.spare_disk(cache_dir) < _FILE_BYTES * _MAX_FILES:
+        if capacity.usable_disk_bytes(cache_dir) < _FILE_BYTES * _MAX_FILES:
             return None, "its disk is full"
         with temporary_folder_near(cache_dir) as folder, ThreadPoolExecutor(8) as threads:
             return CacheDisk(held, room, *_disk_speeds(Path(folder), threads)), ""

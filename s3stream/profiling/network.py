@@ -17,7 +17,7 @@ from botocore.utils import BadIMDSRequestError, IMDSRegionProvider
 
 from s3stream.errors import BadSampleError, ChangedObjectError, UnreachableError, printable
 from s3stream.index.rows import Rows
-from s3stream.machine import most_connections
+from s3stream.machine import max_connections
 from s3stream.profiling.measurements import ConcurrencyLevel, NetworkTimings
 from s3stream.stats import SharedCounters
 from s3stream.store import S3Options, S3Store, Store, StoreFactory, Timed
@@ -33,7 +33,7 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 def gets_by_concurrency(mean_bytes: float) -> dict[int, int]:
     """Return how many GETs to make at each concurrency. Large objects get fewer GETs and fewer levels."""
     most = int(_LEVEL_BYTES // mean_bytes)
-    highest = max(min(most / 4, most_connections()), 1)  # A level needs a few rounds to become steady.
+    highest = max(min(most / 4, max_connections()), 1)  # A level needs a few rounds to become steady.
     return {
         level: max(min(gets, most), 1) for level, gets in _GETS_BY_CONCURRENCY.items() if level <= highest
     }
@@ -66,8 +66,8 @@ class NetworkMeter(contextlib.ExitStack):
                 unqueued += timings
             if concurrency >= 16 and level.objects_per_second < 1.2 * levels[-2].objects_per_second:
                 break
-        unqueued, levels = unqueued or [first], levels or [ConcurrencyLevel(1, 1 / first.whole, 0)]
-        seconds, together = [get.whole for get in unqueued], min(batch_size, S3Options.concurrency)
+        unqueued, levels = unqueued or [first], levels or [ConcurrencyLevel(1, 1 / first.total, 0)]
+        seconds, together = [get.total for get in unqueued], min(batch_size, S3Options.concurrency)
         best = max(levels, key=lambda level: level.objects_per_second)
         first_bytes = np.percentile([get.first_byte for get in unqueued], list(_PERCENTILES.values()))
         regions = (store.bucket_region for store in self._stores.values() if isinstance(store, S3Store))
@@ -156,4 +156,4 @@ def _region_of_this_machine(profile: str | None) -> str | None:
 
 
 def _median_seconds(gets: list[Timed]) -> float:
-    return median(get.whole for get in gets)
+    return median(get.total for get in gets)

@@ -28,7 +28,7 @@ class Timed(NamedTuple):
 
     body: bytes
     first_byte: float
-    whole: float
+    total: float
 
 
 class ListAgain(Exception):

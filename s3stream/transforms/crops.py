@@ -95,7 +95,7 @@ class Crop(abc.ABC):
         else:
             pixels = jpeg.decode_region(top, left, height, width)
         if pixels is not None:
-            return PendingCrop(pixels, CropGeometry(0, 0, *pixels.shape[:2], *geometry[4:]))
+            return PendingCrop(pixels, CropGeometry._make((0, 0, *pixels.shape[:2], *geometry[4:])))
         try:
             return PendingCrop(pixels_of(decoder.image(data)), geometry)
         except DecodeError:

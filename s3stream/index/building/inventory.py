@@ -45,7 +45,7 @@ class Inventory:
                 self._read = {"csv": self._read_csv, "parquet": _read_parquet, "orc": _read_orc}[self._format]
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise BadIndexError(
-                    f"{self._subject} is no manifest of a CSV, ORC or Parquet inventory. Pass the "
+                    f"{self._subject} is not the manifest of a CSV, ORC or Parquet inventory. Pass the "
                     "manifest.json in the folder that is named after the inventory's date."
                 ) from None
         self.has_etags = True

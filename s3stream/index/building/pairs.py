@@ -67,7 +67,7 @@ class PairRule:
             )
         take_rows(partners, positions)
         partners = {"source": schema.constant_column(folder, len(positions)), **partners}
-        objects.update({schema.column_of(self.name, column): values for column, values in partners.items()})
+        objects.update({schema.pair_column(self.name, column): values for column, values in partners.items()})
         summary.notes.append(("pair", f"{self.name}, in {folder}"))
 
 

@@ -54,7 +54,7 @@ def read_labels(
 
 def _from_arrow(table: pa.Table, subject: str) -> LabelTable:
     schema.check_row_count(len(table), subject)
-    columns = dict(zip(unique_names(table.column_names), map(schema.whole, table.columns), strict=True))
+    columns = dict(zip(unique_names(table.column_names), map(schema.as_array, table.columns), strict=True))
     return LabelTable(subject, columns, np.arange(len(table)))
 
 

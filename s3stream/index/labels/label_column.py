@@ -56,7 +56,7 @@ class LabelColumn:
                 f"'{self.name}' holds vectors of 0 and 1, not lists of classes. Pass --label-column none, "
                 f"and give the dataset target={name_in_index(self.name)!r}."
             )
-        positions = schema.owners(lists)
+        positions = schema.list_rows(lists)
         labels, classes = self._encode(texts, rows[positions], classes)
         lists = _group_by_row(positions, labels, len(rows))
         if len(unlabelled := rows[lists.value_lengths().to_numpy() == 0]):

@@ -11,6 +11,7 @@ from s3stream.cache.options import format_size
 from s3stream.dataset.encoded_batch import MAX_GPU_CACHE_SIDE, SampleDescriptors
 from s3stream.dataset.sample_reader import SampleReader
 from s3stream.errors import UsageError
+from s3stream.loading.shared_block import shared_zeros
 
 Span = tuple[int, int]
 
@@ -57,7 +58,7 @@ class GpuCachePartition:
     def __init__(self, reader: SampleReader, cache: GpuCache) -> None:
         self._reader, self._cache, self.memory = reader, cache, cache.memory
         row_count = len(reader.images.rows)
-        self.shapes = torch.zeros(row_count, dtype=torch.int32, device="cpu").share_memory_()
+        self.shapes = shared_zeros(row_count, torch.int32)
         """Each row's shape, or 0 if it is not cached. A shape is one number, so workers never see half."""
         self.starts = np.full(row_count, _NOT_CACHED)
         self._spans: list[Span] = []

@@ -9,7 +9,7 @@ from s3stream.dataset import SampleSource
 from s3stream.dataset.nesting import leaf_datasets
 from s3stream.dataset.source import is_plain_s3_dataset
 from s3stream.errors import UsageError
-from s3stream.images.device_decoder import library
+from s3stream.images.device_decoder import import_decode_jpeg
 from s3stream.images.resampling import FILTERS
 from s3stream.transforms.crops import as_crop
 
@@ -37,7 +37,7 @@ def crops_on_device(loader: Any, source: SampleSource, decode: str, crop: str) -
             f"With {reason} images are cropped on the device, a batch at once. {remedy}, or remove {reason}."
         )
     if decode != "cpu":
-        library()
+        import_decode_jpeg()
     return True
 
 

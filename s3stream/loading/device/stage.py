@@ -97,7 +97,7 @@ class _BatchCropper:
         edges = np.stack([samples["start"], samples["start"] + samples["length"]], 1).flatten()
         reductions = {n: factor for n, factor in enumerate(samples["reduction"].tolist()) if factor > 1}
         # The JPEGs lie in order of arrival, so the pieces between them are empty or unused.
-        planes = self.stage.decoder.planes(self.batch.jpegs.tensor_split(edges.tolist())[1::2], reductions)
+        planes = self.stage.decoder.decode(self.batch.jpegs.tensor_split(edges.tolist())[1::2], reductions)
         heights, widths = (
             -(-samples[side] // samples["reduction"]) for side in ("stored_height", "stored_width")
         )
@@ -140,18 +140,18 @@ class _BatchCropper:
     ) -> None:
         jobs = sources.copy()
         jobs["target"] = starts
-        jobs["rows"] = jobs["target_height"] = samples["height"]
-        jobs["columns"] = jobs["target_width"] = samples["width"]
+        jobs["resized_height"] = jobs["target_height"] = samples["height"]
+        jobs["resized_width"] = jobs["target_width"] = samples["width"]
         self.stage.resample(memory, out, jobs, False)
 
     def _crop(self, memory: torch.Tensor, sources: Jobs, positions: Integers) -> None:
         jobs, samples, (height, width) = sources.copy(), self.batch.descriptors[positions], self.batch.size
         jobs["start"] += (
-            samples["window_top"] * jobs["row_step"] + samples["window_left"] * jobs["column_step"]
+            samples["window_top"] * jobs["row_stride"] + samples["window_left"] * jobs["column_stride"]
         )
         jobs["height"], jobs["width"] = samples["window_height"], samples["window_width"]
-        jobs["rows"], jobs["columns"] = samples["resized_height"], samples["resized_width"]
-        jobs["top"], jobs["left"], jobs["flip"] = samples["top"], samples["left"], samples["flip"]
+        for name in ("resized_height", "resized_width", "top", "left", "flip"):
+            jobs[name] = samples[name]
         jobs["target"] = positions * 3 * height * width
         jobs["target_height"], jobs["target_width"] = height, width
         self.stage.resample(memory, self.images, jobs, self.batch.is_bicubic)
@@ -161,28 +161,28 @@ def _planar(starts: Integers, heights: Integers, widths: Integers) -> Jobs:
     """Locate images that are stored one colour plane after another."""
     sources = np.zeros(len(starts), JOB)
     sources["start"], sources["height"], sources["width"] = starts, heights, widths
-    sources["plane_step"], sources["row_step"], sources["column_step"] = heights * widths, widths, 1
+    sources["plane_stride"], sources["row_stride"], sources["column_stride"] = heights * widths, widths, 1
     return sources
 
 
 def _interleaved(samples: SampleDescriptors) -> Jobs:
     """Locate images that are stored pixel by pixel, as workers send them."""
     sources = _planar(samples["start"], samples["height"], samples["width"])
-    sources["plane_step"], sources["row_step"], sources["column_step"] = 1, 3 * samples["width"], 3
+    sources["plane_stride"], sources["row_stride"], sources["column_stride"] = 1, 3 * samples["width"], 3
     return sources
 
 
 def _upright(stored: Jobs, orientations: Integers) -> Jobs:
-    """Apply EXIF orientations by changing the steps through memory. No pixel moves."""
+    """Apply EXIF orientations by changing the strides. No pixel moves."""
     sources, is_sideways = stored.copy(), orientations >= 5
-    for first, second in (("height", "width"), ("row_step", "column_step")):
+    for first, second in (("height", "width"), ("row_stride", "column_stride")):
         sources[first][is_sideways] = stored[second][is_sideways]
         sources[second][is_sideways] = stored[first][is_sideways]
-    for side, step, mirrored in (
-        ("height", "row_step", (3, 4, 7, 8)),
-        ("width", "column_step", (2, 3, 6, 7)),
+    for side, stride, mirrored in (
+        ("height", "row_stride", (3, 4, 7, 8)),
+        ("width", "column_stride", (2, 3, 6, 7)),
     ):
         is_mirrored = np.isin(orientations, mirrored)
-        sources["start"] += is_mirrored * (sources[side] - 1) * sources[step]
-        sources[step][is_mirrored] *= -1
+        sources["start"] += is_mirrored * (sources[side] - 1) * sources[stride]
+        sources[stride][is_mirrored] *= -1
     return sources

@@ -53,11 +53,11 @@ class FsspecClient:
             raise drivers.failure_for(error) from None
         if not self._has_answered:
             self._has_answered = True
-            self._counters.note(_ANSWERED)
+            self._counters.add_to_set(_ANSWERED)
         attempt.succeed(result)
 
     def has_answered(self) -> bool:
-        self._has_answered = self._has_answered or bool(self._counters.noted(_ANSWERED))
+        self._has_answered = self._has_answered or bool(self._counters.read_set(_ANSWERED))
         return self._has_answered
 
     def adjust_to(self, failure: Failure) -> None:

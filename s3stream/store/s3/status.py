@@ -27,13 +27,15 @@ class BucketStatus:
         self._shared = _shared_by_job()
 
     def record_answer(self, route: Route) -> None:
-        self._shared.post(self._name, json.dumps({"at": time.time(), "route": dataclasses.asdict(route)}))
+        self._shared.write_text(
+            self._name, json.dumps({"at": time.time(), "route": dataclasses.asdict(route)})
+        )
 
     def has_answered(self) -> bool:
-        posted = self._shared.posted(self._name)
+        posted = self._shared.read_text(self._name)
         return bool(posted and json.loads(posted)["at"] >= self._since)
 
     def route(self) -> Route:
         """Return the last route that worked, so that a wrong region is corrected once for all workers."""
-        posted = self._shared.posted(self._name)
+        posted = self._shared.read_text(self._name)
         return Route(**json.loads(posted)["route"]) if posted else self._configured_route

@@ -1,6 +1,6 @@
 """A server for a bucket of millions of keys, which can only be listed. It computes the keys on demand.
 
-python -m benchmarks.catalogue --page-ms 100
+python -m benchmarks.listing_server --page-ms 100
 
 prints its URL. The prefix chooses the keys: s3://data/flat/1000000/ has a million in the layout `flat`.
 """
