@@ -15,7 +15,7 @@ from benchmarks.contenders import Job
 from benchmarks.processes import Launcher, interleaved, total_memory
 from s3stream import Cache, DataLoader, S3ImageDataset
 from s3stream.cache import maintenance
-from s3stream.cache.folder import TierFolder
+from s3stream.cache.folder import CacheTierFolder
 
 SCALE, PATCH, RAM = 4, 48, "300MB"
 CACHES = {"none": "No cache", "dict": "A dict in each worker", "ours": f'`Cache(ram="{RAM}", disk=...)`'}
@@ -64,7 +64,7 @@ def train(cache_kind: str, job: Job, seed: int, epochs: int) -> list[tuple[float
         for _ in range(epochs):
             started = time.perf_counter()
             rate = sum(len(high) for (_, high), _ in loader) / (time.perf_counter() - started)
-            in_tier = maintenance.usage(TierFolder.in_ram(cache.dir)).bytes if cache else 0
+            in_tier = maintenance.usage(CacheTierFolder.in_ram(cache.dir)).bytes if cache else 0
             figures.append((rate, (total_memory(psutil.Process()) + in_tier) / 1e6))
     return figures
 

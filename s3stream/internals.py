@@ -108,7 +108,7 @@ def collate_with(samples: Any, stack: Callable[[list[Any]], Any]) -> Any:
     return module.collate(samples, collate_fn_map=functions)
 
 
-class AccelerateHook:
+class AcceleratePrepareHook:
     """A mixin that tells a loader when Accelerate's `prepare` is about to rebuild it."""
 
     @property

@@ -22,7 +22,7 @@ _creation_lock = threading.RLock()
 _pid = os.getpid()  # Kept here because `get` runs for every sample, and getpid is a system call.
 
 
-class PerProcess(Generic[T]):
+class ProcessLocal(Generic[T]):
     """Holds one resource for each process. It is created on first use, and again after a fork or `close`.
 
     The resource is never pickled. It is closed at exit or when the holder is garbage collected, so it must
@@ -54,7 +54,7 @@ class PerProcess(Generic[T]):
             held[2]()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PerProcess, ()
+        return ProcessLocal, ()
 
 
 def _close(owner: int, resource: Closeable) -> None:

@@ -1,4 +1,4 @@
-"""Marks the stages of loading, as ranges in a `torch.profiler` trace and on a `Stopwatch`."""
+"""Marks the stages of loading, as ranges in a `torch.profiler` trace and on a `StageStopwatch`."""
 
 import contextlib
 import sys
@@ -12,10 +12,10 @@ from s3stream.internals import is_profiler_running
 
 Stage = Literal["network", "cache", "decode", "transform", "collate", "copy", "wait", "batch_transform"]
 
-_running: ContextVar["Stopwatch | None"] = ContextVar("stopwatch", default=None)
+_running: ContextVar["StageStopwatch | None"] = ContextVar("stopwatch", default=None)
 
 
-class Stopwatch:
+class StageStopwatch:
     """Adds up the seconds that one thread spends in each stage, during a `with` block.
 
     Time counts for the innermost stage. Time outside of all stages counts for the stage `rest`.
@@ -27,7 +27,7 @@ class Stopwatch:
         self.stopped_at = 0.0  # By `time.time`, which is the same in all processes.
         self.current_stage, self._since = rest, 0.0
 
-    def __enter__(self) -> "Stopwatch":
+    def __enter__(self) -> "StageStopwatch":
         self._token, self._since = _running.set(self), time.perf_counter()
         return self
 
@@ -63,7 +63,7 @@ def stage(name: Stage) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _marked_stage(name: Stage, stopwatch: Stopwatch | None) -> Iterator[None]:
+def _marked_stage(name: Stage, stopwatch: StageStopwatch | None) -> Iterator[None]:
     outer = stopwatch.switch_to(name) if stopwatch else name
     profiler = sys.modules["torch"].profiler if is_profiler_running() else None  # This never imports torch.
     try:

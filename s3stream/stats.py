@@ -27,7 +27,7 @@ import xxhash
 from filelock import FileLock
 
 from s3stream.errors import S3StreamWarning
-from s3stream.process import PerProcess
+from s3stream.process import ProcessLocal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ _POSITIONS = {field.name: position for position, field in enumerate(dataclasses.
 _INT_BYTES = array("q").itemsize
 
 
-class _SharedFiles:
+class _SharedCounterFiles:
     """One process's access to the shared folder. It has its own counters, so adding takes no file lock.
 
     If the folder is full or deleted, the values stay within the process, because they must not end a run.
@@ -136,7 +136,7 @@ class SharedCounters:
     def __init__(self) -> None:
         _remove_abandoned_folders()
         self._name = f"{_prefix()}{os.getpid()}-{secrets.token_hex(8)}"
-        self._files: PerProcess[_SharedFiles] = PerProcess()
+        self._files: ProcessLocal[_SharedCounterFiles] = ProcessLocal()
         self._files.get(self._open)
 
     def add(self, counter: Counter, amount: int = 1) -> None:
@@ -172,13 +172,13 @@ class SharedCounters:
             return (self._files.get(self._open).folder / name).read_text(encoding="utf-8")
         return ""
 
-    def _open(self) -> _SharedFiles:
+    def _open(self) -> _SharedCounterFiles:
         folder = Path(tempfile.gettempdir(), self._name)
         # The folder is missing at first, and for a pickle from another machine or from a finished job.
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700)
             weakref.finalize(self, _remove, folder, os.getpid())
-        return _SharedFiles(folder)
+        return _SharedCounterFiles(folder)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedCounters":
         return SharedCounters()

@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from s3stream import S3ImageDataset, S3StreamWarning, build_index
-from s3stream.cache.folder import TierFolder
+from s3stream.cache.folder import CacheTierFolder
 from tests.conftest import wait_until
 from tests.data import ROOT, numbered, run_python
 
@@ -75,11 +75,11 @@ def entries(folder):
 
 
 def on_disk(dir):
-    return TierFolder.on_disk(dir.resolve())
+    return CacheTierFolder.on_disk(dir.resolve())
 
 
 def in_ram(dir):
-    return TierFolder.in_ram(dir.resolve())
+    return CacheTierFolder.in_ram(dir.resolve())
 
 
 def wait_until_ram_is_freed(dir):

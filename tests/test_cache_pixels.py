@@ -14,11 +14,11 @@ from PIL import Image
 from torchvision import transforms
 
 from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index
-from s3stream.cache import DatasetCache, EntryBody, PixelForm
+from s3stream.cache import CachedPixelSpec, CacheEntryBody, DatasetCache
 from s3stream.errors import UsageError
 from s3stream.images import serialization
-from s3stream.index.addresses import ObjectAddresses
-from s3stream.index.rows import Rows
+from s3stream.index.addresses import RowCacheIdentities
+from s3stream.index.rows import ObjectLocations
 from s3stream.stats import SharedCounters
 from s3stream.transforms import CenterCrop, RandomResizedCrop
 from tests.caching import cached, epoch, on_disk, room_for, upload
@@ -110,10 +110,13 @@ def test_samples_are_the_same_from_s3_disk_and_ram(s3, tmp_path, settings):
 
 
 def test_pixels_are_read_into_the_callers_memory_and_the_cache_keeps_no_reference_to_it(s3, tmp_path):
-    objects, memory = ObjectAddresses(Rows(upload(s3, 2)), ["service data/train/"]), bytearray(1000)
+    objects, memory = (
+        RowCacheIdentities(ObjectLocations(upload(s3, 2)), ["service data/train/"]),
+        bytearray(1000),
+    )
 
     def open_cache(**budgets):
-        form = PixelForm("recipe", "pixels", 0)
+        form = CachedPixelSpec("recipe", "pixels", 0)
         cache = DatasetCache(Cache(dir=tmp_path, **budgets), objects, form, SharedCounters())
         return cache, cache.open(in_worker=False)
 
@@ -127,7 +130,7 @@ def test_pixels_are_read_into_the_callers_memory_and_the_cache_keeps_no_referenc
     cache, session = open_cache(disk="9MB")
     key, other = session.keys([1, 0])
     with FileLock(on_disk(tmp_path).path / "lock"):  # This keeps the entry in the write queue.
-        session.add(key, b"encoded", lambda: EntryBody(b"head", b"pixels"))
+        session.add(key, b"encoded", lambda: CacheEntryBody(b"head", b"pixels"))
         assert session.expects_hit(key) and read(session, key) is None
     cache.close()
 

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset, RandomSampler, Subset, default_collate, get_worker_info
 
 from s3stream import Cache, DataLoader, GPUPrefetcher, S3StreamError, diagnose
-from s3stream.profiling.advice import LoaderSetup, LoopTimings, make_diagnosis
+from s3stream.profiling.advice import LoaderSetupFacts, TrainingLoopTimings, make_diagnosis
 from s3stream.profiling.probe_loader import timed_epochs
 from s3stream.profiling.timing import BatchTiming, record_timings, steady_rate, waits_by_stage
 from s3stream.transforms import RandomResizedCrop
@@ -78,7 +78,7 @@ def test_the_steady_rate_leaves_out_the_start_and_counts_whole_rounds():
     ],
 )
 def test_the_limit(waits, step_alone, limit):
-    diagnosis = make_diagnosis(LoopTimings(10, waits, step_alone), LoaderSetup(8, 8))
+    diagnosis = make_diagnosis(TrainingLoopTimings(10, waits, step_alone), LoaderSetupFacts(8, 8))
     assert (diagnosis.limit, diagnosis.samples_per_second, list(diagnosis.waiting)) == (limit, 0.1, CAUSES)
     assert diagnosis.speedup == (step_alone and 10 / step_alone)
     assert ("hardly waits" in diagnosis.advice) == (limit == "model")
@@ -88,7 +88,9 @@ def test_the_limit(waits, step_alone, limit):
 
 
 def test_a_copy_in_the_step_is_a_cost_of_loading():
-    diagnosis = make_diagnosis(LoopTimings(10, {}, step_alone=10, copy_in_step=6), LoaderSetup(8, 8))
+    diagnosis = make_diagnosis(
+        TrainingLoopTimings(10, {}, step_alone=10, copy_in_step=6), LoaderSetupFacts(8, 8)
+    )
     assert (diagnosis.limit, diagnosis.speedup) == ("copy", 2.5)
 
 
@@ -116,8 +118,8 @@ CACHED_PIXELS = {"has_cache": True, "caches_pixels": True, "has_plain_crop": Tru
     ],
 )
 def test_the_advice(waits, setup, words):
-    setup = LoaderSetup(**{"workers": 8, "cores": 8, **setup})
-    diagnosis = make_diagnosis(LoopTimings(total=10, waits=waits, step_alone=2), setup)
+    setup = LoaderSetupFacts(**{"workers": 8, "cores": 8, **setup})
+    diagnosis = make_diagnosis(TrainingLoopTimings(total=10, waits=waits, step_alone=2), setup)
     assert words in diagnosis.advice
     assert diagnosis.speedup == 5 and all(1 < gain <= 5 for gain in diagnosis.changes.values())
     assert sum(diagnosis.waiting.values()) == pytest.approx(0.8)

@@ -16,9 +16,9 @@ import trustme
 
 from benchmarks.slow_s3 import Latency, Response, error
 from s3stream import Index, S3Options, build_index
-from s3stream.index.rows import Rows
+from s3stream.index.rows import ObjectLocations
 from s3stream.profiling.doctor import Doctor
-from s3stream.profiling.network import NetworkMeter
+from s3stream.profiling.network import NetworkBenchmark
 from s3stream.profiling.settings import settings_as_code
 from s3stream.profiling.trial import run_trial
 from tests.conftest import free_port
@@ -74,8 +74,8 @@ def test_the_latency_the_regions_and_stale_rows_are_measured(s3, index, monkeypa
         monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", instance.url)
         monkeypatch.setenv("AWS_METADATA_SERVICE_TIMEOUT", "100")
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
-        rows = Rows(Index.open(index))
-        with NetworkMeter(rows, range(60), S3Options()) as meter:
+        rows = ObjectLocations(Index.open(index))
+        with NetworkBenchmark(rows, range(60), S3Options()) as meter:
             network = meter.measure({1: 3, 4: 12}, batch_size=4)
     assert network.first_byte["p50"] >= 0.045 and network.slowest_get >= 0.045
     assert (network.bucket_region, network.own_region, network.stale) == ("eu-west-3", "us-west-2", 1)

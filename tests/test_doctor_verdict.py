@@ -11,15 +11,15 @@ from s3stream.cli.doctor import report_lines
 from s3stream.images.turbojpeg import INSTALL_HINT
 from s3stream.profiling.doctor import DoctorReport
 from s3stream.profiling.measurements import (
-    CacheDisk,
-    ConcurrencyLevel,
-    DatasetSize,
+    CacheDiskInfo,
+    DatasetSizeTotals,
     DecodeTimings,
+    DoctorMeasurements,
     GpuCopySpeeds,
     HostInfo,
-    Measurements,
     NetworkTimings,
-    TrialResult,
+    ThroughputAtConcurrency,
+    TrialRunResult,
 )
 from s3stream.profiling.network import gets_by_concurrency
 from s3stream.profiling.settings import choose_settings, settings_as_code
@@ -38,7 +38,7 @@ HOST = HostInfo(
     ram_room=30 * GB,
     free_shm=32 * GB,
     cache_dir="/ssd",
-    disk=CacheDisk(0, 500 * GB, GB, 3 * GB),
+    disk=CacheDiskInfo(0, 500 * GB, GB, 3 * GB),
     why_no_disk="",
     gpu=None,
     has_libturbojpeg=True,
@@ -47,9 +47,11 @@ HOST = HostInfo(
 
 def measurements(rows=50_000, size=110_000, latency=0.03, link=1e6, images=PHOTO, **host):
     rates = {level: min(level / latency, link, 4000) for level in (1, 4, 16, 64, 256)}
-    levels = [ConcurrencyLevel(level, rate, rate / 4000) for level, rate in rates.items()]
+    levels = [ThroughputAtConcurrency(level, rate, rate / 4000) for level, rate in rates.items()]
     network = NetworkTimings({"p50": latency}, latency, 3 * latency, 1 / 4000, levels, 0, None, None)
-    return Measurements(DatasetSize(rows, rows * size, rows, 0, rows), network, images, replace(HOST, **host))
+    return DoctorMeasurements(
+        DatasetSizeTotals(rows, rows * size, rows, 0, rows), network, images, replace(HOST, **host)
+    )
 
 
 def recommend(measured, trial="", batch_size=64):
@@ -93,7 +95,9 @@ def test_a_full_link_is_not_given_more_requests():
 
 def test_a_link_too_slow_for_four_photos_at_once_is_not_multiplied_by_the_workers():
     measured = measurements(size=3_000_000, latency=1.5, images=HUGE)
-    network = replace(measured.network, levels=[ConcurrencyLevel(1, 0.66, 0.01), ConcurrencyLevel(4, 0, 0)])
+    network = replace(
+        measured.network, levels=[ThroughputAtConcurrency(1, 0.66, 0.01), ThroughputAtConcurrency(4, 0, 0)]
+    )
     settings, verdict = recommend(replace(measured, network=network))
     assert (verdict.drop_in.expected, verdict.first_epoch.expected, settings.concurrency) == (0.66, 0.66, 2)
 
@@ -117,17 +121,19 @@ def test_data_that_does_not_fit_is_kept_as_bytes_and_not_shrunk():
 
 
 def test_a_slow_disk_holds_bytes_and_a_very_slow_one_is_not_used():
-    settings, verdict = recommend(measurements(rows=1_000_000, disk=CacheDisk(0, 500 * GB, GB // 8, GB // 5)))
+    settings, verdict = recommend(
+        measurements(rows=1_000_000, disk=CacheDiskInfo(0, 500 * GB, GB // 8, GB // 5))
+    )
     assert (settings.store, verdict.first_epoch.limit) == ("bytes", "disk")
     settings, verdict = recommend(
-        measurements(rows=1_000_000, disk=CacheDisk(0, 500 * GB, GB // 50, GB // 50))
+        measurements(rows=1_000_000, disk=CacheDiskInfo(0, 500 * GB, GB // 50, GB // 50))
     )
     assert not settings.disk and "S3 is faster" in " ".join(verdict.notes)
 
 
 def test_the_disk_budget_leaves_room_for_what_the_cache_holds():
-    assert recommend(measurements(disk=CacheDisk(200 * GB, 500 * GB, GB, GB)))[0].disk > 213 * GB
-    assert recommend(measurements(disk=CacheDisk(151 * GB, 151 * GB, GB, GB)))[0].disk >= 151 * GB
+    assert recommend(measurements(disk=CacheDiskInfo(200 * GB, 500 * GB, GB, GB)))[0].disk > 213 * GB
+    assert recommend(measurements(disk=CacheDiskInfo(151 * GB, 151 * GB, GB, GB)))[0].disk >= 151 * GB
 
 
 def test_a_ram_tier_that_is_already_filled_may_be_larger_than_the_free_memory():
@@ -159,12 +165,14 @@ def test_a_bucket_in_another_region_and_stale_rows_get_notes():
 
 
 def test_a_trial_overrides_the_rates_of_the_stages():
-    _, verdict = recommend(measurements(), TrialResult(cold=900, warm=7000, network_share=0.7))
+    _, verdict = recommend(measurements(), TrialRunResult(cold=900, warm=7000, network_share=0.7))
     assert (verdict.first_epoch.limit, verdict.first_epoch.expected) == ("network", 900)
     assert verdict.drop_in.limit == "network"
     assert verdict.later_epochs.expected == pytest.approx(7000)
     assert (
-        recommend(measurements(rows=900), TrialResult(900, 7000, 0, start_seconds=2))[1].first_epoch.expected
+        recommend(measurements(rows=900), TrialRunResult(900, 7000, 0, start_seconds=2))[
+            1
+        ].first_epoch.expected
         == 300
     )
     assert "Bus error." in recommend(measurements(), "Bus error.")[1].notes[-1]
@@ -183,7 +191,9 @@ def test_measuring_the_network_reads_a_bounded_amount(size):
     ram_room=st.integers(0, 10**12),
     free_shm=st.none() | st.integers(0, 10**11),
     disk=st.none()
-    | st.builds(CacheDisk, st.just(0), st.integers(0, 10**13), st.floats(1e5, 1e10), st.floats(1e5, 1e10)),
+    | st.builds(
+        CacheDiskInfo, st.just(0), st.integers(0, 10**13), st.floats(1e5, 1e10), st.floats(1e5, 1e10)
+    ),
 )
 def test_any_machine_gets_code_with_budgets_that_fit(**machine):
     settings, verdict = recommend(measured := measurements(**machine))

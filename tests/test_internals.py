@@ -78,7 +78,7 @@ def test_tensors_are_flattened():
 def test_accelerate_asks_before_it_rebuilds_a_loader():
     from accelerate import Accelerator
 
-    class Refusing(DataLoader, internals.AccelerateHook):
+    class Refusing(DataLoader, internals.AcceleratePrepareHook):
         def _before_accelerate_prepare(self):
             raise ZeroDivisionError
 

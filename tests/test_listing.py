@@ -16,8 +16,8 @@ from pyarrow import orc
 from benchmarks.listing_server import LAYOUTS
 from benchmarks.slow_s3 import Response, StoredObject, error
 from s3stream import S3Options, S3StreamError, S3StreamWarning, build_index
-from s3stream.store import ListAgain
-from s3stream.store.s3.key_ranges import KeyRange, RangeSplitter
+from s3stream.store import RestartListing
+from s3stream.store.s3.key_ranges import KeyRangeSplitter, ListingKeyRange
 from tests.data import AWKWARD_KEYS, SOURCE, open_store, write
 
 # The characters at the edges of ASCII, of the surrogates and of Unicode, and some ordinary ones.
@@ -35,7 +35,13 @@ def random_keys(seed, at_most):
 def simulate(keys, page_size, listers=32, position_after=None):
     """List `keys` with listers that move in lockstep. Return the keys, and the requests and rounds needed."""
     position_after = position_after or (lambda after: bisect.bisect_right(keys, after))
-    splitter, requested, found, requests, rounds = RangeSplitter(listers), [(KeyRange(), 0)], [], 0, 0
+    splitter, requested, found, requests, rounds = (
+        KeyRangeSplitter(listers),
+        [(ListingKeyRange(), 0)],
+        [],
+        0,
+        0,
+    )
     while requested:
         answered, requested = requested, []
         requests, rounds = requests + len(answered), rounds + 1
@@ -68,7 +74,7 @@ def test_a_server_with_another_order_is_detected_or_does_no_harm():
 
         try:
             found = simulate(order, 2 + seed % 3, position_after=position_after)[0]
-        except ListAgain:
+        except RestartListing:
             found, detected = simulate(order, 2 + seed % 3, listers=1)[0], detected + 1
         assert sorted(found) == keys, seed
     assert detected

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.slow_s3 import error
 from s3stream import Cache, DataLoader, GPUPrefetcher
-from s3stream.stages import Stopwatch, stage
+from s3stream.stages import StageStopwatch, stage
 from s3stream.transforms import Normalize, RandomResizedCrop
 from tests.data import ROOT, class_folders, dataset_of, python
 from tests.loading import numbers, run
@@ -33,7 +33,7 @@ def test_the_profiler_and_a_stopwatch_see_the_stages(s3, tmp_path):
         {"device": "cpu", "batch_transform": Normalize("imagenet")},
     )
     with dataset_of(s3, class_folders(8), RandomResizedCrop(8), cache=cache) as dataset:
-        with Stopwatch("wait") as stopwatch:
+        with StageStopwatch("wait") as stopwatch:
             # The server holds its replies until the loader waits for them, however busy the machine is.
             s3.is_holding = lambda: (
                 stopwatch.current_stage != "network" and "network" not in stopwatch.seconds

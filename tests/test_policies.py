@@ -2,7 +2,7 @@
 
 import random
 
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.hedging import HedgingPolicy
 from s3stream.store.limiter import ConcurrencyLimiter
 from s3stream.store.retry import RetryPolicy
@@ -17,7 +17,7 @@ def pauses(failure, retry_for=300, has_answered=True):
 
 
 def test_pauses_grow_are_capped_and_fill_the_budget():
-    waited = pauses(Failure("500"))
+    waited = pauses(AttemptFailure("500"))
     assert waited[:8] == sorted(waited[:8])
     assert waited[0] <= 0.05 and 5 < max(waited) <= 10
     assert round(sum(waited)) == 300
@@ -26,33 +26,33 @@ def test_pauses_grow_are_capped_and_fill_the_budget():
 def test_jitter_does_not_use_the_global_generator():
     random.seed(0)
     before = random.getstate()
-    assert pauses(Failure("500")) != pauses(Failure("500"))
+    assert pauses(AttemptFailure("500")) != pauses(AttemptFailure("500"))
     assert random.getstate() == before
 
 
 def test_a_store_that_has_never_answered_gets_a_short_budget():
-    assert 5 < sum(pauses(Failure("500"), has_answered=False)) < 10
-    assert round(sum(pauses(Failure("refused", first_contact_seconds=3), has_answered=False))) == 3
-    assert round(sum(pauses(Failure("refused", first_contact_seconds=3)))) == 300
+    assert 5 < sum(pauses(AttemptFailure("500"), has_answered=False)) < 10
+    assert round(sum(pauses(AttemptFailure("refused", first_contact_seconds=3), has_answered=False))) == 3
+    assert round(sum(pauses(AttemptFailure("refused", first_contact_seconds=3)))) == 300
 
 
 def test_a_closed_connection_is_retried_at_once_only_a_few_times():
-    first, second, *_ = pauses(Failure("closed", immediate_retries=1))
+    first, second, *_ = pauses(AttemptFailure("closed", immediate_retries=1))
     assert first == 0 < second
-    assert pauses(Failure("closed", immediate_retries=1), retry_for=0) == [0]
-    assert pauses(Failure("500"), retry_for=0) == []
+    assert pauses(AttemptFailure("closed", immediate_retries=1), retry_for=0) == [0]
+    assert pauses(AttemptFailure("500"), retry_for=0) == []
 
 
 def test_max_attempts_ends_the_retries():
-    assert pauses(Failure("denied", max_attempts=1)) == []
-    assert len(pauses(Failure("wrong key", max_attempts=5))) == 4
+    assert pauses(AttemptFailure("denied", max_attempts=1)) == []
+    assert len(pauses(AttemptFailure("wrong key", max_attempts=5))) == 4
 
 
 def test_each_timeout_doubles_the_read_timeout():
     policy, seen = RetryPolicy(300, 0), []
     for _ in range(6):
         seen.append(policy.read_timeout)
-        policy.pause_after(Failure("silent", kind="timeout"), 0, True)
+        policy.pause_after(AttemptFailure("silent", kind="timeout"), 0, True)
     assert seen == [5, 10, 20, 40, 60, 60]
 
 

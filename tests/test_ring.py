@@ -168,9 +168,9 @@ def test_slots_are_pinned_and_are_not_reused_while_a_copy_waits(caplog):
 @needs_gpu
 def test_a_refusal_to_pin_leaves_cuda_usable():
     from s3stream.loading.device.page_locking import page_lock
-    from s3stream.loading.shared_block import SharedBlock
+    from s3stream.loading.shared_block import SharedMemoryBlock
 
-    block, device = SharedBlock.create(1 << 20), torch.device("cuda", 0)
+    block, device = SharedMemoryBlock.create(1 << 20), torch.device("cuda", 0)
     assert page_lock(block, device) and torch.frombuffer(block.memory, dtype=torch.uint8).is_pinned()
     assert not page_lock(block, device)  # CUDA refuses to register memory twice.
     assert torch.ones(3, device=device).add_(1).sum().item() == 6
@@ -179,8 +179,8 @@ def test_a_refusal_to_pin_leaves_cuda_usable():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_pinning_fails_softly_where_cuda_cannot_start(caplog):
     from s3stream.loading.device.page_locking import page_lock
-    from s3stream.loading.shared_block import SharedBlock
+    from s3stream.loading.shared_block import SharedMemoryBlock
 
     caplog.set_level("INFO", "s3stream")
-    assert not page_lock(SharedBlock.create(1 << 20), torch.device("cuda", 0))
+    assert not page_lock(SharedMemoryBlock.create(1 << 20), torch.device("cuda", 0))
     assert "copied to pinned buffers" in caplog.text

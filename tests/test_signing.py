@@ -40,7 +40,7 @@ def test_our_signature_equals_botocores(key, query, credentials, region, host, e
     S3SigV4Auth(credentials, "s3", region).add_auth(theirs)
     now = calendar.timegm(time.strptime(theirs.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ"))
 
-    template = sigv4.SigningTemplate({"host": host, **extra}, credentials, region, now)
+    template = sigv4.SigV4Template({"host": host, **extra}, credentials, region, now)
     lines = template.sign(f"/{sigv4.quote_key(key)}", sigv4.quote_query(query))
 
     ours = dict(line.split(": ", 1) for line in lines.splitlines())

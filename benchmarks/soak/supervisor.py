@@ -25,7 +25,7 @@ from benchmarks.soak import checks, samples
 from benchmarks.soak.fault_injector import FaultInjector
 from s3stream import build_index
 from s3stream.cache import maintenance
-from s3stream.cache.folder import TierFolder
+from s3stream.cache.folder import CacheTierFolder
 from s3stream.demo.server import isolated_from_aws
 
 _SHARED_REGION = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +(/dev/shm/.*|/memfd:.*)", re.MULTILINE)
@@ -173,7 +173,7 @@ class Soak:
             )
 
     def _check_cache_budget(self) -> None:
-        for tier in (TierFolder.on_disk, TierFolder.in_ram):
+        for tier in (CacheTierFolder.on_disk, CacheTierFolder.in_ram):
             with contextlib.suppress(OSError), (folder := tier(self._folder / "cache")).locked():
                 if sum(path.stat().st_blocks * 512 for path in folder.path.glob("?/*")) > self._budget:
                     self.problems.append(f"{folder.path} is over its budget")
@@ -201,12 +201,12 @@ class Soak:
         self.events["seconds of outage"] += self._arguments.outage
 
     def _corrupt_cache(self) -> None:
-        for path in list(TierFolder.on_disk(self._folder / "cache").path.glob("?/*"))[::10]:
+        for path in list(CacheTierFolder.on_disk(self._folder / "cache").path.glob("?/*"))[::10]:
             with contextlib.suppress(OSError), open(path, "r+b") as entry:
                 self.events["damaged cache entries"] += bool(entry.write(b"damage"))
 
     def _clear_cache(self) -> None:
-        for tier in (TierFolder.on_disk, TierFolder.in_ram):
+        for tier in (CacheTierFolder.on_disk, CacheTierFolder.in_ram):
             self.events["cleared cache entries"] += maintenance.clear(tier(self._folder / "cache")).entries
 
 

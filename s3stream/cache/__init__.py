@@ -1,12 +1,18 @@
 """The cache: a folder of entries with a budget, which serves as both the RAM tier and the disk tier."""
 
 from s3stream.cache.dataset_cache import DatasetCache, resolve_budgets
-from s3stream.cache.dataset_entries import PixelForm
-from s3stream.cache.entry import EntryBody, EntryKey
+from s3stream.cache.dataset_entries import CachedPixelSpec
+from s3stream.cache.entry import CacheEntryBody, CacheKey
 from s3stream.cache.options import Cache
 from s3stream.cache.session import CacheHit, CacheSession
 
 __all__ = [
-    "Cache", "CacheHit", "CacheSession", "DatasetCache", "EntryBody", "EntryKey", "PixelForm",
+    "Cache",
+    "CacheEntryBody",
+    "CacheHit",
+    "CacheKey",
+    "CacheSession",
+    "CachedPixelSpec",
+    "DatasetCache",
     "resolve_budgets",
 ]  # fmt: skip

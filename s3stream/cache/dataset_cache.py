@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from s3stream.cache import capacity, maintenance, policy
-from s3stream.cache.dataset_entries import CacheableRows, DatasetEntries, PixelForm
-from s3stream.cache.folder import TierFolder
+from s3stream.cache.dataset_entries import CacheableRowsProtocol, CachedPixelSpec, DatasetCachePlan
+from s3stream.cache.folder import CacheTierFolder
 from s3stream.cache.options import Cache, format_size, resolve_dir
 from s3stream.cache.session import CacheSession
 from s3stream.errors import S3StreamWarning, UsageError, printable
-from s3stream.process import PerProcess
+from s3stream.process import ProcessLocal
 from s3stream.stats import SharedCounters
 
 log = logging.getLogger("s3stream")
@@ -28,7 +28,11 @@ class DatasetCache:
     """One dataset's picklable handle on the cache. Each process opens its own `CacheSession` from it."""
 
     def __init__(
-        self, cache: Cache, objects: CacheableRows, pixels: PixelForm | None, counters: SharedCounters
+        self,
+        cache: Cache,
+        objects: CacheableRowsProtocol,
+        pixels: CachedPixelSpec | None,
+        counters: SharedCounters,
     ) -> None:
         self._cache, self._counters, self.keeps_pixels = cache, counters, pixels is not None
         if count := objects.without_etag():
@@ -37,8 +41,8 @@ class DatasetCache:
                 "were overwritten. Build the index with `s3stream index`."
             )
             warnings.warn(message, S3StreamWarning, stacklevel=3)
-        self._entries = DatasetEntries(objects, cache.store, pixels)
-        self._session: PerProcess[CacheSession] = PerProcess()
+        self._entries = DatasetCachePlan(objects, cache.store, pixels)
+        self._session: ProcessLocal[CacheSession] = ProcessLocal()
         self._lease_holder: tuple[int, list[bool]] | None = None  # Its pid, and which tiers it has leased.
 
     def open(self, *, in_worker: bool) -> CacheSession:
@@ -115,18 +119,18 @@ def resolve_budgets(cache: object) -> Cache | None:
 
 def default_ram_budget(dir: Path) -> int:
     """Return the default RAM budget: half of the free memory, within what /dev/shm has room for."""
-    return capacity.ram_ceiling(used_bytes_of(TierFolder.in_ram(dir)), 0.5)[0]
+    return capacity.ram_ceiling(used_bytes_of(CacheTierFolder.in_ram(dir)), 0.5)[0]
 
 
 def default_disk_budget(dir: Path) -> int:
     """Return the default disk budget: half of the available space, but at least what is cached already."""
-    used = used_bytes_of(TierFolder.on_disk(dir))
+    used = used_bytes_of(CacheTierFolder.on_disk(dir))
     with contextlib.suppress(OSError):
         return max(used, (used + capacity.usable_disk_bytes(dir)) // 2)
     return used
 
 
-def used_bytes_of(tier: TierFolder) -> int:
+def used_bytes_of(tier: CacheTierFolder) -> int:
     """Return the bytes that a tier takes, or 0 if it cannot be read. Opening it reports that problem."""
     with contextlib.suppress(OSError):
         return maintenance.usage(tier).bytes
@@ -136,7 +140,7 @@ def used_bytes_of(tier: TierFolder) -> int:
 def _check_budgets(cache: Cache) -> tuple[int, str | None]:
     """Return the RAM budget that fits this machine, and the warning that the user's budgets need, if any."""
     ceiling, limit = (
-        capacity.ram_ceiling(used_bytes_of(TierFolder.in_ram(cache.dir)), 0.8) if cache.ram else (0, "")
+        capacity.ram_ceiling(used_bytes_of(CacheTierFolder.in_ram(cache.dir)), 0.8) if cache.ram else (0, "")
     )
     budgets, warning = [budget for budget in (cache.ram, cache.disk, cache.gpu) if budget], None
     if not budgets:

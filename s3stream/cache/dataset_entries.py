@@ -11,7 +11,7 @@ from s3stream.cache import entry, manifest, policy
 from s3stream.cache.options import Form, format_size
 
 
-class CacheableRows(Protocol):
+class CacheableRowsProtocol(Protocol):
     """What the cache needs to know about a dataset's rows. An address names the endpoint, bucket and key."""
 
     title: str
@@ -30,7 +30,7 @@ class CacheableRows(Protocol):
         """Yield the addresses and the ETags of all rows, some thousands at a time."""
 
 
-class PixelForm(NamedTuple):
+class CachedPixelSpec(NamedTuple):
     """Describes the decoded pixels that a dataset wants to cache instead of the objects' bytes."""
 
     recipe: str  # Names every setting that affects the pixels.
@@ -38,17 +38,17 @@ class PixelForm(NamedTuple):
     typical_bytes: int  # The expected size of one image's pixels, or 0 if that is unknown.
 
 
-class DatasetEntries:
+class DatasetCachePlan:
     """The cache entries that one dataset can have: their keys, their forms and the space that they need."""
 
-    def __init__(self, rows: CacheableRows, store: Form, pixels: PixelForm | None) -> None:
+    def __init__(self, rows: CacheableRowsProtocol, store: Form, pixels: CachedPixelSpec | None) -> None:
         self._rows, self._store, self.keeps_pixels = rows, store, pixels is not None
         self._recipe = pixels.recipe.encode() if pixels else b""
         self._typical_bytes = pixels.typical_bytes if pixels else 0
         count = len(rows.sizes)
         self._median_size = int(np.median(rows.sizes[:: count // 10_000 + 1])) if count else 0
         if store == "pixels" and self._typical_bytes:
-            self.space = policy.SpaceNeeded(count * policy.footprint(self._typical_bytes), count)
+            self.space = policy.CacheSpaceNeeded(count * policy.footprint(self._typical_bytes), count)
         else:
             self.space = policy.space_needed(rows.sizes, self._typical_bytes)
         self.form = entry.form_of(self._recipe)
@@ -56,13 +56,13 @@ class DatasetEntries:
         if store != "pixels":
             forms[entry.BYTES_FORM] = "bytes"
         self.manifest_name = manifest.name_of(rows.fingerprint(), list(forms))
-        self.manifest = manifest.Manifest(rows.title, forms, count)
+        self.manifest = manifest.CacheManifestHeader(rows.title, forms, count)
 
-    def keys(self, rows: Sequence[int]) -> list[entry.EntryKey | None]:
-        """Return the key of each row, or None for a row that cannot be cached. No row may be negative."""
+    def keys(self, rows: Sequence[int]) -> list[entry.CacheKey | None]:
+        """Return each row's cache key, or None if it cannot be cached. Row numbers must not be negative."""
         return entry.make_keys(self._rows.identify(rows), self._recipe)
 
-    def max_pixel_bytes(self, object_size: int, headroom: policy.Headroom) -> float:
+    def max_pixel_bytes(self, object_size: int, headroom: policy.CacheHeadroom) -> float:
         """Return the most space that an object's pixels may take. If they need more, its bytes are kept."""
         if not self.keeps_pixels:
             return -math.inf
@@ -70,7 +70,7 @@ class DatasetEntries:
             return math.inf
         return policy.max_pixel_bytes(object_size, self._typical_bytes, headroom)
 
-    def describe_form(self, headroom: policy.Headroom) -> str:
+    def describe_form(self, headroom: policy.CacheHeadroom) -> str:
         """Return, in words, the form in which a tier keeps a typical row."""
         limit = self.max_pixel_bytes(self._median_size, headroom)
         if limit < 0:

@@ -31,11 +31,11 @@ Buffer = bytes | memoryview
 Allocator = Callable[[int], memoryview]
 
 
-class CorruptEntryError(Exception):
+class CorruptCacheEntryError(Exception):
     """An entry's file does not match its checksum."""
 
 
-class EntryBody:
+class CacheEntryBody:
     """The content of an entry to write. It stays in parts, so pixels are not copied to join their header."""
 
     def __init__(self, *parts: Buffer) -> None:
@@ -51,7 +51,7 @@ class EntryBody:
 
 
 @dataclass(slots=True)
-class EntryKey:
+class CacheKey:
     """Identifies the cache entry of one object: its pixels if `recipe` is set, and otherwise its bytes."""
 
     name: str
@@ -60,14 +60,14 @@ class EntryKey:
     recipe: bytes
 
     @property
-    def data(self) -> "EntryKey":
+    def data(self) -> "CacheKey":
         """The key of the same object's bytes."""
         if not self.recipe:
             return self
-        return EntryKey(with_form(self.name), self.identity.removesuffix(self.recipe), self.size, b"")
+        return CacheKey(with_form(self.name), self.identity.removesuffix(self.recipe), self.size, b"")
 
 
-class ParsedNames(NamedTuple):
+class ParsedCacheFileNames(NamedTuple):
     """The object ID and the form in each of many entry names."""
 
     object_ids: ObjectIds
@@ -79,15 +79,15 @@ def form_of(recipe: bytes) -> int:
     return xxh3_64_intdigest(recipe) % 0xFFFF_FFFF + 1 if recipe else BYTES_FORM
 
 
-def make_keys(objects: Iterable[tuple[bytes, bytes, int]], recipe: bytes) -> list[EntryKey | None]:
+def make_keys(objects: Iterable[tuple[bytes, bytes, int]], recipe: bytes) -> list[CacheKey | None]:
     """Return a key for each (address, ETag, size), or None without an ETag to tell versions apart."""
     form = f"{form_of(recipe):08x}"
-    keys: list[EntryKey | None] = []
+    keys: list[CacheKey | None] = []
     for address, etag, size in objects:
         address_hash, etag_hash = xxh3_64_hexdigest(address), xxh3_64_hexdigest(etag)
         name = f"{address_hash[:10]}{etag_hash[10:]}{form}{address_hash[10:]}{etag_hash[:2]}"
         identity = b"%d %d %d %b%b%b" % (size, len(address), len(etag), address, etag, recipe)
-        keys.append(EntryKey(name, identity, size, recipe) if etag else None)
+        keys.append(CacheKey(name, identity, size, recipe) if etag else None)
     return keys
 
 
@@ -99,13 +99,13 @@ def object_ids(addresses: Iterable[bytes], etags: Iterable[bytes]) -> ObjectIds:
     return address_hashes & ~etag_mask | etag_hashes & etag_mask
 
 
-def parse_names(names: Sequence[str]) -> ParsedNames:
+def parse_names(names: Sequence[str]) -> ParsedCacheFileNames:
     fields = np.frombuffer(bytes.fromhex("".join(names)), ">u8,>u4,>u4")
-    return ParsedNames(fields["f0"].astype(np.uint64), fields["f1"].astype(np.uint32))
+    return ParsedCacheFileNames(fields["f0"].astype(np.uint64), fields["f1"].astype(np.uint32))
 
 
 def with_form(name: str, form: int = BYTES_FORM) -> str:
-    """Return the name of the same object's entry in another form."""
+    """Return the name of the same object's cache entry in another form (bytes or decoded pixels)."""
     return f"{name[:16]}{form:08x}{name[24:]}"
 
 
@@ -124,7 +124,7 @@ def reserve(path: str, body_bytes: int, *, allocate_blocks: bool) -> None:
         os.close(file)
 
 
-def publish(path: str, key: EntryKey, body: EntryBody) -> None:
+def publish(path: str, key: CacheKey, body: CacheEntryBody) -> None:
     """Fill a reserved file. This never creates one, so it cannot bring back an entry that was evicted."""
     file = os.open(path, _WRITE_FLAGS)
     try:
@@ -136,7 +136,7 @@ def publish(path: str, key: EntryKey, body: EntryBody) -> None:
         os.close(file)
 
 
-def read(path: str, key: EntryKey, allocate: Allocator) -> Buffer | None:
+def read(path: str, key: CacheKey, allocate: Allocator) -> Buffer | None:
     """Return an entry's body, or None if it is not published yet. Pixels go into `allocate(file_size)`."""
     file = os.open(path, _READ_FLAGS)
     try:
@@ -144,7 +144,7 @@ def read(path: str, key: EntryKey, allocate: Allocator) -> Buffer | None:
         if not size:
             return None
         if not 0 <= (body_size := size - TRAILER_BYTES) <= MAX_BODY_BYTES:
-            raise CorruptEntryError
+            raise CorruptCacheEntryError
         body: Buffer
         if key.recipe:
             buffer = allocate(size)[:size]
@@ -157,7 +157,7 @@ def read(path: str, key: EntryKey, allocate: Allocator) -> Buffer | None:
     if trailer == _trailer(key, (body,)):
         return body
     if any(trailer):
-        raise CorruptEntryError
+        raise CorruptCacheEntryError
     return None
 
 
@@ -185,7 +185,7 @@ def read_ahead(path: str) -> bool:
     return True
 
 
-def _trailer(key: EntryKey, parts: Iterable[Buffer]) -> bytes:
+def _trailer(key: CacheKey, parts: Iterable[Buffer]) -> bytes:
     checksum = xxh3_128(key.identity)
     for part in parts:
         checksum.update(part)

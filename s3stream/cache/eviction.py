@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 
 from s3stream.cache import entry, manifest, policy
 from s3stream.cache.entry import SHARDS
-from s3stream.cache.metadata import TierMetadata
+from s3stream.cache.metadata import CacheTierMetadata
 
 
-def step(metadata: TierMetadata, target_bytes: int, is_redundant: Callable[[str], bool] | None) -> bool:
+def step(metadata: CacheTierMetadata, target_bytes: int, is_redundant: Callable[[str], bool] | None) -> bool:
     """Take one step towards `target_bytes`, or return False if nothing more may be evicted.
 
     Without `is_redundant`, redundant copies stay.
@@ -37,14 +37,14 @@ def step(metadata: TierMetadata, target_bytes: int, is_redundant: Callable[[str]
     return True
 
 
-def _unused_entries(metadata: TierMetadata, shard: str) -> Iterable[str]:
+def _unused_entries(metadata: CacheTierMetadata, shard: str) -> Iterable[str]:
     names = metadata.folder.entry_names(shard)
     if len(names) != metadata.entries_in(shard):
         metadata.recount_later(shard)
     if not names:
         return names
 
-    def read(name: str) -> manifest.ManifestShard:
+    def read(name: str) -> manifest.CacheManifestShard:
         listed = manifest.read_shard(metadata.folder.manifest_path(name), shard)
         if listed.forms is None and name in metadata.manifests:
             metadata.delete_manifest(name)  # It is corrupt. An open dataset writes its manifest again.
@@ -54,7 +54,7 @@ def _unused_entries(metadata: TierMetadata, shard: str) -> Iterable[str]:
     return itertools.compress(names, policy.unused(entry.parse_names(names), opened, closed))
 
 
-def _delete(metadata: TierMetadata, names: Iterable[str], target_bytes: int) -> bool:
+def _delete(metadata: CacheTierMetadata, names: Iterable[str], target_bytes: int) -> bool:
     """Delete entries until the tier has shrunk to `target_bytes`, and return whether all were deleted."""
     for name in names:
         if metadata.used_bytes <= target_bytes:

@@ -19,7 +19,7 @@ _USER = os.getuid() if hasattr(os, "getuid") else None
 _PREFIX = f"s3stream-v{entry.VERSION}-{'user' if _USER is None else _USER}"
 
 
-class TierFolder:
+class CacheTierFolder:
     """The folder that holds one cache tier's files. It is private to this user, and may not exist yet."""
 
     def __init__(self, path: Path) -> None:
@@ -27,15 +27,15 @@ class TierFolder:
         self._prefix = os.path.join(path, "")
 
     @classmethod
-    def on_disk(cls, dir: Path) -> "TierFolder":
+    def on_disk(cls, dir: Path) -> "CacheTierFolder":
         return cls(dir / _PREFIX)
 
     @classmethod
-    def in_ram(cls, dir: Path) -> "TierFolder":
+    def in_ram(cls, dir: Path) -> "CacheTierFolder":
         return cls(ram_tier_parent() / f"{_PREFIX}-{xxhash.xxh3_64_hexdigest(os.fsencode(dir))}")
 
     @classmethod
-    def all_in_ram(cls) -> list["TierFolder"]:
+    def all_in_ram(cls) -> list["CacheTierFolder"]:
         return [cls(path) for path in ram_tier_parent().glob(f"{_PREFIX}-{'[0-9a-f]' * 16}")]
 
     def entry_path(self, name: str) -> str:

@@ -8,26 +8,26 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from s3stream.cache.policy import SpaceNeeded
+from s3stream.cache.policy import CacheSpaceNeeded
 
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-(\d+)-(\d+)-(\d+)-[0-9a-f]{16}\.lease")
 
 
-class LeaseInfo(NamedTuple):
+class CacheLeaseInfo(NamedTuple):
     """What a lease says about its dataset. It is in the file's name, as Windows cannot read a locked file."""
 
     manifest_name: str
     budget: int
-    space: SpaceNeeded
+    space: CacheSpaceNeeded
 
     def __str__(self) -> str:
         return f"{self.manifest_name}-{self.budget}-{self.space.size}-{self.space.rows}"
 
 
-class Lease:
+class CacheLease:
     """A locked file that marks a dataset as open. The OS unlocks it when the process ends, even by a kill."""
 
-    def __init__(self, folder: Path, info: LeaseInfo) -> None:
+    def __init__(self, folder: Path, info: CacheLeaseInfo) -> None:
         self.path = folder / f"{info}-{secrets.token_hex(8)}.lease"
         self._lock = FileLock(self.path, timeout=0, thread_local=False)
         self._lock.acquire()
@@ -38,9 +38,13 @@ class Lease:
             self.path.unlink()
 
 
-def parse_file_name(name: str) -> LeaseInfo | None:
+def parse_file_name(name: str) -> CacheLeaseInfo | None:
     match = _FILE_NAME.fullmatch(name)
-    return LeaseInfo(match[1], int(match[2]), SpaceNeeded(int(match[3]), int(match[4]))) if match else None
+    return (
+        CacheLeaseInfo(match[1], int(match[2]), CacheSpaceNeeded(int(match[3]), int(match[4])))
+        if match
+        else None
+    )
 
 
 def remove_if_stale(path: Path) -> bool:

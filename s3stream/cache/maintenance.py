@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from s3stream.cache import entry, manifest, policy
-from s3stream.cache.folder import LOCK_TIMEOUT, TierFolder
-from s3stream.cache.metadata import TierMetadata, lock_tier
+from s3stream.cache.folder import LOCK_TIMEOUT, CacheTierFolder
+from s3stream.cache.metadata import CacheTierMetadata, lock_tier
 
 log = logging.getLogger("s3stream")
 
 
-class FormUsage(NamedTuple):
+class CacheUsageByFormat(NamedTuple):
     """The number of entries that a dataset has in one form."""
 
     form: str  # Either "bytes" or "pixels".
@@ -22,17 +22,17 @@ class FormUsage(NamedTuple):
     entries: int
 
 
-class DatasetUsage(NamedTuple):
+class DatasetCacheUsage(NamedTuple):
     """What a cache tier holds for one dataset."""
 
     source: str
     objects: int
-    forms: list[FormUsage]  # Empty if the budget left no room to list the dataset's objects.
+    forms: list[CacheUsageByFormat]  # Empty if the budget left no room to list the dataset's objects.
     is_open: bool
     last_used: float
 
 
-class TierUsage(NamedTuple):
+class CacheTierUsage(NamedTuple):
     """How full a cache tier is."""
 
     entries: int
@@ -40,14 +40,14 @@ class TierUsage(NamedTuple):
     budget: int | None  # The largest budget among the running jobs.
 
 
-def usage(folder: TierFolder) -> TierUsage:
+def usage(folder: CacheTierFolder) -> CacheTierUsage:
     if not folder.is_private():
-        return TierUsage(0, 0, None)
+        return CacheTierUsage(0, 0, None)
     with _lock_and_count(folder) as metadata:
-        return TierUsage(metadata.entries, metadata.used_bytes, metadata.budget or None)
+        return CacheTierUsage(metadata.entries, metadata.used_bytes, metadata.budget or None)
 
 
-def datasets(folder: TierFolder) -> tuple[list[DatasetUsage], int]:
+def datasets(folder: CacheTierFolder) -> tuple[list[DatasetCacheUsage], int]:
     """Return a tier's datasets, the most recently used first, and the number of entries that none lists.
 
     An entry that several datasets share is counted for all of them.
@@ -72,14 +72,14 @@ def datasets(folder: TierFolder) -> tuple[list[DatasetUsage], int]:
     usages = []
     for name, header in headers.items():
         forms = [
-            FormUsage("pixels" if form else "bytes", header.forms[form], count)
+            CacheUsageByFormat("pixels" if form else "bytes", header.forms[form], count)
             for form, count in counts.get(name, {}).items()
         ]
-        usages.append(DatasetUsage(header.title, header.rows, forms, name in opened, last_used[name]))
+        usages.append(DatasetCacheUsage(header.title, header.rows, forms, name in opened, last_used[name]))
     return usages, unlisted
 
 
-def clear(folder: TierFolder) -> TierUsage:
+def clear(folder: CacheTierFolder) -> CacheTierUsage:
     """Delete all entries, and return what was there. Running jobs keep their leases, and refill the tier."""
     before = usage(folder)
     if folder.is_private():
@@ -90,12 +90,12 @@ def clear(folder: TierFolder) -> TierUsage:
     return before
 
 
-def free_unused_ram(just_closed: TierFolder | None = None) -> None:
+def free_unused_ram(just_closed: CacheTierFolder | None = None) -> None:
     """Remove this user's RAM tiers that no process has open, including those that a killed job left.
 
     A locked tier is in use, so this waits only for the lock of the one that this process has `just_closed`.
     """
-    for folder in TierFolder.all_in_ram():
+    for folder in CacheTierFolder.all_in_ram():
         try:
             if folder.is_private():
                 _remove_if_unused(folder, 2 if just_closed and just_closed.path == folder.path else 0.02)
@@ -103,7 +103,7 @@ def free_unused_ram(just_closed: TierFolder | None = None) -> None:
             log.debug("Could not free a RAM tier", exc_info=True)
 
 
-def _remove_if_unused(folder: TierFolder, timeout: float) -> None:
+def _remove_if_unused(folder: CacheTierFolder, timeout: float) -> None:
     with lock_tier(folder, timeout) as metadata:
         metadata.check_leases(force=True)
         if metadata.leases:
@@ -117,7 +117,7 @@ def _remove_if_unused(folder: TierFolder, timeout: float) -> None:
 
 
 @contextlib.contextmanager
-def _lock_and_count(folder: TierFolder) -> Iterator[TierMetadata]:
+def _lock_and_count(folder: CacheTierFolder) -> Iterator[CacheTierMetadata]:
     """Yield a tier's metadata once every shard is counted. The lock is released between shards."""
     while True:
         with lock_tier(folder) as metadata:

@@ -13,8 +13,8 @@ from s3stream.cache.entry import SHARDS, ObjectIds
 SUFFIX = ".roster"
 
 
-class Manifest(NamedTuple):
-    """The header of a manifest file, which describes the dataset. Its sorted object IDs follow."""
+class CacheManifestHeader(NamedTuple):
+    """The header of a cache manifest file. It describes the dataset whose object IDs the file lists."""
 
     title: str
     forms: dict[int, str]  # The number and the description of each form that the dataset reads.
@@ -22,8 +22,8 @@ class Manifest(NamedTuple):
     offsets: tuple[int, ...] = ()  # Where in the file each shard's IDs start and end. Empty without IDs.
 
 
-class ManifestShard(NamedTuple):
-    """The part of a manifest that lists the entries of one shard."""
+class CacheManifestShard(NamedTuple):
+    """The part of a manifest that lists the entries in one of the cache's 16 subdirectories."""
 
     forms: list[int] | None  # None if the manifest cannot be read.
     object_ids: ObjectIds | None  # None if they did not fit: the dataset may then read any entry in `forms`.
@@ -38,7 +38,7 @@ def forms_hash(name: str) -> str:
     return name[16:]
 
 
-def write(path: Path, manifest: Manifest, ids: ObjectIds | None) -> None:
+def write(path: Path, manifest: CacheManifestHeader, ids: ObjectIds | None) -> None:
     counts = [] if ids is None else [0, *np.bincount((ids >> np.uint64(60)).astype(int), minlength=16)]
     shards = np.cumsum(counts).tolist()
     header = {"title": manifest.title, "forms": manifest.forms, "rows": manifest.rows, "shards": shards}
@@ -52,7 +52,7 @@ def write(path: Path, manifest: Manifest, ids: ObjectIds | None) -> None:
         raise
 
 
-def read_header(path: Path) -> Manifest | None:
+def read_header(path: Path) -> CacheManifestHeader | None:
     """Return a manifest's header, or None if the file is missing, corrupt or still being written."""
     try:
         with open(path, "rb") as file:
@@ -63,14 +63,14 @@ def read_header(path: Path) -> Manifest | None:
         if size != (offsets[len(SHARDS)] if offsets else len(line)) or offsets != sorted(offsets):
             return None
         forms = {int(form): str(description) for form, description in header["forms"].items()}
-        return Manifest(str(header["title"]), forms, int(header["rows"]), tuple(offsets))
+        return CacheManifestHeader(str(header["title"]), forms, int(header["rows"]), tuple(offsets))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
-def read_shard(path: Path, shard: str) -> ManifestShard:
+def read_shard(path: Path, shard: str) -> CacheManifestShard:
     header = read_header(path)
     if header is None or not header.offsets:
-        return ManifestShard(list(header.forms) if header else None, None)
+        return CacheManifestShard(list(header.forms) if header else None, None)
     start, end = header.offsets[SHARDS.index(shard) :][:2]
-    return ManifestShard(list(header.forms), np.fromfile(path, "<u8", (end - start) // 8, offset=start))
+    return CacheManifestShard(list(header.forms), np.fromfile(path, "<u8", (end - start) // 8, offset=start))

@@ -15,7 +15,7 @@ from typing import BinaryIO
 from xxhash import xxh3_64_hexdigest
 
 from s3stream.cache import entry, leases, manifest
-from s3stream.cache.folder import LOCK_TIMEOUT, TierFolder
+from s3stream.cache.folder import LOCK_TIMEOUT, CacheTierFolder
 from s3stream.cache.policy import BLOCK
 
 EMPTY_TIER_BYTES = 3 * BLOCK  # The folder, its parent and the metadata file.
@@ -37,7 +37,7 @@ class EvictionState:
 
 
 @dataclass
-class ShardUsage:
+class CacheShardUsage:
     """The number and the total size of one shard's entries, as of the shard's mtime in `stamp`."""
 
     entries: int = 0
@@ -45,14 +45,14 @@ class ShardUsage:
     stamp: int = 0
 
 
-class TierMetadata:
+class CacheTierMetadata:
     """The state of a cache tier while its lock is held. Entries are created and deleted only through it."""
 
-    def __init__(self, folder: TierFolder, file: BinaryIO) -> None:
+    def __init__(self, folder: CacheTierFolder, file: BinaryIO) -> None:
         self.folder, self._file = folder, file
         self._stored = file.read(BLOCK)
         self._changed_shards: set[str] = set()
-        self.leases: dict[str, leases.LeaseInfo] = {}  # By file name.
+        self.leases: dict[str, leases.CacheLeaseInfo] = {}  # By file name.
         self.manifests: dict[str, float] = {}  # The time at which each was last used.
         self._overheads = {"": EMPTY_TIER_BYTES}  # The space that each manifest and shard directory takes.
         block = os.statvfs(folder.path).f_frsize if hasattr(os, "statvfs") else BLOCK
@@ -87,17 +87,17 @@ class TierMetadata:
         return sorted(closed, key=self.manifests.__getitem__, reverse=True)
 
     def entries_in(self, shard: str) -> int:
-        return self._shards.get(shard, ShardUsage()).entries
+        return self._shards.get(shard, CacheShardUsage()).entries
 
     def space_for(self, name: str, body_bytes: int) -> int:
-        """Return how many bytes a new entry would add, including its shard's directory if that is new."""
+        """Return how many bytes a new cache entry would add, including its subdirectory if that is new."""
         return self._round_up(body_bytes + entry.TRAILER_BYTES) + BLOCK * (name[0] not in self._shards)
 
     def reserve(self, name: str, body_bytes: int, *, allocate_blocks: bool) -> None:
         self._begin_change(shard := name[0])
         if shard not in self._shards:
             (self.folder.path / shard).mkdir(mode=0o700)
-            self._shards[shard], self._overheads[shard] = ShardUsage(), BLOCK
+            self._shards[shard], self._overheads[shard] = CacheShardUsage(), BLOCK
         entry.reserve(self.folder.entry_path(name), body_bytes, allocate_blocks=allocate_blocks)
         self._count(shard, +1, body_bytes + entry.TRAILER_BYTES)
 
@@ -118,7 +118,7 @@ class TierMetadata:
             for name in self.folder.entry_names(shard):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self.folder.entry_path(name))
-            self._shards[shard] = ShardUsage()
+            self._shards[shard] = CacheShardUsage()
 
     def recount_later(self, shard: str) -> None:
         self.eviction.shards_to_recount = "".join(sorted({*self.eviction.shards_to_recount, shard}))
@@ -128,7 +128,7 @@ class TierMetadata:
         self.eviction.shards_to_recount = self.eviction.shards_to_recount.replace(shard, "")
         self.eviction.shards_without_unused = self.eviction.shards_without_copies = 0
         if shard in self._overheads:
-            self._shards[shard] = ShardUsage()
+            self._shards[shard] = CacheShardUsage()
             for name in self.folder.entry_names(shard):
                 with contextlib.suppress(FileNotFoundError):
                     self._count(shard, +1, os.lstat(self.folder.entry_path(name)).st_size)
@@ -201,10 +201,10 @@ class TierMetadata:
 
 
 @contextlib.contextmanager
-def lock_tier(folder: TierFolder, timeout: float = LOCK_TIMEOUT) -> Iterator[TierMetadata]:
+def lock_tier(folder: CacheTierFolder, timeout: float = LOCK_TIMEOUT) -> Iterator[CacheTierMetadata]:
     """Lock a tier and yield its metadata, which is saved at the end."""
     with folder.locked(timeout) as file:
-        metadata = TierMetadata(folder, file)
+        metadata = CacheTierMetadata(folder, file)
         try:
             yield metadata
         except OSError:
@@ -214,11 +214,11 @@ def lock_tier(folder: TierFolder, timeout: float = LOCK_TIMEOUT) -> Iterator[Tie
         metadata.save()
 
 
-def _parse(stored: bytes) -> tuple[dict[str, ShardUsage], EvictionState]:
+def _parse(stored: bytes) -> tuple[dict[str, CacheShardUsage], EvictionState]:
     checksum, text = stored[:16], stored[16:].rstrip()
     with contextlib.suppress(TypeError, KeyError):  # Another release may store other fields.
         if checksum == xxh3_64_hexdigest(text).encode():
             shards, state = json.loads(text)
-            usages = {shard: ShardUsage(**fields) for shard, fields in shards.items()}
+            usages = {shard: CacheShardUsage(**fields) for shard, fields in shards.items()}
             return usages, EvictionState(*(state[key] for key in _EVICTION_KEYS))
     return {}, EvictionState()

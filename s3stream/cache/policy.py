@@ -7,22 +7,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from s3stream.cache.entry import ETAG_BITS, TRAILER_BYTES, ObjectIds, ParsedNames
-from s3stream.cache.manifest import ManifestShard
+from s3stream.cache.entry import ETAG_BITS, TRAILER_BYTES, ObjectIds, ParsedCacheFileNames
+from s3stream.cache.manifest import CacheManifestShard
 
 BLOCK = 4096
 _OVERHEAD_PER_TIER = 20 * BLOCK
 _OVERHEAD_PER_ROW = 96  # A row takes this much in its shard's directory and in the manifest.
 
 
-class SpaceNeeded(NamedTuple):
+class CacheSpaceNeeded(NamedTuple):
     """The bytes that a dataset needs to cache all of its rows, and the number of those rows."""
 
     size: int
     rows: int
 
 
-class Headroom(NamedTuple):
+class CacheHeadroom(NamedTuple):
     """The space that is left in a tier if all open datasets are fully cached."""
 
     bytes_per_row: int  # Negative if they do not fit.
@@ -34,18 +34,18 @@ def footprint(body_bytes: int) -> int:
     return -(-(body_bytes + TRAILER_BYTES) // BLOCK) * BLOCK
 
 
-def space_needed(sizes: NDArray[np.int64], at_least: int) -> SpaceNeeded:
+def space_needed(sizes: NDArray[np.int64], at_least: int) -> CacheSpaceNeeded:
     """Return the space for objects of these sizes, counting each as `at_least` bytes or more."""
     blocks = (np.maximum(sizes, at_least) + (TRAILER_BYTES + BLOCK - 1)) // BLOCK
-    return SpaceNeeded(int(blocks.sum()) * BLOCK, len(sizes))
+    return CacheSpaceNeeded(int(blocks.sum()) * BLOCK, len(sizes))
 
 
-def headroom(budget: int, datasets: Iterable[SpaceNeeded], recipes: int = 1) -> Headroom:
-    size, rows = map(sum, zip(*datasets, SpaceNeeded(_OVERHEAD_PER_TIER, 0), strict=True))
-    return Headroom((budget - size) // max(rows, 1) - _OVERHEAD_PER_ROW, recipes)
+def headroom(budget: int, datasets: Iterable[CacheSpaceNeeded], recipes: int = 1) -> CacheHeadroom:
+    size, rows = map(sum, zip(*datasets, CacheSpaceNeeded(_OVERHEAD_PER_TIER, 0), strict=True))
+    return CacheHeadroom((budget - size) // max(rows, 1) - _OVERHEAD_PER_ROW, recipes)
 
 
-def max_pixel_bytes(object_size: int, typical_pixel_bytes: int, headroom: Headroom) -> float:
+def max_pixel_bytes(object_size: int, typical_pixel_bytes: int, headroom: CacheHeadroom) -> float:
     """Return the most space that one object's pixels may take without pushing another row out.
 
     The limit is for each row, because an image's shape is unknown until it has been fetched.
@@ -57,7 +57,7 @@ def max_pixel_bytes(object_size: int, typical_pixel_bytes: int, headroom: Headro
 
 
 def unused(
-    names: ParsedNames, opened: Sequence[ManifestShard], closed: Sequence[ManifestShard]
+    names: ParsedCacheFileNames, opened: Sequence[CacheManifestShard], closed: Sequence[CacheManifestShard]
 ) -> NDArray[np.bool_]:
     """Return a mask of the entries that no dataset needs. `closed` starts with the most recently used.
 
@@ -77,7 +77,7 @@ def unused(
     return ~needed
 
 
-def listed_by(names: ParsedNames, shard: ManifestShard) -> NDArray[np.bool_]:
+def listed_by(names: ParsedCacheFileNames, shard: CacheManifestShard) -> NDArray[np.bool_]:
     """Return a mask of the entries whose object ID and form are both in a manifest."""
     return _isin_sorted(names.object_ids, shard.object_ids) & np.isin(names.forms, shard.forms or [])
 

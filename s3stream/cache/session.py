@@ -12,19 +12,19 @@ import numpy as np
 from filelock import Timeout
 
 from s3stream.cache import entry, maintenance, policy
-from s3stream.cache.dataset_entries import DatasetEntries
-from s3stream.cache.entry import Allocator, Buffer, EntryBody, EntryKey
-from s3stream.cache.folder import TierFolder
+from s3stream.cache.dataset_entries import DatasetCachePlan
+from s3stream.cache.entry import Allocator, Buffer, CacheEntryBody, CacheKey
+from s3stream.cache.folder import CacheTierFolder
 from s3stream.cache.options import Cache
 from s3stream.cache.tier import CacheTier
-from s3stream.cache.writer import BackgroundWriter, WriteRequest
+from s3stream.cache.writer import BackgroundCacheWriter, CacheWriteRequest
 from s3stream.errors import S3StreamWarning, printable
 from s3stream.stats import SharedCounters
 
 log = logging.getLogger("s3stream")
 
 # Returns the entry body of an object's decoded pixels, or None if they cannot be serialized.
-PixelSerializer = Callable[[], EntryBody | None]
+PixelSerializer = Callable[[], CacheEntryBody | None]
 
 RECENT_WRITES_TIMEOUT = 0.25
 _FLUSH_TIMEOUT = 30.0
@@ -44,20 +44,20 @@ class CacheHit:
 class CacheSession:
     """One process's access to the cache for one dataset. Any cache problem is a miss and one warning."""
 
-    def __init__(self, cache: Cache, dataset: DatasetEntries, counters: SharedCounters) -> None:
+    def __init__(self, cache: Cache, dataset: DatasetCachePlan, counters: SharedCounters) -> None:
         self._dataset, self._counters = dataset, counters
         self.keys = dataset.keys
         self.rejected = 0  # The number of objects that this process fetched and found no room for.
         self._smallest_pixels = 0  # The size of the smallest pixel entry that this process has made.
         self.ram = self.disk = None
         if cache.disk:
-            self.disk = CacheTier(TierFolder.on_disk(cache.dir), cache.disk, dataset, self._warn)
+            self.disk = CacheTier(CacheTierFolder.on_disk(cache.dir), cache.disk, dataset, self._warn)
         if cache.ram:
-            self.ram = CacheTier(TierFolder.in_ram(cache.dir), cache.ram, dataset, self._warn)
+            self.ram = CacheTier(CacheTierFolder.in_ram(cache.dir), cache.ram, dataset, self._warn)
             self.ram.is_ram, self.ram.backing = True, self.disk.folder if self.disk else None
         self.tiers = [tier for tier in (self.ram, self.disk) if tier]
         self._update_search_order()
-        self._writer = BackgroundWriter(self._write, self._reopen_tiers)
+        self._writer = BackgroundCacheWriter(self._write, self._reopen_tiers)
         # A worker process exits without running `atexit` functions, but it does run these finalizers.
         self._finalizer = multiprocessing.util.Finalize(None, self._close, exitpriority=10)
 
@@ -68,7 +68,7 @@ class CacheSession:
                 tier.open()
         self._update_search_order()
 
-    def expects_hit(self, keys: EntryKey) -> bool:
+    def expects_hit(self, keys: CacheKey) -> bool:
         """Return whether the cache has a file for the object. `read` can still find that it is unusable."""
         if keys.name in self._writer.queue:
             return True
@@ -78,7 +78,7 @@ class CacheSession:
                 return True
         return False
 
-    def read(self, keys: EntryKey, allocate: Allocator | None = None) -> CacheHit | None:
+    def read(self, keys: CacheKey, allocate: Allocator | None = None) -> CacheHit | None:
         """Return the object's cached pixels, or else its cached bytes, or None for a miss.
 
         Pixels are read into the start of `allocate(size)`, which is called once for each file that is tried.
@@ -96,20 +96,22 @@ class CacheSession:
                     return CacheHit(body, bool(key.recipe), tier, needs_repair)
             except FileNotFoundError:
                 pass
-            except (entry.CorruptEntryError, OSError) as error:
+            except (entry.CorruptCacheEntryError, OSError) as error:
                 needs_repair, cause = True, getattr(error, "strerror", "it is damaged")
                 self._warn(tier.folder, f"has an entry that cannot be used ({cause}), and replaces it")
         return None
 
-    def record_hit(self, keys: EntryKey, hit: CacheHit, serialize: PixelSerializer | None) -> None:
+    def record_hit(self, keys: CacheKey, hit: CacheHit, serialize: PixelSerializer | None) -> None:
         """Count a hit, and copy it to the tiers that would benefit. Call this before `hit.body` changes."""
         self._counters.add("ram_hits" if (hit.tier or self.tiers[0]).is_ram else "disk_hits")
         if hit.tier and (hit.needs_repair or self._should_copy(keys, hit.tier, hit.is_pixels)):
             body = bytes(hit.body)
-            pixels, data = (EntryBody(body), None) if hit.is_pixels else (serialize and serialize(), body)
-            self._enqueue(WriteRequest(keys, pixels, data, overwrite=hit.needs_repair))
+            pixels, data = (
+                (CacheEntryBody(body), None) if hit.is_pixels else (serialize and serialize(), body)
+            )
+            self._enqueue(CacheWriteRequest(keys, pixels, data, overwrite=hit.needs_repair))
 
-    def add(self, keys: EntryKey, data: bytes, serialize: PixelSerializer | None) -> None:
+    def add(self, keys: CacheKey, data: bytes, serialize: PixelSerializer | None) -> None:
         """Cache an object that has been fetched from the store and decoded without an error."""
         smallest = min(len(data), self._smallest_pixels) if serialize else len(data)
         if all(
@@ -117,9 +119,9 @@ class CacheSession:
         ):
             self.rejected += 1
         else:
-            self._enqueue(WriteRequest(keys, serialize and serialize(), data, overwrite=True))
+            self._enqueue(CacheWriteRequest(keys, serialize and serialize(), data, overwrite=True))
 
-    def is_warm(self, keys: EntryKey) -> bool:
+    def is_warm(self, keys: CacheKey) -> bool:
         """Return whether the object is cached so well that reading it would add nothing to any tier."""
         for tier, is_fallback in self._search_order:
             key = keys.data if is_fallback else keys
@@ -152,7 +154,7 @@ class CacheSession:
         fallbacks = (False, True) if self._dataset.keeps_pixels else (False,)
         self._search_order = [(tier, is_fallback) for is_fallback in fallbacks for tier in trusted]
 
-    def _should_copy(self, keys: EntryKey, source: CacheTier, is_pixels: bool) -> bool:
+    def _should_copy(self, keys: CacheKey, source: CacheTier, is_pixels: bool) -> bool:
         """Return whether a tier lacks an entry that was found in `source`, or has room for its pixels."""
         for tier in self.tiers:
             wants_pixels = (
@@ -166,7 +168,7 @@ class CacheSession:
                 return True
         return False
 
-    def _enqueue(self, request: WriteRequest) -> None:
+    def _enqueue(self, request: CacheWriteRequest) -> None:
         if request.pixels is not None:
             size = policy.footprint(request.pixels.size) - policy.BLOCK + 1
             self._smallest_pixels = min(self._smallest_pixels or size, size)
@@ -175,7 +177,7 @@ class CacheSession:
         elif not self._writer.add(request):
             self._warn(self.tiers[-1].folder, "has stopped taking writes")
 
-    def _write(self, requests: list[WriteRequest]) -> None:
+    def _write(self, requests: list[CacheWriteRequest]) -> None:
         rejected = len(requests)
         for tier in reversed(self.tiers):  # The disk comes first, which makes the copy in RAM redundant.
             with self._errors_as_warnings(tier):
@@ -199,7 +201,7 @@ class CacheSession:
             cause = "another process does not release its lock" if isinstance(error, Timeout) else cause
             self._warn(tier.folder, f"cannot be written ({cause})")
 
-    def _warn(self, folder: TierFolder, problem: str) -> None:
+    def _warn(self, folder: CacheTierFolder, problem: str) -> None:
         """Give a warning, once for each dataset and tier among all processes."""
         message = printable(
             f"The cache in {folder.path} {problem}. Objects that are not cached come from S3."

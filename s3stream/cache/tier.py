@@ -10,22 +10,22 @@ from typing import Literal, NamedTuple
 
 from s3stream.cache import entry, eviction, manifest, policy
 from s3stream.cache.capacity import usable_disk_bytes
-from s3stream.cache.dataset_entries import DatasetEntries
-from s3stream.cache.entry import EntryBody, EntryKey, ObjectIds
-from s3stream.cache.folder import LOCK_TIMEOUT, TierFolder
-from s3stream.cache.leases import Lease, LeaseInfo
-from s3stream.cache.metadata import EMPTY_TIER_BYTES, TierMetadata, lock_tier
+from s3stream.cache.dataset_entries import DatasetCachePlan
+from s3stream.cache.entry import CacheEntryBody, CacheKey, ObjectIds
+from s3stream.cache.folder import LOCK_TIMEOUT, CacheTierFolder
+from s3stream.cache.leases import CacheLease, CacheLeaseInfo
+from s3stream.cache.metadata import EMPTY_TIER_BYTES, CacheTierMetadata, lock_tier
 from s3stream.cache.options import format_size
-from s3stream.cache.writer import WriteRequest
+from s3stream.cache.writer import CacheWriteRequest
 
 _MAX_SECONDS_LOCKED = 0.2
 _SECONDS_ASSUMED_FULL = 10.0
 _MAX_CLOSED_MANIFESTS = 64
 
-_NewEntry = tuple[EntryKey, EntryBody]
+_NewEntry = tuple[CacheKey, CacheEntryBody]
 
 
-class _LastSeenFull(NamedTuple):
+class _FullTierSnapshot(NamedTuple):
     """The state of a cache tier when it last had no room for an entry."""
 
     free_bytes: int
@@ -41,21 +41,23 @@ class CacheTier:
 
     def __init__(
         self,
-        folder: TierFolder,
+        folder: CacheTierFolder,
         budget: int,
-        dataset: DatasetEntries,
-        warn: Callable[[TierFolder, str], None],
+        dataset: DatasetCachePlan,
+        warn: Callable[[CacheTierFolder, str], None],
     ) -> None:
         self.folder, self._dataset, self._warn = folder, dataset, warn
         self.is_ram = False
-        self.backing: TierFolder | None = None  # The tier below. What that holds is a redundant copy here.
+        self.backing: CacheTierFolder | None = (
+            None  # The tier below. What that holds is a redundant copy here.
+        )
         self.headroom = policy.headroom(budget, [dataset.space])  # As last seen under the lock.
         self.last_rejection = -math.inf  # The time at which a write last failed or found no room.
-        self.lease: Lease | None = None
+        self.lease: CacheLease | None = None
         self.expects_lease = False  # This process or its parent has taken a lease, which should still exist.
-        self._lease_info = LeaseInfo(dataset.manifest_name, budget, dataset.space)
+        self._lease_info = CacheLeaseInfo(dataset.manifest_name, budget, dataset.space)
         self._manifest_path = folder.manifest_path(dataset.manifest_name)
-        self._last_full: _LastSeenFull | None = None
+        self._last_full: _FullTierSnapshot | None = None
         self._open_tries_left = 0
         self._lock_timeout = LOCK_TIMEOUT
 
@@ -89,7 +91,7 @@ class CacheTier:
             with contextlib.suppress(OSError):
                 os.utime(self._manifest_path)
 
-    def current_headroom(self) -> policy.Headroom:
+    def current_headroom(self) -> policy.CacheHeadroom:
         """Return the headroom, counting also the datasets that were opened after this one."""
         with contextlib.suppress(OSError):
             if self.lease and self.lease.path.exists():
@@ -107,7 +109,7 @@ class CacheTier:
         except OSError:
             return False
 
-    def write(self, requests: Iterable[WriteRequest]) -> int:
+    def write(self, requests: Iterable[CacheWriteRequest]) -> int:
         """Write the entries that fit, and return how many objects are in neither this tier nor the next."""
         waiting, rejected = deque(requests), 0
         while waiting:
@@ -125,7 +127,7 @@ class CacheTier:
         return rejected
 
     def _admit_some(
-        self, metadata: TierMetadata, waiting: deque[WriteRequest]
+        self, metadata: CacheTierMetadata, waiting: deque[CacheWriteRequest]
     ) -> tuple[list[_NewEntry], int]:
         """Reserve files for the first requests. Return the entries to publish, and the number rejected."""
         deadline = time.monotonic() + _MAX_SECONDS_LOCKED
@@ -157,16 +159,16 @@ class CacheTier:
                 quota -= body.size
         return admitted, rejected
 
-    def _choose_form(self, request: WriteRequest) -> _NewEntry | None:
+    def _choose_form(self, request: CacheWriteRequest) -> _NewEntry | None:
         key = request.key
         if key.recipe and request.pixels is not None:
             limit = self._dataset.max_pixel_bytes(key.size, self.headroom)
             if policy.footprint(request.pixels.size) <= limit or self._is_backed(key.name):
                 return key, request.pixels
-        return None if request.data is None else (key.data, EntryBody(request.data))
+        return None if request.data is None else (key.data, CacheEntryBody(request.data))
 
     def _reserve(
-        self, metadata: TierMetadata, key: EntryKey, body: EntryBody, limit: int
+        self, metadata: CacheTierMetadata, key: CacheKey, body: CacheEntryBody, limit: int
     ) -> Literal["created", "exists", "retry", "rejected"]:
         """Reserve a file for an entry, find one that is reserved, or take one step of eviction."""
         if self._has_reusable_file(metadata, key.name, body.size + entry.TRAILER_BYTES):
@@ -197,11 +199,11 @@ class CacheTier:
                 self._warn(self.folder, "stops growing, as its disk is nearly full")
             if not is_copy:
                 mtime = os.stat(self.folder.path).st_mtime_ns
-                self._last_full = _LastSeenFull(limit - metadata.used_bytes, time.monotonic(), mtime)
+                self._last_full = _FullTierSnapshot(limit - metadata.used_bytes, time.monotonic(), mtime)
         self.last_rejection = time.monotonic()
         return "rejected"
 
-    def _has_reusable_file(self, metadata: TierMetadata, name: str, size: int) -> bool:
+    def _has_reusable_file(self, metadata: CacheTierMetadata, name: str, size: int) -> bool:
         """Return whether the entry's file exists with the right size. A file of another size is deleted."""
         try:
             if os.lstat(self.folder.entry_path(name)).st_size == size:
@@ -230,14 +232,14 @@ class CacheTier:
         """Return whether every open dataset reads the same form of pixels as this one."""
         return self._dataset.keeps_pixels and self.headroom.recipes == 1
 
-    def _update_limit(self, metadata: TierMetadata) -> int:
+    def _update_limit(self, metadata: CacheTierMetadata) -> int:
         """Update `headroom`, and return the tier's size limit: its budget, or less if the disk is smaller."""
         limit = max(min(metadata.budget, metadata.used_bytes + usable_disk_bytes(self.folder.path)), 0)
         spaces = {lease.manifest_name: lease.space for lease in metadata.leases.values()}
         self.headroom = policy.headroom(limit, spaces.values(), len(set(map(manifest.forms_hash, spaces))))
         return limit
 
-    def _ensure_registered(self, metadata: TierMetadata) -> None:
+    def _ensure_registered(self, metadata: CacheTierMetadata) -> None:
         """Restore the lease and the manifest if they are gone. Until then a worker uses its parent's."""
         metadata.check_leases(force=False)
         if self._lease_info not in metadata.leases.values():
@@ -250,9 +252,9 @@ class CacheTier:
         if self._dataset.manifest_name not in metadata.manifests:
             self._write_manifest(metadata, self._object_ids())
 
-    def _take_lease(self, metadata: TierMetadata) -> None:
+    def _take_lease(self, metadata: CacheTierMetadata) -> None:
         self.release_lease()
-        self.lease, self.expects_lease = Lease(self.folder.path, self._lease_info), True
+        self.lease, self.expects_lease = CacheLease(self.folder.path, self._lease_info), True
         metadata.leases[self.lease.path.name] = self._lease_info
         metadata.check_leases(force=False)
 
@@ -261,7 +263,7 @@ class CacheTier:
         fits = 8 * self._dataset.manifest.rows <= self._lease_info.budget // 4
         return self._dataset.sorted_object_ids() if fits else None
 
-    def _write_manifest(self, metadata: TierMetadata, ids: ObjectIds | None) -> None:
+    def _write_manifest(self, metadata: CacheTierMetadata, ids: ObjectIds | None) -> None:
         room = budget = metadata.budget
         # Closed datasets make room at the first write, but only if this manifest has its IDs.
         if not metadata.closed_manifests:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from s3stream.cache.entry import EntryBody, EntryKey
+from s3stream.cache.entry import CacheEntryBody, CacheKey
 
 MAX_QUEUED_BYTES = 64 << 20  # For each dataset and process.
 _GROUPING_DELAY = 0.25  # Taking a tier's lock costs about a millisecond, so entries are written in groups.
@@ -12,11 +12,11 @@ _IDLE_INTERVAL = 2.0
 _FULL_QUEUE_TIMEOUT = 5.0
 
 
-class WriteRequest(NamedTuple):
+class CacheWriteRequest(NamedTuple):
     """A request to cache one object. Each tier chooses whether it stores the pixels or the bytes."""
 
-    key: EntryKey
-    pixels: EntryBody | None
+    key: CacheKey
+    pixels: CacheEntryBody | None
     data: bytes | None
     overwrite: bool  # The cache had no usable entry, so any existing file is to be replaced.
 
@@ -29,17 +29,17 @@ class WriteRequest(NamedTuple):
         return sum(self.sizes) + 1024
 
 
-class BackgroundWriter:
+class BackgroundCacheWriter:
     """A bounded queue of write requests, and the thread that passes them to `write` in groups.
 
     `on_idle` is called every few seconds while the queue is empty. Neither function may raise.
     """
 
-    def __init__(self, write: Callable[[list[WriteRequest]], None], on_idle: Callable[[], None]) -> None:
+    def __init__(self, write: Callable[[list[CacheWriteRequest]], None], on_idle: Callable[[], None]) -> None:
         self._write, self._on_idle = write, on_idle
         self._changed = threading.Condition()
         # By entry name. A request stays here until it is written, so this process can read it meanwhile.
-        self.queue: dict[str, WriteRequest] = {}
+        self.queue: dict[str, CacheWriteRequest] = {}
         self._queued_bytes = 0
         self._is_urgent = self._is_closing = False
         self._is_lagging = False  # A wait for an empty queue has timed out.
@@ -47,7 +47,7 @@ class BackgroundWriter:
         self._thread = threading.Thread(target=self._run, name="s3stream-cache", daemon=True)
         self._thread.start()
 
-    def add(self, request: WriteRequest) -> bool:
+    def add(self, request: CacheWriteRequest) -> bool:
         """Queue a request, or return False if the disk is stuck. It waits for room, as a miss costs a GET."""
 
         def has_room() -> bool:
@@ -108,7 +108,7 @@ class BackgroundWriter:
                 self._on_idle()
             del group  # Free the entries' memory before the next wait.
 
-    def _dequeue(self, group: list[WriteRequest]) -> None:
+    def _dequeue(self, group: list[CacheWriteRequest]) -> None:
         with self._changed:
             for request in group:
                 if self.queue[request.key.name] is request:

@@ -11,7 +11,7 @@ import click
 from s3stream.cache import Cache, maintenance
 from s3stream.cache.capacity import is_remote
 from s3stream.cache.dataset_cache import SMALLEST_BUDGET, default_disk_budget
-from s3stream.cache.folder import TierFolder
+from s3stream.cache.folder import CacheTierFolder
 from s3stream.cache.options import format_size, parse_budget, resolve_dir
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadSampleError, UsageError, printable
@@ -105,7 +105,7 @@ def warm(
     they fit. Those are used by datasets with the same short_side, mode and exif_transpose.
     """
     cache_dir = resolve_dir(dir)
-    disk_budget, tier = _budget_for_warming(cache_dir, disk), TierFolder.on_disk(cache_dir)
+    disk_budget, tier = _budget_for_warming(cache_dir, disk), CacheTierFolder.on_disk(cache_dir)
     with _as_usage_error(tier), tier.locked():
         pass  # Report an unusable folder before anything is fetched.
     from s3stream.dataset import S3ImageDataset  # Imported late, because it imports torch.
@@ -161,11 +161,14 @@ def _budget_for_warming(dir: Path, disk: str | None) -> int:
     return size
 
 
-def _tiers(dir: str | None) -> dict[str, TierFolder]:
-    return {"disk": TierFolder.on_disk(resolve_dir(dir)), "ram": TierFolder.in_ram(resolve_dir(dir))}
+def _tiers(dir: str | None) -> dict[str, CacheTierFolder]:
+    return {
+        "disk": CacheTierFolder.on_disk(resolve_dir(dir)),
+        "ram": CacheTierFolder.in_ram(resolve_dir(dir)),
+    }
 
 
-def _describe_datasets(datasets: list[maintenance.DatasetUsage]) -> Iterator[str]:
+def _describe_datasets(datasets: list[maintenance.DatasetCacheUsage]) -> Iterator[str]:
     for dataset in datasets:
         forms = [form for form in dataset.forms if form.entries]
         if forms or dataset.is_open:
@@ -176,7 +179,7 @@ def _describe_datasets(datasets: list[maintenance.DatasetUsage]) -> Iterator[str
 
 
 @contextlib.contextmanager
-def _as_usage_error(tier: TierFolder) -> Iterator[None]:
+def _as_usage_error(tier: CacheTierFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:

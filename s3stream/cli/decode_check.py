@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError
 from s3stream.index import Index
-from s3stream.index.checks import CheckReport, has_image_extension
-from s3stream.index.rows import Rows, rows_by_pair
+from s3stream.index.checks import IndexCheckReport, has_image_extension
+from s3stream.index.rows import ObjectLocations, rows_by_pair
 from s3stream.machine import usable_cores
 from s3stream.reading import DecodePlan, ObjectReader
 from s3stream.stats import SharedCounters
@@ -21,7 +21,7 @@ _KINDS: dict[type, str] = {MissingObjectError: "missing", ChangedObjectError: "c
 
 
 def decode_all(
-    index: Index, access: StoreFactory, report: CheckReport, on_done: Callable[[int], object]
+    index: Index, access: StoreFactory, report: IndexCheckReport, on_done: Callable[[int], object]
 ) -> None:
     """Decode the objects of the rows that passed the other checks, and add the failures to `report`.
 
@@ -41,10 +41,10 @@ def decode_all(
 
 def _decode(
     reader: ObjectReader,
-    rows: Rows,
+    rows: ObjectLocations,
     wanted: NDArray[np.int64],
     decode: Callable[[bytes], object],
-    report: CheckReport,
+    report: IndexCheckReport,
     on_done: Callable[[int], object],
 ) -> None:
     def error_of(row: int) -> Exception | None:

@@ -15,7 +15,7 @@ from s3stream.index.building.build import open_index
 from s3stream.index.statistics import DOLLARS_PER_GET
 from s3stream.profiling.bottleneck import STAGE_DESCRIPTIONS
 from s3stream.profiling.doctor import Doctor, DoctorReport, failed_step
-from s3stream.profiling.measurements import Measurements
+from s3stream.profiling.measurements import DoctorMeasurements
 from s3stream.profiling.settings import settings_as_code
 from s3stream.store import S3Options, StoreFactory
 
@@ -84,7 +84,7 @@ def report_lines(report: DoctorReport, code: str) -> list[str]:
     return [*lines, "", *code.split("\n"), "", *_wrap(ending)]
 
 
-def _measured_topics(measured: Measurements) -> Iterator[tuple[str, ...]]:
+def _measured_topics(measured: DoctorMeasurements) -> Iterator[tuple[str, ...]]:
     """Yield each topic's name, followed by its lines."""
     data, network, images, host = measured.data, measured.network, measured.decoding, measured.host
     each = f"{format_size(int(data.mean_bytes))} each"

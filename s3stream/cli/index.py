@@ -9,9 +9,9 @@ from s3stream.cli.display import aligned, progress_bar
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
-from s3stream.index.building.build import BuildOptions, build_with_summary
-from s3stream.index.building.summary import BuildSummary, abbreviate_list
-from s3stream.index.labels.label_file import LabelOptions
+from s3stream.index.building.build import IndexBuildOptions, build_with_summary
+from s3stream.index.building.summary import IndexBuildSummary, abbreviate_list
+from s3stream.index.labels.label_file import LabelFileOptions
 from s3stream.store import S3Options, StoreFactory
 
 
@@ -40,14 +40,14 @@ def index(source: str, output: str, s3: S3Options, **flags: Any) -> None:
     SOURCE is s3://bucket/prefix, a local folder or any fsspec URL. Without --labels, the top-level folders
     are the classes, as in ImageFolder. Globs match the key below SOURCE, and * crosses slashes.
     """
-    label_options = LabelOptions(*map(flags.pop, LabelOptions._fields))
-    options = BuildOptions(label_options=label_options, **flags)
+    label_options = LabelFileOptions(*map(flags.pop, LabelFileOptions._fields))
+    options = IndexBuildOptions(label_options=label_options, **flags)
     with progress_bar("Listing", "keys") as on_page:
         built, summary = build_with_summary(source, output, options, StoreFactory(s3), on_page)
     click.echo("\n".join(map(printable, _format_summary(built, summary, output))))
 
 
-def _format_summary(built: Index, summary: BuildSummary, output: str) -> list[str]:
+def _format_summary(built: Index, summary: IndexBuildSummary, output: str) -> list[str]:
     classes = built.classes
     lines = [
         f"Wrote {output}",

@@ -6,44 +6,44 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from s3stream.cache import Cache, CacheSession, DatasetCache, PixelForm
+from s3stream.cache import Cache, CachedPixelSpec, CacheSession, DatasetCache
 from s3stream.dataset.preprocessor import Preprocessor
 from s3stream.errors import DecodeError, UsageError, printable
-from s3stream.index.addresses import ObjectAddresses
-from s3stream.index.rows import Rows
-from s3stream.process import PerProcess
+from s3stream.index.addresses import RowCacheIdentities
+from s3stream.index.rows import ObjectLocations
+from s3stream.process import ProcessLocal
 from s3stream.reading import DecodePlan, ObjectReader
 from s3stream.stats import SharedCounters
-from s3stream.store import Store
+from s3stream.store import ObjectStore
 
 
-class ObjectColumn:
+class ObjectColumnReader:
     """A dataset's images, or the partner files of one pair. Each column has its own reader and cache."""
 
     def __init__(
         self,
-        rows: Rows,
+        rows: ObjectLocations,
         preprocessor: Preprocessor,
-        make_store: Callable[[str], Store],
+        make_store: Callable[[str], ObjectStore],
         budgets: Cache | None,
-        pixel_form: PixelForm | None,
+        pixel_form: CachedPixelSpec | None,
         counters: SharedCounters,
     ) -> None:
         self.rows, self.preprocessor, self.caches_pixels = rows, preprocessor, pixel_form is not None
-        self.reader: PerProcess[ObjectReader] = PerProcess()
+        self.reader: ProcessLocal[ObjectReader] = ProcessLocal()
         self.cache: DatasetCache | None = None
         self._make_store, self._budgets, self._counters = make_store, budgets, counters
         self._stores = {source: make_store(source) for source in rows.sources}
         if budgets:
-            addresses = ObjectAddresses(rows, [store.address for store in self._stores.values()])
+            addresses = RowCacheIdentities(rows, [store.address for store in self._stores.values()])
             self.cache = DatasetCache(budgets, addresses, pixel_form, counters)
             self.open_cache()
 
-    def caching_bytes(self) -> "ObjectColumn":
+    def caching_bytes(self) -> "ObjectColumnReader":
         """Return a column of the same objects that keeps only their bytes in the cache."""
         if self._budgets and self._budgets.store == "pixels":
             raise UsageError('To decode on the device, the cache must keep bytes. Remove its store="pixels".')
-        return ObjectColumn(
+        return ObjectColumnReader(
             self.rows, self.preprocessor, self._make_store, self._budgets, None, self._counters
         )
 

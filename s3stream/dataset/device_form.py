@@ -8,15 +8,22 @@ import numpy as np
 import torch
 
 from s3stream.dataset.encoded_batch import DESCRIPTOR, JPEG, MAX_GPU_CACHE_SIDE, ON_GPU, PIXELS, EncodedBatch
-from s3stream.dataset.forms import Allocate, BatchRequest, BatchWriter, SampleForm, WrittenBatch, plain_crop
-from s3stream.dataset.routing import RowGroup
+from s3stream.dataset.forms import (
+    Allocate,
+    BatchRequest,
+    BatchWriter,
+    ImagesAndTargets,
+    SampleListBatchForm,
+    plain_crop,
+)
+from s3stream.dataset.routing import DatasetRowsInBatch
 from s3stream.dataset.sample_reader import SampleReader
 from s3stream.generators import seed_torch
 from s3stream.images import Pixels
 from s3stream.images.jpeg import StrippedJpeg, largest_reduction
 from s3stream.images.short_side import shape_at_short_side
 from s3stream.stages import stage
-from s3stream.transforms.crops import Crop, CropGeometry
+from s3stream.transforms.crops import BaseCrop, CropGeometry
 
 MAX_WHOLE_PIXELS = 1 << 20
 """A worker crops a larger image itself, because a batch of such images would take gigabytes."""
@@ -24,7 +31,7 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class DeviceForm(SampleForm):
+class DeviceCropBatchForm(SampleListBatchForm):
     """Hands over an `EncodedBatch`: whole pixels, or with `sends_jpegs` JPEG bytes, for a device to crop."""
 
     datasets: list[Any]
@@ -35,14 +42,14 @@ class DeviceForm(SampleForm):
     capacities: dict[int, int] = field(default_factory=lambda: {JPEG: 0, PIXELS: 0})
     """The memory that earlier batches needed, so that the next one rarely has to grow its buffers."""
 
-    def rows_to_fetch(self, group: RowGroup) -> RowGroup:
+    def rows_to_fetch(self, group: DatasetRowsInBatch) -> DatasetRowsInBatch:
         number = self.datasets.index(group.dataset)
         rows, shapes = group.rows, self.gpu_shapes[number]
         if shapes is not None:
             rows = np.asarray(rows, np.int64)[shapes.numpy()[rows] == 0].tolist()
         return replace(group, reader=self.readers[number], rows=rows)
 
-    def new_writer(self, groups: list[RowGroup], request: BatchRequest) -> BatchWriter | None:
+    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchRequest) -> BatchWriter | None:
         crops = [plain_crop(group) for group in groups]
         return EncodedBatchWriter(self, request, crops[0]) if crops[0] and all(crops) else None
 
@@ -50,7 +57,7 @@ class DeviceForm(SampleForm):
 class EncodedBatchWriter:
     """Copies each image into the batch's buffers as it arrives, and then draws all the crops together."""
 
-    def __init__(self, form: DeviceForm, request: BatchRequest, crop: Crop) -> None:
+    def __init__(self, form: DeviceCropBatchForm, request: BatchRequest, crop: BaseCrop) -> None:
         self._form, self._request, self._crop = form, request, crop
         self._buffers = {
             kind: _AppendBuffer(request.allocate, size) for kind, size in form.capacities.items()
@@ -59,7 +66,7 @@ class EncodedBatchWriter:
         self._cropped_shapes: dict[int, tuple[int, ...]] = {}
         """The original shapes of the images that the worker has cropped itself, by position."""
 
-    def start(self, group: RowGroup) -> Callable[[int, int], None]:
+    def start(self, group: DatasetRowsInBatch) -> Callable[[int, int], None]:
         form, number = self._form, self._form.datasets.index(group.dataset)
         reader, shapes = form.readers[number], form.gpu_shapes[number]
         column, gpu_shapes = reader.images, None if shapes is None else shapes.numpy()
@@ -87,7 +94,7 @@ class EncodedBatchWriter:
 
         return write
 
-    def finish(self) -> WrittenBatch:
+    def finish(self) -> ImagesAndTargets:
         form, request, targets = self._form, self._request, []
         with stage("transform"):
             for position, fields in enumerate(self._descriptors):
@@ -109,7 +116,9 @@ class EncodedBatchWriter:
                 form.capacities[kind] = buffer.size + buffer.size // 8
         jpegs, pixels = self._buffers[JPEG].tensor(), self._buffers[PIXELS].tensor()
         is_bicubic = self._crop.interpolation == "bicubic"
-        return WrittenBatch(EncodedBatch(descriptors, jpegs, pixels, self._crop.size, is_bicubic), targets)
+        return ImagesAndTargets(
+            EncodedBatch(descriptors, jpegs, pixels, self._crop.size, is_bicubic), targets
+        )
 
     def _add_jpeg(self, jpeg: StrippedJpeg, short_side: int | None) -> tuple[int, ...]:
         """Append a JPEG to its buffer, and return its descriptor's fields from `start` to `width`."""
@@ -120,7 +129,7 @@ class EncodedBatchWriter:
         stored_shape = header.stored_height, header.stored_width
         return start, buffer.size - start, *stored_shape, header.orientation, reduction, *shape
 
-    def _crop_here(self, crop: Crop, pixels: Pixels, position: int) -> Pixels:
+    def _crop_here(self, crop: BaseCrop, pixels: Pixels, position: int) -> Pixels:
         self._cropped_shapes[position] = pixels.shape[:2]
         seed_torch(self._request.seeds[position])
         planes = np.empty((3, *crop.size), np.uint8)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from s3stream.dataset.routing import RowGroup
+from s3stream.dataset.routing import DatasetRowsInBatch
 from s3stream.generators import seed_torch
-from s3stream.transforms.crops import Crop, as_crop
+from s3stream.transforms.crops import BaseCrop, as_crop
 
 Allocate = Callable[[int], torch.Tensor]
 """A function that returns an uninitialised, flat uint8 tensor of the given size."""
@@ -28,7 +28,7 @@ class BatchRequest(NamedTuple):
     raise_if_cancelled: Callable[[], None]
 
 
-class WrittenBatch(NamedTuple):
+class ImagesAndTargets(NamedTuple):
     """A batch whose images are already in one block of memory, and whose targets are yet to be collated."""
 
     images: Any
@@ -38,36 +38,36 @@ class WrittenBatch(NamedTuple):
 class BatchWriter(Protocol):
     """Writes the images of one batch straight into the batch's memory, in any order."""
 
-    def start(self, group: RowGroup) -> Callable[[int, int], None]:
+    def start(self, group: DatasetRowsInBatch) -> Callable[[int, int], None]:
         """Return the function that reads one of the group's rows into a position of the batch."""
 
-    def finish(self) -> WrittenBatch: ...
+    def finish(self) -> ImagesAndTargets: ...
 
 
-class SampleForm:
+class SampleListBatchForm:
     """Hands over a list of the dataset's own items. It suits any dataset, transform and `collate_fn`."""
 
-    def rows_to_fetch(self, group: RowGroup) -> RowGroup:
+    def rows_to_fetch(self, group: DatasetRowsInBatch) -> DatasetRowsInBatch:
         """Return the rows that must come from a cache or the store, with the reader that gets them."""
         return group
 
-    def new_writer(self, groups: list[RowGroup], request: BatchRequest) -> BatchWriter | None:
+    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchRequest) -> BatchWriter | None:
         """Return a writer for this batch, or None if it must be read item by item."""
         return None
 
 
-class CropForm(SampleForm):
+class CpuCropBatchForm(SampleListBatchForm):
     """Hands over one tensor of images cropped on the CPU, provided that no user code runs on them."""
 
-    def new_writer(self, groups: list[RowGroup], request: BatchRequest) -> BatchWriter | None:
+    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchRequest) -> BatchWriter | None:
         crops = [plain_crop(group) for group in groups]
         if not all(crops) or any(group.dataset.target_transform is not None for group in groups):
             return None
         sizes = {crop.size for crop in crops if crop}
-        return CropWriter(request, sizes.pop()) if len(sizes) == 1 else None
+        return CroppedBatchWriter(request, sizes.pop()) if len(sizes) == 1 else None
 
 
-class CropWriter:
+class CroppedBatchWriter:
     """Resizes each image's crop directly into its place in the batch's tensor."""
 
     def __init__(self, request: BatchRequest, size: tuple[int, int]) -> None:
@@ -76,7 +76,7 @@ class CropWriter:
         self._targets: list[Any] = [None] * len(request.indices)
         self._seeds = request.seeds
 
-    def start(self, group: RowGroup) -> Callable[[int, int], None]:
+    def start(self, group: DatasetRowsInBatch) -> Callable[[int, int], None]:
         reader, crop, images = group.reader, group.dataset.transform, self._images.numpy()
         assert reader is not None
         column = reader.images
@@ -90,11 +90,11 @@ class CropWriter:
 
         return write
 
-    def finish(self) -> WrittenBatch:
-        return WrittenBatch(self._images, tuple(self._targets))
+    def finish(self) -> ImagesAndTargets:
+        return ImagesAndTargets(self._images, tuple(self._targets))
 
 
-def plain_crop(group: RowGroup) -> Crop | None:
+def plain_crop(group: DatasetRowsInBatch) -> BaseCrop | None:
     """Return the dataset's crop, if its images go from plain RGB decoding to that crop and nowhere else."""
     reader, dataset = group.reader, group.dataset
     if not (reader and reader.images.preprocessor.gives_plain_rgb) or reader.partners or dataset.transforms:

@@ -19,12 +19,12 @@ from s3stream.cache.options import format_size
 from s3stream.dataset import pairs, preview
 from s3stream.dataset.bad_samples import BadSamplePolicy, check_error_policy
 from s3stream.dataset.batched import BatchedDataset
-from s3stream.dataset.column import ObjectColumn
+from s3stream.dataset.column import ObjectColumnReader
 from s3stream.dataset.preprocessor import Preprocessor
 from s3stream.dataset.routing import announce, route
 from s3stream.dataset.sample_reader import SampleReader
-from s3stream.dataset.samples import Samples
-from s3stream.dataset.targets import Targets, multi_hot_matrix
+from s3stream.dataset.samples import UrlLabelList
+from s3stream.dataset.targets import TargetLookup, multi_hot_matrix
 from s3stream.dataset.warmup import Warmed, warm_column
 from s3stream.errors import S3StreamWarning, UsageError, printable
 from s3stream.images import ImageDecoder
@@ -32,11 +32,11 @@ from s3stream.index import Index, schema
 from s3stream.index.building.build import open_index
 from s3stream.index.index import as_row
 from s3stream.index.remote import Location
-from s3stream.index.rows import Rows
+from s3stream.index.rows import ObjectLocations
 from s3stream.stages import stage
 from s3stream.stats import SharedCounters, Stats
 from s3stream.store import S3Options, StoreFactory
-from s3stream.transforms.crops import Crop, as_crop
+from s3stream.transforms.crops import BaseCrop, as_crop
 
 _SERIAL_READS_TO_WARN = 4
 
@@ -110,19 +110,19 @@ class S3ImageDataset(BatchedDataset):
         pixel_form = preprocessor.pixel_form(budgets, transform) if budgets else None
         make_store = partial(stores.store, counters=counters, since=time.time())
         self._index = open_index(index, stores)
-        self._rows, targets = Rows(self._index), Targets(self._index, target)
+        self._rows, targets = ObjectLocations(self._index), TargetLookup(self._index, target)
         _refuse_crop_without_partner(targets, transform)
         if warning := pairs.check_pair_usage(self._index, targets, transform, transforms):
             warnings.warn(warning, S3StreamWarning, stacklevel=2)
         images, partners = (
-            ObjectColumn(self._rows, preprocessor, make_store, budgets, pixel_form, counters),
+            ObjectColumnReader(self._rows, preprocessor, make_store, budgets, pixel_form, counters),
             {},
         )
         for name in targets.pairs:
-            rows = Rows(self._index, name)
+            rows = ObjectLocations(self._index, name)
             for_partners = preprocessor.for_partners(rows.keys[0].as_py() if len(rows) else "")
             pixel_form = for_partners.pixel_form(budgets, None) if budgets else None
-            partners[name] = ObjectColumn(rows, for_partners, make_store, budgets, pixel_form, counters)
+            partners[name] = ObjectColumnReader(rows, for_partners, make_store, budgets, pixel_form, counters)
         bad_samples = BadSamplePolicy(on_error, max_bad, len(self._index), counters)
         self._sample_reader = SampleReader(images, partners, targets, bad_samples, counters, gpu_cache)
         self._serial_reads = 0
@@ -157,9 +157,9 @@ class S3ImageDataset(BatchedDataset):
         raise UsageError("targets is read-only. To change labels, use target_transform or edit the index.")
 
     @property
-    def samples(self) -> Samples:
+    def samples(self) -> UrlLabelList:
         """The `(url, label)` pair of each row."""
-        return Samples(self._rows)
+        return UrlLabelList(self._rows)
 
     @samples.setter
     def samples(self, _: object) -> None:
@@ -281,8 +281,8 @@ class S3ImageDataset(BatchedDataset):
             )
 
 
-def _refuse_crop_without_partner(targets: Targets, transform: object) -> None:
-    if targets.pairs and isinstance(transform, Crop):
+def _refuse_crop_without_partner(targets: TargetLookup, transform: object) -> None:
+    if targets.pairs and isinstance(transform, BaseCrop):
         raise UsageError(
             "The crop in `transform` would move the image and not its partner. Crop both in `transforms`."
         )

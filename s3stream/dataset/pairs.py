@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from s3stream.dataset.targets import Targets
+from s3stream.dataset.targets import TargetLookup
 from s3stream.index import Index, schema
 
 
@@ -41,7 +41,7 @@ def size_mismatch(image: object, name: str, partner: object) -> str:
     )
 
 
-def check_pair_usage(index: Index, targets: Targets, transform: object, transforms: object) -> str:
+def check_pair_usage(index: Index, targets: TargetLookup, transform: object, transforms: object) -> str:
     """Return a warning if the arguments seem to move an image without its partner, or to omit it. Else ""."""
     random_move = r"Random\w*(Crop|Flip|Rotation|Affine|Perspective)"
     if targets.pairs and (match := re.search(random_move, repr(transform))):

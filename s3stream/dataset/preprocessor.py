@@ -15,14 +15,14 @@ import simplejpeg
 import torch
 from PIL import Image
 
-from s3stream.cache import Cache, EntryBody, PixelForm
+from s3stream.cache import Cache, CachedPixelSpec, CacheEntryBody
 from s3stream.errors import DecodeError, UsageError
 from s3stream.images import ImageDecoder, pixels_of, serialization
 from s3stream.images.short_side import decode_to_short_side, shrink_image, shrink_mask
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.reading import DecodePlan
 from s3stream.stats import SharedCounters
-from s3stream.transforms.crops import Crop, as_crop
+from s3stream.transforms.crops import BaseCrop, as_crop
 
 # Raise this number whenever the same settings start to give other pixels, or another serialized layout.
 _REVISION = 1
@@ -92,8 +92,8 @@ class Preprocessor:
         """Return the plan whose value is what a user's transform expects: usually a PIL image."""
         return self._plan(Image.fromarray if self._gives_array else None, caches_pixels)
 
-    def crop_plan(self, crop: Crop, caches_pixels: bool) -> DecodePlan:
-        """Return the plan whose value is a `PendingCrop`. Where it can, it decodes only the crop's window."""
+    def crop_plan(self, crop: BaseCrop, caches_pixels: bool) -> DecodePlan:
+        """Return the plan that gives pixels with a drawn crop. If it can, it decodes only the crop."""
         if caches_pixels and crop.reduced_decode:
             raise UsageError(_REDUCED_DECODE_ERROR)
         if caches_pixels or self.short_side or self.runs_user_code:
@@ -108,7 +108,7 @@ class Preprocessor:
             return self._plan(None if self._gives_array else pixels_of, caches_pixels)
         return DecodePlan(self._jpeg_or_rgb if sends_jpegs else self._rgb)
 
-    def pixel_form(self, cache: Cache, transform: object) -> PixelForm | None:
+    def pixel_form(self, cache: Cache, transform: object) -> CachedPixelSpec | None:
         """Describe the pixels that the cache is to keep. Return None if it is to keep only bytes."""
         crop, is_required = as_crop(transform), cache.store == "pixels"
         if cache.store == "bytes":
@@ -138,7 +138,7 @@ class Preprocessor:
         description = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
         channels = 1 if self._is_partner else len(self._decoder.mode or "RGB")
         typical = 0 if self._key or not self.short_side else self.short_side**2 * 4 // 3 * channels + 256
-        return PixelForm(recipe, f"pixels ({description})", typical)
+        return CachedPixelSpec(recipe, f"pixels ({description})", typical)
 
     def describe(self) -> list[str]:
         """Return the settings as lines for the dataset's `repr`."""
@@ -179,12 +179,12 @@ class Preprocessor:
             )
         return result
 
-    def _serialize(self, value: Any) -> EntryBody | None:
+    def _serialize(self, value: Any) -> CacheEntryBody | None:
         if self._gives_array:  # No copy is needed, because no code that gets this array writes to it.
-            return EntryBody(*serialization.pack_without_copy(value))
+            return CacheEntryBody(*serialization.pack_without_copy(value))
         try:
-            return EntryBody(serialization.pack(value))
-        except serialization.NotSerializable as kind:
+            return CacheEntryBody(serialization.pack(value))
+        except serialization.NotSerializableError as kind:
             self._counters.warn_once(
                 "unpackable",
                 f"The cache cannot keep a {kind}, so it keeps such objects' bytes. It takes PIL images, "

@@ -14,7 +14,7 @@ from s3stream.index.index import as_row
 
 
 @dataclass
-class RowGroup:
+class DatasetRowsInBatch:
     """The rows of a batch that belong to one dataset, and their positions in the batch."""
 
     dataset: Any
@@ -24,19 +24,21 @@ class RowGroup:
     rows: list[int] = field(default_factory=list)
 
 
-def route(dataset: Any, indices: Sequence[Any], wrappers: Mapping[int, Any] | None = None) -> list[RowGroup]:
+def route(
+    dataset: Any, indices: Sequence[Any], wrappers: Mapping[int, Any] | None = None
+) -> list[DatasetRowsInBatch]:
     """Group indices by the dataset that can fetch them: one of ours, or a wrapper that has a `prefetch`.
 
     `wrappers` is the result of `guess_wrappers`. Invalid indices are left out, for `__getitem__` to handle.
     """
-    groups: dict[int, RowGroup] = {}
+    groups: dict[int, DatasetRowsInBatch] = {}
     pending, wrappers = [(dataset, list(enumerate(indices)))], wrappers or {}
     while pending:
         dataset, items = pending.pop()
         if is_transparent(dataset) or id(dataset) in wrappers:
             pending += _step_inside(dataset, items, wrappers)
         elif hasattr(type(dataset), "prefetch"):
-            group = groups.setdefault(id(dataset), RowGroup(dataset, reader_of(dataset)))
+            group = groups.setdefault(id(dataset), DatasetRowsInBatch(dataset, reader_of(dataset)))
             # A subclass may claim more rows than its index has.
             row_count = len(group.reader.images.rows) if group.reader else len(dataset)
             for position, row in _valid_rows(items, len(dataset)):
@@ -47,7 +49,7 @@ def route(dataset: Any, indices: Sequence[Any], wrappers: Mapping[int, Any] | No
 
 
 @contextlib.contextmanager
-def announce(groups: Iterable[RowGroup]) -> Iterator[None]:
+def announce(groups: Iterable[DatasetRowsInBatch]) -> Iterator[None]:
     """Request the rows that the block is about to read."""
     with contextlib.ExitStack() as stack:
         for group in groups:

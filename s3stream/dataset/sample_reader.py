@@ -10,9 +10,9 @@ from typing import Any
 
 from s3stream.cache import Cache
 from s3stream.dataset.bad_samples import BadSamplePolicy
-from s3stream.dataset.column import ObjectColumn
+from s3stream.dataset.column import ObjectColumnReader
 from s3stream.dataset.pairs import size_mismatch
-from s3stream.dataset.targets import Targets
+from s3stream.dataset.targets import TargetLookup
 from s3stream.errors import printable
 from s3stream.stats import SharedCounters
 
@@ -27,9 +27,9 @@ class SampleReader:
     Every sample is read through `read`, whatever the loader and whatever the form of the batch.
     """
 
-    images: ObjectColumn
-    partners: dict[str, ObjectColumn]
-    targets: Targets
+    images: ObjectColumnReader
+    partners: dict[str, ObjectColumnReader]
+    targets: TargetLookup
     bad_samples: BadSamplePolicy
     counters: SharedCounters
     gpu_cache: Cache | None
@@ -37,7 +37,7 @@ class SampleReader:
     """The reader of which this is a bytes-only copy. Holding it keeps its `id` from being reused."""
 
     @property
-    def columns(self) -> list[ObjectColumn]:
+    def columns(self) -> list[ObjectColumnReader]:
         return [self.images, *self.partners.values()]
 
     def read(self, row: int, read_image: Callable[[int], Any]) -> tuple[int, tuple[Any, dict[str, Any]]]:

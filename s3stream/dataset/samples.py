@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import SupportsIndex, overload
 
 from s3stream.index.index import as_row
-from s3stream.index.rows import Rows
+from s3stream.index.rows import ObjectLocations
 
 
-class Samples(Sequence[tuple[str, int]]):
+class UrlLabelList(Sequence[tuple[str, int]]):
     """A read-only list of `(url, label)` pairs, each made when it is asked for. A slice is a real list."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: ObjectLocations) -> None:
         self._rows = rows
 
     @overload
@@ -27,7 +27,7 @@ class Samples(Sequence[tuple[str, int]]):
         return len(self._rows)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Samples | list):
+        if not isinstance(other, UrlLabelList | list):
             return NotImplemented
         return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
 

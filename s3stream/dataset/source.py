@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from s3stream.dataset import nesting
-from s3stream.dataset.forms import BatchRequest, BatchWriter, SampleForm, WrittenBatch
+from s3stream.dataset.forms import BatchRequest, BatchWriter, ImagesAndTargets, SampleListBatchForm
 from s3stream.dataset.image_dataset import S3ImageDataset
-from s3stream.dataset.routing import RowGroup, announce, route
+from s3stream.dataset.routing import DatasetRowsInBatch, announce, route
 from s3stream.dataset.sample_reader import SampleReader, reader_of
 from s3stream.reading import ObjectReader
 from s3stream.stats import Stats
@@ -16,9 +16,9 @@ _OUR_GETITEM = S3ImageDataset.__getitem__
 
 
 class SampleSource:
-    """Reads batches from any map-style dataset, and fetches concurrently for our datasets nested in it.
+    """Reads batches from any map-style dataset. Any `S3ImageDataset` inside it is fetched concurrently.
 
-    It records the `id` of wrappers, so each process makes its own.
+    It identifies wrappers by `id()`, so it cannot be sent to another process.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -51,7 +51,7 @@ class SampleSource:
         """How long this process has waited for the store with nothing to decode."""
         return sum(reader.seconds_waited for reader in self._object_readers())
 
-    def prefetch(self, indices: Sequence[Any], form: SampleForm) -> set[tuple[int, int]]:
+    def prefetch(self, indices: Sequence[Any], form: SampleListBatchForm) -> set[tuple[int, int]]:
         """Start fetching a later batch. Return the rows that were requested, each with its dataset's `id`."""
         requested: set[tuple[int, int]] = set()
         for group in self._to_fetch(route(self.dataset, indices, self._wrappers), form):
@@ -62,7 +62,7 @@ class SampleSource:
             requested.update((id(group.dataset), row) for row in group.rows)
         return requested
 
-    def read(self, request: BatchRequest, form: SampleForm) -> WrittenBatch | list[Any]:
+    def read(self, request: BatchRequest, form: SampleListBatchForm) -> ImagesAndTargets | list[Any]:
         """Read one batch in the given form, or as a list of samples if that form does not suit the batch."""
         groups = route(self.dataset, request.indices, self._wrappers)
         is_direct = self._runs_only_our_code and 0 < sum(len(g.rows) for g in groups) == len(request.indices)
@@ -99,7 +99,9 @@ class SampleSource:
             self.cancel_requests()
         return samples
 
-    def _to_fetch(self, groups: list[RowGroup], form: SampleForm) -> list[RowGroup]:
+    def _to_fetch(
+        self, groups: list[DatasetRowsInBatch], form: SampleListBatchForm
+    ) -> list[DatasetRowsInBatch]:
         groups = [form.rows_to_fetch(group) for group in groups]
         self._in_use |= {group.reader: None for group in groups if group.reader}
         return groups
@@ -119,7 +121,9 @@ def is_plain_s3_dataset(dataset: object) -> bool:
     )
 
 
-def _write_group(writer: BatchWriter, group: RowGroup, fetched: RowGroup, request: BatchRequest) -> None:
+def _write_group(
+    writer: BatchWriter, group: DatasetRowsInBatch, fetched: DatasetRowsInBatch, request: BatchRequest
+) -> None:
     """Write one dataset's samples in the order in which their objects arrive."""
     assert fetched.reader is not None
     write = writer.start(group)

@@ -16,7 +16,7 @@ from s3stream.index import Index, schema
 from s3stream.index.building.summary import abbreviate_list
 
 
-class Targets:
+class TargetLookup:
     """Looks up the target of a row: a label, another column of the index, a partner file, or a tuple."""
 
     def __init__(self, index: Index, target: str | Sequence[str]) -> None:
@@ -39,7 +39,7 @@ class Targets:
         return tuple(partners[name] if name in partners else self._getters[name](row) for name in self.names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Targets, (self._index, self._target)
+        return TargetLookup, (self._index, self._target)
 
     def _getter(self, name: str) -> Callable[[int], Any]:
         """Return the function that reads a row's value from a column, in a type that torch can collate."""

@@ -11,7 +11,7 @@ from torch import Generator
 from torch.utils.data import DataLoader, Dataset
 
 from s3stream.cache import CacheSession
-from s3stream.dataset.column import ObjectColumn
+from s3stream.dataset.column import ObjectColumnReader
 from s3stream.errors import BadSampleError, UsageError
 from s3stream.machine import usable_cores
 from s3stream.reading import DecodePlan
@@ -31,7 +31,9 @@ class Warmed:
     """The objects for which the cache had no room. Fetching stops once the cache is full."""
 
 
-def warm_column(column: ObjectColumn, workers: int | None, on_bad_row: Callable[[int], object]) -> Warmed:
+def warm_column(
+    column: ObjectColumnReader, workers: int | None, on_bad_row: Callable[[int], object]
+) -> Warmed:
     """Read every object of a column that its cache lacks, with a progress bar."""
     chunks = -(-len(column.rows) // _CHUNK_ROWS)
     if workers is None:
@@ -42,7 +44,7 @@ def warm_column(column: ObjectColumn, workers: int | None, on_bad_row: Callable[
     _session(column).flush()  # Writes that earlier reads left in the queue would look like misses.
     # With a generator of its own, the loader leaves the training's random numbers alone.
     options = {"num_workers": workers, "collate_fn": vars, "generator": Generator()}
-    warmer = _ChunkWarmer(column, max(workers, 1), on_bad_row)
+    warmer = _CacheWarmingDataset(column, max(workers, 1), on_bad_row)
     # The workers are forked here, before the progress bar takes over the terminal.
     results = iter(DataLoader(warmer, None, sampler=range(chunks), **options))  # type: ignore[arg-type]
     console, totals = Console(stderr=True), Counter[str]()
@@ -57,10 +59,10 @@ def warm_column(column: ObjectColumn, workers: int | None, on_bad_row: Callable[
 
 
 @dataclasses.dataclass
-class _ChunkWarmer(Dataset[Warmed]):
+class _CacheWarmingDataset(Dataset[Warmed]):
     """A dataset for torch's loader, in which reading item `n` caches the nth chunk of a column's rows."""
 
-    column: ObjectColumn
+    column: ObjectColumnReader
     workers: int
     on_bad_row: Callable[[int], object]
     _rejected_at_start: int | None = None
@@ -103,7 +105,7 @@ class _ChunkWarmer(Dataset[Warmed]):
         ]
 
 
-def _session(column: ObjectColumn) -> CacheSession:
+def _session(column: ObjectColumnReader) -> CacheSession:
     session = column.open_cache()
     assert session is not None
     return session

@@ -11,7 +11,7 @@ import simplejpeg
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError, features
 
 from s3stream.errors import DecodeError, UsageError
-from s3stream.images.jpeg import ORIENTATIONS, Jpeg, Pixels
+from s3stream.images.jpeg import ORIENTATIONS, Pixels, UndecodedJpeg
 
 _MODES = ("RGB", "L", "RGBA", None)
 # Other JPEG libraries smooth colour differently. If Pillow was built on one, Pillow decodes everything.
@@ -58,7 +58,7 @@ class ImageDecoder:
         pixels = jpeg.decode() if jpeg else None
         return pixels_of(self.image(data)) if pixels is None else pixels
 
-    def open_jpeg(self, data: bytes) -> Jpeg | None:
+    def open_jpeg(self, data: bytes) -> UndecodedJpeg | None:
         """Read the header of a JPEG that is to be decoded to RGB. Return None if the file needs Pillow."""
         if self.mode != "RGB" or not _PILLOW_USES_LIBJPEG_TURBO or not data.startswith(b"\xff\xd8\xff"):
             return None
@@ -74,7 +74,7 @@ class ImageDecoder:
             orientation = _orientation(Image.open(io.BytesIO(data))) if self.exif_transpose else 1
         except Exception:  # `image` will get the same error, and report it.
             return None
-        return Jpeg(data, height, width, orientation)
+        return UndecodedJpeg(data, height, width, orientation)
 
 
 def pixels_of(image: Image.Image) -> Pixels:

@@ -26,7 +26,7 @@ ORIENTATIONS = {
 }
 
 
-class Jpeg(NamedTuple):
+class UndecodedJpeg(NamedTuple):
     """A JPEG file whose header has been read, but whose pixels have not been decoded yet.
 
     Its methods return None for a file that looks damaged. The caller then gives the file to Pillow, which
@@ -112,7 +112,7 @@ class StrippedJpeg(NamedTuple):
 
     parts: tuple[bytes, memoryview]
     """The header and the compressed pixels. Joined, they are a valid JPEG file."""
-    original: Jpeg
+    original: UndecodedJpeg
     """The original file, with its size and orientation."""
 
 

@@ -13,7 +13,7 @@ _RESTART_MARKERS = 0xD0  # The low three bits are a counter.
 _ALL_COEFFICIENTS = b"\x00\x3f\x00"
 
 
-class BaselineJpeg(NamedTuple):
+class BaselineJpegParts(NamedTuple):
     """The parts of a JPEG that holds all its pixels in one complete scan."""
 
     header: bytes
@@ -29,7 +29,7 @@ class BaselineJpeg(NamedTuple):
         return self.header[: self.size_offset] + size + self.header[self.size_offset + 4 :]
 
 
-def parse_baseline(data: bytes) -> BaselineJpeg | None:
+def parse_baseline(data: bytes) -> BaselineJpegParts | None:
     """Return the parts of a JPEG, or None if it is progressive, unusual, truncated or has stray markers."""
     header, size_offset = data[:2], 0
     start, last_start = 2, len(data) - 11
@@ -44,7 +44,7 @@ def parse_baseline(data: bytes) -> BaselineJpeg | None:
         elif marker == _START_OF_SCAN and size_offset:
             is_only_scan = data[start + 4] == channels and data[end - 3 : end] == _ALL_COEFFICIENTS
             scan = _complete_scan(memoryview(data)[end:]) if is_only_scan else None
-            return BaselineJpeg(header + data[start:end], scan, size_offset) if scan else None
+            return BaselineJpegParts(header + data[start:end], scan, size_offset) if scan else None
         elif marker not in _METADATA_SEGMENTS:
             break
         start = end

@@ -22,12 +22,12 @@ _PIXEL_HEADER = re.compile(rb'\["array", "\|u1", \[(\d+), (\d+), 3\]\]')
 _JSON_TYPES = (type(None), bool, int, float, str)
 
 
-class NotSerializable(Exception):
+class NotSerializableError(Exception):
     """Raised for a value that the cache could not restore exactly. The message is the name of its type."""
 
 
 def pack(value: object) -> bytes:
-    """Serialize a value. Raise `NotSerializable` if any part of it has an unsupported type."""
+    """Serialize a value. Raise `NotSerializableError` if any part of it has an unsupported type."""
     blocks: list[Any] = []
     parts = [_encode_header(_describe(value, blocks))]
     for block in blocks:
@@ -46,7 +46,7 @@ def unpack(body: bytes | memoryview) -> Any:
     if found := pixels_in(body):
         offset, height, width = found
         return np.ndarray((height, width, 3), np.uint8, body, offset)
-    return _Unpacker(body).read()
+    return _Deserializer(body).read()
 
 
 def pixels_in(body: memoryview) -> tuple[int, int, int] | None:
@@ -102,7 +102,7 @@ def _describe(value: Any, blocks: list[Any]) -> Any:
         return ["image", *(_describe(field, blocks) for field in fields)]
     if kind is IFDRational:  # Pillow uses this type for the resolution in `Image.info`.
         return ["rational", _describe(value.numerator, blocks), _describe(value.denominator, blocks)]
-    raise NotSerializable(f"{kind.__module__}.{kind.__qualname__}")
+    raise NotSerializableError(f"{kind.__module__}.{kind.__qualname__}")
 
 
 def _is_plain_cpu_tensor(tensor: torch.Tensor) -> bool:
@@ -110,7 +110,7 @@ def _is_plain_cpu_tensor(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and is_dense and not (tensor.requires_grad or tensor.is_quantized)
 
 
-class _Unpacker:
+class _Deserializer:
     """Reads one serialized value: first its header, then its blocks of data in order."""
 
     def __init__(self, body: memoryview) -> None:

@@ -24,7 +24,7 @@ _BLOCK_WIDTH = 16  # The library can start only at the left edge of a block, and
 _MARGIN = 4  # Colours are smoothed between columns, so those at the edges of a partial decode are wrong.
 
 
-class _TjRegion(ctypes.Structure):
+class _TurboJpegRegion(ctypes.Structure):
     """The `tjregion` structure of libturbojpeg."""
 
     _fields_ = [("x", c_int), ("y", c_int), ("w", c_int), ("h", c_int)]
@@ -50,7 +50,7 @@ def decode_region(
     try:
         has_failed = (
             library.tj3DecompressHeader(handle, data, len(data))
-            or library.tj3SetCroppingRegion(handle, _TjRegion(start, top, stop - start, height))
+            or library.tj3SetCroppingRegion(handle, _TurboJpegRegion(start, top, stop - start, height))
             or library.tj3Decompress8(handle, data, len(data), pixels.ctypes.data, 0, _TJPF_RGB)
         )
     finally:
@@ -67,7 +67,7 @@ def _load_library(setting: str | None) -> ctypes.CDLL | None:
             library = ctypes.CDLL(path)
             library.tj3Init.restype = c_void_p
             library.tj3DecompressHeader.argtypes = [c_void_p, c_void_p, c_size_t]
-            library.tj3SetCroppingRegion.argtypes = [c_void_p, _TjRegion]
+            library.tj3SetCroppingRegion.argtypes = [c_void_p, _TurboJpegRegion]
             library.tj3Decompress8.argtypes = [c_void_p, c_void_p, c_size_t, c_void_p, c_int, c_int]
             library.tj3Destroy.argtypes = [c_void_p]
             return library

@@ -7,15 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from s3stream.index.rows import Rows, text_parts
+from s3stream.index.rows import ObjectLocations, text_parts
 
 _CHUNK_ROWS = 1 << 14
 
 
-class ObjectAddresses:
+class RowCacheIdentities:
     """The address, ETag and size of each row, for the cache. `prefixes` has each source's address."""
 
-    def __init__(self, rows: Rows, prefixes: list[str]) -> None:
+    def __init__(self, rows: ObjectLocations, prefixes: list[str]) -> None:
         self._rows, self._prefixes = rows, [prefix.encode() for prefix in prefixes]
         self.title, self.sizes = rows.root, rows.sizes
         # Indexing a memoryview is many times quicker than indexing an Arrow or numpy array.
@@ -47,7 +47,7 @@ class ObjectAddresses:
         return int(np.count_nonzero(text_parts(self._rows.etags)[0] == 0))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ObjectAddresses, (self._rows, [prefix.decode() for prefix in self._prefixes])
+        return RowCacheIdentities, (self._rows, [prefix.decode() for prefix in self._prefixes])
 
 
 def _text_buffers(column: pa.Array) -> tuple[memoryview, memoryview]:

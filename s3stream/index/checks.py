@@ -11,14 +11,14 @@ from s3stream.index.building.listing import list_objects
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, KeyFilter
 from s3stream.index.building.templates import key_part
 from s3stream.index.index import Index
-from s3stream.index.rows import Rows, rows_by_pair
+from s3stream.index.rows import ObjectLocations, rows_by_pair
 from s3stream.index.schema import IntArray
 from s3stream.store import StoreFactory
 
 _IMAGE_EXTENSIONS = pa.array([extension[1:] for extension in IMAGE_EXTENSIONS], pa.large_string())
 
 
-class CheckReport:
+class IndexCheckReport:
     """The result of `s3stream check`: which objects are missing, changed, undecodable or new."""
 
     def __init__(self, row_count: int) -> None:
@@ -36,12 +36,14 @@ class CheckReport:
         return pc.unique(pa.chunked_array(self.urls[kind], pa.large_string())).sort()
 
 
-def compare_with_listing(index: Index, stores: StoreFactory, on_page: Callable[[int], object]) -> CheckReport:
+def compare_with_listing(
+    index: Index, stores: StoreFactory, on_page: Callable[[int], object]
+) -> IndexCheckReport:
     """List the index's sources again, and report the objects that are missing, changed or new.
 
     An archived or empty object counts as missing. An object is new only if the index has files of its type.
     """
-    report, partner_urls = CheckReport(len(index)), []
+    report, partner_urls = IndexCheckReport(len(index)), []
     parts = [(pair, rows, rows.are_copies()) for pair, rows in rows_by_pair(index).items()]
     for source in dict.fromkeys(source for _, rows, _ in parts for source in rows.sources):
         listed = list_objects(stores, source, KeyFilter("*"), on_page).objects
@@ -71,7 +73,7 @@ def has_image_extension(keys: pa.Array) -> NDArray[np.bool_]:
 
 
 def _is_changed(
-    rows: Rows, numbers: IntArray, sizes: pa.Array, etags: pa.Array, is_copy: NDArray[np.bool_]
+    rows: ObjectLocations, numbers: IntArray, sizes: pa.Array, etags: pa.Array, is_copy: NDArray[np.bool_]
 ) -> NDArray[np.bool_]:
     """Compare some rows with their listed sizes and ETags. A copy has its own ETags, so only sizes count."""
     indexed_etags = pc.utf8_trim(rows.etags.take(numbers), '"')

@@ -17,7 +17,7 @@ from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError
 from s3stream.index import mapped, parquet, remote, schema, subsets
 from s3stream.index.relocation import relocate
 from s3stream.index.remote import Location
-from s3stream.index.validation import ValidatedTable, validate
+from s3stream.index.validation import ValidatedIndexTable, validate
 from s3stream.store import S3Options, StoreFactory
 
 
@@ -141,7 +141,7 @@ class Index:
         """Pickle the name of the mapped copy. The rows are pickled only if no copy can be written."""
         if self._digest is None or not mapped.exists(self._digest):
             digest = mapped.table_digest(self._table)
-            if not mapped.find_or_create(digest, lambda: ValidatedTable(self._table, "")):
+            if not mapped.find_or_create(digest, lambda: ValidatedIndexTable(self._table, "")):
                 return Index, (self._table,)
             self._digest, self._new_source = digest, None
         return _reopen, (self._digest, self._path, self._new_source)
@@ -158,7 +158,7 @@ def as_row(index: SupportsIndex, length: int) -> int:
     return row % length
 
 
-def _load(path: Path, subject: str) -> tuple[ValidatedTable, str | None]:
+def _load(path: Path, subject: str) -> tuple[ValidatedIndexTable, str | None]:
     """Return an index file's table, and the digest of its mapped copy if one could be written."""
     with parquet.open_file(path) as file:
         digest = mapped.file_digest(file)

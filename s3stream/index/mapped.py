@@ -17,7 +17,7 @@ import xxhash
 from filelock import FileLock
 
 from s3stream.index.parquet import atomic_write
-from s3stream.index.validation import ValidatedTable
+from s3stream.index.validation import ValidatedIndexTable
 
 # Increase this when the copy's layout or `validate` changes, so that older copies are ignored.
 _LAYOUT_VERSION = 2
@@ -42,7 +42,7 @@ def table_digest(table: pa.Table) -> str:
     return digest.hexdigest()
 
 
-def find(digest: str, *, verify: bool) -> ValidatedTable | None:
+def find(digest: str, *, verify: bool) -> ValidatedIndexTable | None:
     """Map the copy with this digest. Return None if it is missing or damaged.
 
     `verify` reads the whole copy to test its checksum. Workers leave that to their parent process.
@@ -62,10 +62,10 @@ def find(digest: str, *, verify: bool) -> ValidatedTable | None:
         os.utime(path)
     metadata = dict(table.schema.metadata)
     warning = metadata.pop(_WARNING_KEY).decode()
-    return ValidatedTable(table.replace_schema_metadata(metadata), warning)
+    return ValidatedIndexTable(table.replace_schema_metadata(metadata), warning)
 
 
-def find_or_create(digest: str, load: Callable[[], ValidatedTable]) -> ValidatedTable | None:
+def find_or_create(digest: str, load: Callable[[], ValidatedIndexTable]) -> ValidatedIndexTable | None:
     """Map the copy with this digest, first writing it from `load()` if needed. Return None if that fails."""
     if copy := find(digest, verify=True):
         return copy

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
-from s3stream.index.validation import ValidatedTable, validate
+from s3stream.index.validation import ValidatedIndexTable, validate
 
 _ROW_GROUP_SIZE = 1 << 18
 
@@ -33,7 +33,7 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
         ) from None
 
 
-def read(file: BinaryIO, subject: str) -> ValidatedTable:
+def read(file: BinaryIO, subject: str) -> ValidatedIndexTable:
     """Read and validate an index file. Error messages call it `subject`."""
     try:
         # The limit is raised because the metadata may list millions of classes.

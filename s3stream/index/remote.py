@@ -21,7 +21,7 @@ from s3stream.errors import (
     printable,
 )
 from s3stream.index.mapped import cache_folder
-from s3stream.store import Store, StoreFactory, as_folder, scheme_of
+from s3stream.store import ObjectStore, StoreFactory, as_folder, scheme_of
 
 Location = str | os.PathLike[str]
 
@@ -115,14 +115,14 @@ def staged_upload(url: str, stores: StoreFactory) -> Iterator[Path]:
             raise BadIndexError(f"{cause} The index for {describe(url)} is kept in {path}.") from None
 
 
-def _version(store: Store, key: str, subject: str) -> str:
+def _version(store: ObjectStore, key: str, subject: str) -> str:
     """Return a digest of an object's size and ETag, or an empty string if the store has no ETags."""
     ref = store.stat(key)
     _check_size(ref.size, subject)
     return xxhash.xxh3_64_hexdigest(f"{ref.size} {ref.etag}".encode()) if ref.etag else ""
 
 
-def _download(store: Store, key: str, stem: str, version: str, subject: str) -> Path:
+def _download(store: ObjectStore, key: str, stem: str, version: str, subject: str) -> Path:
     folder = cache_folder()
     path, temporary = folder / f"{stem}-{version}.parquet", folder / f".{stem}.draft"
     if version and path.exists():

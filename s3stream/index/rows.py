@@ -14,7 +14,7 @@ from s3stream.index.relocation import shared_folder
 from s3stream.store import ObjectRef
 
 
-class Rows:
+class ObjectLocations:
     """The columns that locate one object for each row of an index: its image, or its partner in `pair`."""
 
     def __init__(self, index: Index, pair: str = "") -> None:
@@ -75,12 +75,12 @@ class Rows:
         return f"{self.source(row)}{self.keys[row].as_py()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, (self._index, self._pair)
+        return ObjectLocations, (self._index, self._pair)
 
 
-def rows_by_pair(index: Index) -> dict[str, Rows]:
+def rows_by_pair(index: Index) -> dict[str, ObjectLocations]:
     """Return the images' rows under the name "", and each pair's rows under its name."""
-    return {pair: Rows(index, pair) for pair in ["", *schema.pair_names(index.table.column_names)]}
+    return {pair: ObjectLocations(index, pair) for pair in ["", *schema.pair_names(index.table.column_names)]}
 
 
 def texts_at(column: pa.Array, rows: Sequence[int]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from s3stream.index import Index, schema
-from s3stream.index.rows import Rows, rows_by_pair
+from s3stream.index.rows import ObjectLocations, rows_by_pair
 from s3stream.store import scheme_of
 
 DOLLARS_PER_GET = 0.0004 / 1000  # This is the price of S3 Standard in us-east-1.
@@ -43,7 +43,7 @@ def index_statistics(index: Index) -> dict[str, Any]:
     }
 
 
-def _object_statistics(rows: Rows) -> dict[str, Any]:
+def _object_statistics(rows: ObjectLocations) -> dict[str, Any]:
     sizes = {}
     if len(rows.sizes):
         percentiles = np.percentile(rows.sizes, list(_PERCENTILES.values()), method="nearest")
@@ -51,6 +51,6 @@ def _object_statistics(rows: Rows) -> dict[str, Any]:
     return {"sources": rows.sources, "bytes": int(rows.sizes.sum()), "sizes": sizes}
 
 
-def _count_rows_in_s3(rows: Rows) -> int:
+def _count_rows_in_s3(rows: ObjectLocations) -> int:
     counts = np.bincount(rows.source_numbers, minlength=len(rows.sources)).tolist()
     return sum(count for source, count in zip(rows.sources, counts, strict=True) if scheme_of(source) == "s3")

@@ -12,14 +12,14 @@ from s3stream.index.schema import MAX_CLASSES, UNLABELLED
 from s3stream.store import as_folder
 
 
-class ValidatedTable(NamedTuple):
+class ValidatedIndexTable(NamedTuple):
     """An index's table in its standard form: one chunk per column, the schema's types, and a class list."""
 
     table: pa.Table
     warning: str  # If not empty, this is shown to the user each time the index is opened.
 
 
-def validate(table: pa.Table, subject: str) -> ValidatedTable:
+def validate(table: pa.Table, subject: str) -> ValidatedIndexTable:
     """Check `table`, and restore its types and its class list. Error messages call it `subject`."""
     stored_classes, names = schema.stored_classes(table.schema, subject), table.column_names
     for name in schema.COLUMNS:
@@ -42,7 +42,7 @@ def validate(table: pa.Table, subject: str) -> ValidatedTable:
     _refuse_rows(pc.less(labels, UNLABELLED), "a label below -1", subject)
     _refuse_rows(pc.greater_equal(labels, MAX_CLASSES), f"a label of {MAX_CLASSES:,} or more", subject)
     classes, warning = _find_classes(table, stored_classes, subject)
-    return ValidatedTable(schema.with_classes(table, classes), warning)
+    return ValidatedIndexTable(schema.with_classes(table, classes), warning)
 
 
 def _validate_column(table: pa.Table, name: str, role: str, dtype: pa.DataType, subject: str) -> pa.Array:

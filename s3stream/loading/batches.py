@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from s3stream.loading.order import CHUNK_POSITIONS, Nodes, Order
+from s3stream.loading.order import CHUNK_POSITIONS, Nodes, SampleOrder
 from s3stream.loading.sampler import Sampler, agree_with_other_ranks, order_of
 
 
-class SamplerSnapshot(NamedTuple):
+class SamplerStateSnapshot(NamedTuple):
     """The pickled `state_dict` of a user's sampler, taken when it had given `batches` of the epoch."""
 
     batches: int
     state: bytes
 
 
-class Position(NamedTuple):
+class LoaderPosition(NamedTuple):
     """How far a loader has come: the epoch, and how much of it has been delivered."""
 
     epoch: int
@@ -22,23 +22,23 @@ class Position(NamedTuple):
     """In our order, this counts the whole job's samples. With a user's sampler, this rank's batches."""
     nodes: Nodes | None = None
     """The machines for which our order was made, once the epoch has begun."""
-    snapshots: tuple[SamplerSnapshot, ...] = ()
+    snapshots: tuple[SamplerStateSnapshot, ...] = ()
     next_batch: str = ""
     """A digest of the next batch of a user's sampler, by which a resume checks that it is in step."""
     is_finished: bool = False
     """Whether a user's sampler has given its last batch."""
 
 
-class IndexBatch(NamedTuple):
+class BatchIndices(NamedTuple):
     """The dataset indices of one batch, and the position that the loader reaches by delivering it."""
 
     indices: list[Any]
     positions: range
     """The samples' positions in the whole job's order, which seed their augmentation."""
-    end: Position
+    end: LoaderPosition
 
 
-class OrderBatches:
+class BuiltinBatchSampler:
     """Cuts the order of one of our `Sampler`s into batches."""
 
     is_known_in_advance = True
@@ -58,21 +58,21 @@ class OrderBatches:
         seen, self._set_epoch_calls = self._set_epoch_calls, self.sampler.set_epoch_calls
         return self.sampler.epoch if seen != self._set_epoch_calls else None
 
-    def epoch_start(self, epoch: int) -> Position:
-        return Position(epoch)
+    def epoch_start(self, epoch: int) -> LoaderPosition:
+        return LoaderPosition(epoch)
 
-    def agree(self, start: Position) -> Nodes:
+    def agree(self, start: LoaderPosition) -> Nodes:
         return agree_with_other_ranks(
             self.sampler, (start.epoch, start.done, self._batch_size, self._drop_last)
         )
 
-    def from_position(self, start: Position) -> Iterator[IndexBatch]:
+    def from_position(self, start: LoaderPosition) -> Iterator[BatchIndices]:
         nodes = self.agree(start)
         if start.nodes is None or not start.done:
             start = start._replace(nodes=nodes)
         return self._batches(order_of(self.sampler), start)
 
-    def _batches(self, order: Order, start: Position) -> Iterator[IndexBatch]:
+    def _batches(self, order: SampleOrder, start: LoaderPosition) -> Iterator[BatchIndices]:
         size, done = self._batch_size, start.done
         positions = order.positions(done)
         positions = positions[: self._count(positions) * size]
@@ -82,7 +82,7 @@ class OrderBatches:
             rows = order.rows(chunk, start.epoch, start.nodes or ())
             for at in range(0, len(chunk), size):
                 done = min(done + size * order.num_replicas, order.length)
-                yield IndexBatch(rows[at : at + size], chunk[at : at + size], start._replace(done=done))
+                yield BatchIndices(rows[at : at + size], chunk[at : at + size], start._replace(done=done))
 
     def _count(self, positions: range) -> int:
         return (len(positions) + (0 if self._drop_last else self._batch_size - 1)) // self._batch_size

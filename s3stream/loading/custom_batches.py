@@ -11,12 +11,12 @@ from torch.utils.data import DistributedSampler
 
 from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks
-from s3stream.loading.batches import IndexBatch, OrderBatches, Position, SamplerSnapshot
+from s3stream.loading.batches import BatchIndices, BuiltinBatchSampler, LoaderPosition, SamplerStateSnapshot
 
 _POSITIONS_PER_BATCH = 1 << 24
 
 
-class CustomBatches:
+class UserSamplerAdapter:
     """Takes batches from a user's sampler, which does its own shuffling and sharding.
 
     `batches` is what torch's loader would iterate, and `sampler` is the object that the user passed. Both
@@ -52,13 +52,13 @@ class CustomBatches:
         self._last_seen_epoch = epoch
         return epoch if seen != epoch and isinstance(epoch, int) else None
 
-    def epoch_start(self, epoch: int) -> Position:
-        return Position(epoch, snapshots=self._snapshot(0))
+    def epoch_start(self, epoch: int) -> LoaderPosition:
+        return LoaderPosition(epoch, snapshots=self._snapshot(0))
 
-    def restore(self, snapshot: SamplerSnapshot) -> None:
+    def restore(self, snapshot: SamplerStateSnapshot) -> None:
         self._nested_samplers[0].load_state_dict(pickle.loads(snapshot.state))
 
-    def from_position(self, start: Position) -> Iterator[IndexBatch]:
+    def from_position(self, start: LoaderPosition) -> Iterator[BatchIndices]:
         world_size, rank = ranks.world_size(), ranks.rank()
         is_sharded = any(
             isinstance(s, DistributedSampler) or hasattr(s, "rank") for s in self._nested_samplers
@@ -81,13 +81,15 @@ class CustomBatches:
             first = (done * world_size + rank) * _POSITIONS_PER_BATCH
             done, following = done + 1, next(batches, None)
             if following is None:
-                end = Position(start.epoch, done, snapshots=self._snapshot(done), is_finished=True)
+                end = LoaderPosition(start.epoch, done, snapshots=self._snapshot(done), is_finished=True)
             else:
-                end = Position(start.epoch, done, snapshots=snapshots, next_batch=_digest(following))
-            yield IndexBatch(indices, range(first, first + len(indices)), end)
+                end = LoaderPosition(start.epoch, done, snapshots=snapshots, next_batch=_digest(following))
+            yield BatchIndices(indices, range(first, first + len(indices)), end)
             indices = following
 
-    def _skip_to(self, position: Position) -> tuple[tuple[SamplerSnapshot, ...], Iterator[list[Any]]]:
+    def _skip_to(
+        self, position: LoaderPosition
+    ) -> tuple[tuple[SamplerStateSnapshot, ...], Iterator[list[Any]]]:
         """Run the sampler from a snapshot up to `position`, without fetching anything.
 
         The snapshot from before the epoch suits a state that chooses the order, such as a generator's. The
@@ -106,13 +108,13 @@ class CustomBatches:
     def _index_lists(self) -> Iterator[list[Any]]:
         return (list(batch) if self._is_batched else [batch] for batch in self._batches)
 
-    def _snapshot(self, batches: int) -> tuple[SamplerSnapshot, ...]:
+    def _snapshot(self, batches: int) -> tuple[SamplerStateSnapshot, ...]:
         if not self.is_stateful:
             return ()
-        return (SamplerSnapshot(batches, pickle.dumps(self._nested_samplers[0].state_dict())),)
+        return (SamplerStateSnapshot(batches, pickle.dumps(self._nested_samplers[0].state_dict())),)
 
 
-Batches = OrderBatches | CustomBatches
+Batches = BuiltinBatchSampler | UserSamplerAdapter
 
 
 def _digest(indices: list[Any]) -> str:

@@ -15,8 +15,8 @@ from s3stream import internals
 from s3stream.dataset import SampleSource
 from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks, state
-from s3stream.loading.batches import OrderBatches
-from s3stream.loading.custom_batches import Batches, CustomBatches
+from s3stream.loading.batches import BuiltinBatchSampler
+from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
 from s3stream.loading.device.copier import usable_device
 from s3stream.loading.runtime import EpochIterator, LoaderRuntime
 from s3stream.loading.sampler import Sampler, UnshardedSampler, whole_number
@@ -31,7 +31,7 @@ class LoaderStats(Stats):
     """The share of the training loop's time spent waiting for batches, from the first batch on."""
 
 
-class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHook):
+class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHook):
     """A subclass of torch's DataLoader that fetches ahead, shards among ranks and resumes within an epoch.
 
     It gives the same batches at any number of workers. The arguments that are not listed here are torch's.
@@ -136,7 +136,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHook):
             raise UsageError(f"The DataLoader's arguments cannot work: {str(error).rstrip('.')}.") from None
         batches: Batches
         if is_ours:
-            batches = OrderBatches(seeded, batch_size or 1, drop_last)
+            batches = BuiltinBatchSampler(seeded, batch_size or 1, drop_last)
             if self.batch_sampler is not None:
                 # This bypasses `__setattr__`, which Lightning records and would replay on its own sampler.
                 vars(self.batch_sampler)["sampler"] = UnshardedSampler(seeded, self._rebuild_error())
@@ -145,7 +145,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHook):
                 self.batch_sampler is not None,
                 sampler if batch_sampler is None else batch_sampler,
             )
-            batches = CustomBatches(internals.index_sampler(self), is_batched, given, distributed is False)
+            batches = UserSamplerAdapter(
+                internals.index_sampler(self), is_batched, given, distributed is False
+            )
         self._runtime = LoaderRuntime(self, batches, seeded, keeps_workers=persistent_workers is not False)
         self._digest_and_length = "", -1
 
@@ -162,7 +164,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHook):
         """Return the position after the last delivered batch. It fits JSON, and suits every rank."""
         batches, position = self._runtime.cursor.batches, self._runtime.cursor.position()
         is_within_epoch = position.done and not position.is_finished
-        if isinstance(batches, CustomBatches) and is_within_epoch and not position.snapshots:
+        if isinstance(batches, UserSamplerAdapter) and is_within_epoch and not position.snapshots:
             warnings.warn(
                 "Your sampler has no state_dict and load_state_dict, so this state, from within an epoch, "
                 "will be refused when it is loaded. Give it those, or save between epochs.",
@@ -209,7 +211,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHook):
         return EpochIterator(self, self._runtime)
 
     def __len__(self) -> int:
-        """Return the number of batches in a whole epoch on this rank, even after a resume."""
+        """Return the number of batches in a whole epoch on this rank. Resuming does not shorten it."""
         return len(self._runtime.cursor.batches)
 
     def _before_accelerate_prepare(self) -> None:
@@ -230,9 +232,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHook):
         """Return the `Sampler` that holds the loader's seed: the given one, or else a new one."""
         if isinstance(given, Sampler):
             sampler = given
-            if len({self.seed, given.rank_agreement.given_seed} - {None}) > 1:
+            if len({self.seed, given.shuffle_seed.given_seed} - {None}) > 1:
                 raise UsageError("The loader and its sampler have different seeds. Give one.")
-            if self.distributed is False and given.rank_agreement.shard is None:
+            if self.distributed is False and given.shuffle_seed.shard is None:
                 raise UsageError(
                     "distributed=False, but s3stream.Sampler shards. Remove one of them, or give the sampler "
                     "num_replicas and rank."
@@ -242,7 +244,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHook):
         else:
             world_size, rank = (1, 0) if self.distributed is False or not is_ours else (None, None)
             sampler = Sampler(dataset, world_size, rank, shuffle)
-        agreement = sampler.rank_agreement
+        agreement = sampler.shuffle_seed
         if self.seed is not None:
             sampler.seed = self.seed
         elif generator is not None:

@@ -12,7 +12,7 @@ Nodes = tuple[int, ...]
 """The number of each rank's machine. It is empty unless the order keeps samples on their machines."""
 
 
-class Order(NamedTuple):
+class SampleOrder(NamedTuple):
     """One rank's share of the whole job's order, as a pure function of the epoch and the position.
 
     Rank r takes every nth position from r on. So after any step the job has read an unbroken beginning of the

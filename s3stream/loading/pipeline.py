@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from s3stream import internals
-from s3stream.dataset.forms import SampleForm
+from s3stream.dataset.forms import SampleListBatchForm
 from s3stream.errors import S3StreamError
-from s3stream.loading.batches import Position
+from s3stream.loading.batches import LoaderPosition
 from s3stream.loading.custom_batches import Batches
 from s3stream.loading.device.copier import DeviceCopier
-from s3stream.loading.receiver import READY_BATCHES, ReceiverThread, send_to_device
-from s3stream.loading.ring import RingReceiver, WorkerRing
-from s3stream.loading.schedule import Schedule, Task
+from s3stream.loading.receiver import READY_BATCHES, BatchReceiverThread, send_to_device
+from s3stream.loading.ring import RingBufferReceiver, WorkerRingBuffer
+from s3stream.loading.schedule import BatchScheduler, BatchTask
 from s3stream.loading.worker import BatchResult, BatchWorker, TimerFactory
 from s3stream.stages import stage
 
@@ -30,13 +30,13 @@ _JOIN_SECONDS = 5.0
 _SECONDS_BETWEEN_WARNINGS = 30
 
 
-class Pipeline:
+class WorkerPipeline:
     """The worker processes of one loader. It must not refer to the loader, whose collection closes it."""
 
     def __init__(
         self,
         loader: Any,
-        form: SampleForm,
+        form: SampleListBatchForm,
         copier: DeviceCopier | None,
         seed: int,
         timer: TimerFactory | None,
@@ -44,15 +44,15 @@ class Pipeline:
         self._workers, prefetch_factor = loader.num_workers, loader.prefetch_factor or 0
         self.depth = prefetch_factor * self._workers + READY_BATCHES if self._workers else 1
         """How many batches are in progress at any time."""
-        self.schedule: Schedule | None = None
+        self.schedule: BatchScheduler | None = None
         self.copier = copier
         self._owner = os.getpid()
         context = loader.multiprocessing_context or multiprocessing
         self._run = context.RawValue(ctypes.c_int64) if self._workers else ctypes.c_int64()
-        self._rings: RingReceiver | None = RingReceiver(copier.adopt if copier else None)
-        ring = WorkerRing(self._rings.id, prefetch_factor + READY_BATCHES + _HELD_BATCHES)
+        self._rings: RingBufferReceiver | None = RingBufferReceiver(copier.adopt if copier else None)
+        ring = WorkerRingBuffer(self._rings.id, prefetch_factor + READY_BATCHES + _HELD_BATCHES)
         self._worker = BatchWorker(loader, form, ring, self._run, timer)
-        self._task_feed = _TaskFeed()
+        self._task_feed = _BatchTaskSampler()
         self._torch_loader = torch.utils.data.DataLoader(
             self._worker,
             batch_size=None,
@@ -68,7 +68,7 @@ class Pipeline:
             generator=torch.Generator().manual_seed(seed),  # Otherwise torch would draw from the global one.
         )
         self._results: Any = None
-        self._receiver: ReceiverThread | None = None
+        self._receiver: BatchReceiverThread | None = None
         # At exit this runs before multiprocessing ends the workers, while the thread can still be joined.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=20)
 
@@ -76,15 +76,15 @@ class Pipeline:
         """Return whether a worker has ended. Ctrl-C in a notebook ends them without any message."""
         return not all(worker.is_alive() for worker in internals.worker_processes(self._results))
 
-    def start(self, batches: Batches, start: Position, seed: int, continues: bool) -> None:
+    def start(self, batches: Batches, start: LoaderPosition, seed: int, continues: bool) -> None:
         """Start a new run of batches from `start` on. The run before it must have been cancelled."""
-        schedule = Schedule(batches, start, self._run.value, seed, self._workers, self.depth, continues)
+        schedule = BatchScheduler(batches, start, self._run.value, seed, self._workers, self.depth, continues)
         while self._receiver and not self._receiver.join(1):
             self._raise_if_broken()
         self.schedule, self._task_feed.tasks = schedule, schedule.tasks()
         self._results = iter(self._torch_loader)
         if self._workers:
-            self._receiver = ReceiverThread(self._results, self.copier)
+            self._receiver = BatchReceiverThread(self._results, self.copier)
 
     def receive(self) -> BatchResult:
         """Return the schedule's upcoming batch, and move the schedule past it."""
@@ -114,7 +114,7 @@ class Pipeline:
             elif not self._workers:
                 self._worker.cancel_requests()
 
-    def _wait_for_result(self, receiver: ReceiverThread, schedule: Schedule) -> BatchResult:
+    def _wait_for_result(self, receiver: BatchReceiverThread, schedule: BatchScheduler) -> BatchResult:
         seconds = 0
         while (result := receiver.take(1)) is None:
             self._raise_if_broken()
@@ -151,12 +151,12 @@ class Pipeline:
                 )
 
 
-class _TaskFeed:
-    """The sampler of torch's loader, which yields the tasks of whichever run is current."""
+class _BatchTaskSampler:
+    """The sampler that we give torch's loader. It yields a request for each batch, in place of indices."""
 
-    tasks: Iterator[Task] = iter(())
+    tasks: Iterator[BatchTask] = iter(())
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[BatchTask]:
         return self.tasks
 
 

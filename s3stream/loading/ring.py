@@ -1,6 +1,6 @@
 """The ring: shared memory that a worker writes batches into, and uses again once nobody holds them.
 
-A slot is a `SharedBlock` that starts with a state byte. The worker sets it to lent when it sends a tensor.
+Each slot starts with a state byte, which the worker sets to lent when it sends a tensor.
 The training process sets it back when the last tensor, view or numpy array of that memory is gone.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from s3stream.loading.shared_block import SharedBlock
+from s3stream.loading.shared_block import SharedMemoryBlock
 from s3stream.loading.tensors import is_plain_tensor, map_tensors
 
 MIN_SLOT_BYTES = 32 << 10
@@ -22,16 +22,16 @@ MIN_SLOT_BYTES = 32 << 10
 _HEADER_BYTES = 64
 _FREE, _LENT, _RETIRED = range(3)
 
-_receivers: "weakref.WeakValueDictionary[int, RingReceiver]" = weakref.WeakValueDictionary()
+_receivers: "weakref.WeakValueDictionary[int, RingBufferReceiver]" = weakref.WeakValueDictionary()
 _receiver_ids = itertools.count()
 _forks = 0
 
 
 @dataclass(eq=False)
-class _Slot:
+class _RingBufferSlot:
     """A worker's record of one block of its ring."""
 
-    block: SharedBlock
+    block: SharedMemoryBlock
     array: Callable[[], object] = lambda: None
     """A weak reference to the array behind the worker's own tensors of this slot."""
     batch_number: int | None = None
@@ -46,7 +46,7 @@ class _Slot:
         return self.array() is None and self.block.memory[0] != _LENT
 
 
-class WorkerRing:
+class WorkerRingBuffer:
     """One worker's slots. It makes a new slot only if no idle one is large enough.
 
     Once `max_lent_batches` are lent, the training process copies further batches out and returns their slots
@@ -55,7 +55,7 @@ class WorkerRing:
 
     def __init__(self, receiver_id: int, max_lent_batches: int) -> None:
         self._receiver_id, self._max_lent_batches = receiver_id, max_lent_batches
-        self._slots: list[_Slot] = []
+        self._slots: list[_RingBufferSlot] = []
         self._batch_number = 0
 
     def allocate(self, size: int) -> torch.Tensor:
@@ -67,7 +67,7 @@ class WorkerRing:
         if usable:
             slot = min(usable, key=lambda slot: slot.capacity)
         else:
-            slot = _Slot(SharedBlock.create(_HEADER_BYTES + size))
+            slot = _RingBufferSlot(SharedMemoryBlock.create(_HEADER_BYTES + size))
             if idle:  # The new slot replaces one that is too small or retired.
                 self._slots[self._slots.index(idle[0])] = slot
             else:
@@ -92,28 +92,28 @@ class WorkerRing:
                 new_block = slot.block if slot.batch_number is None else None
                 slot.batch_number, slot.block.memory[0] = self._batch_number, _LENT
                 key = os.getpid(), number
-                return _Handle(_receive, (self._receiver_id, key, new_block, must_copy, *layout))
+                return _SharedTensorHandle(_receive, (self._receiver_id, key, new_block, must_copy, *layout))
         if tensor.nbytes < MIN_SLOT_BYTES:
             data = tensor.resolve_conj().resolve_neg().reshape(-1).view(torch.uint8).numpy().tobytes()
-            return _Handle(_from_bytes, (data, *layout[1:]))
+            return _SharedTensorHandle(_from_bytes, (data, *layout[1:]))
         return tensor
 
 
-class RingReceiver:
+class RingBufferReceiver:
     """The training process's side of all the workers' rings: it keeps their blocks mapped.
 
     `on_new_block` is called once for each block, before any tensor of it is delivered.
     """
 
-    def __init__(self, on_new_block: Callable[[SharedBlock], None] | None) -> None:
+    def __init__(self, on_new_block: Callable[[SharedMemoryBlock], None] | None) -> None:
         self.id = next(_receiver_ids)
         self.on_new_block = on_new_block
-        self.blocks: dict[tuple[int, int], SharedBlock] = {}
+        self.blocks: dict[tuple[int, int], SharedMemoryBlock] = {}
         _receivers[self.id] = self
 
 
 @dataclass
-class _Handle:
+class _SharedTensorHandle:
     """Stands in for a tensor in a worker's message. Unpickling it calls `rebuild(*arguments)`."""
 
     rebuild: Callable[..., torch.Tensor | None]
@@ -126,7 +126,7 @@ class _Handle:
 def _receive(
     receiver_id: int,
     key: tuple[int, int],
-    new_block: SharedBlock | None,
+    new_block: SharedMemoryBlock | None,
     must_copy: bool,
     size: int,
     dtype: torch.dtype,
@@ -146,7 +146,7 @@ def _receive(
     return torch.from_numpy(array.copy() if must_copy else array).view(dtype).view(shape)
 
 
-def _release(block: SharedBlock, owner: int, forks_before: int) -> None:
+def _release(block: SharedMemoryBlock, owner: int, forks_before: int) -> None:
     if owner == os.getpid():
         # A child that was forked meanwhile may still read the batch, so that slot is never written again.
         block.memory[0] = _FREE if _forks == forks_before else _RETIRED

@@ -8,26 +8,26 @@ from typing import Any
 import torch
 
 from s3stream.dataset import SampleSource
-from s3stream.dataset.device_form import DeviceForm
-from s3stream.dataset.forms import CropForm, SampleForm
+from s3stream.dataset.device_form import DeviceCropBatchForm
+from s3stream.dataset.forms import CpuCropBatchForm, SampleListBatchForm
 from s3stream.dataset.sample_reader import SampleReader
 from s3stream.errors import UnreachableError, UsageError
 from s3stream.generators import preserved_generators
 from s3stream.loading import ranks
-from s3stream.loading.batches import OrderBatches, Position
-from s3stream.loading.cursor import Cursor
+from s3stream.loading.batches import BuiltinBatchSampler, LoaderPosition
+from s3stream.loading.cursor import EpochCursor
 from s3stream.loading.custom_batches import Batches
 from s3stream.loading.device.copier import DeviceCopier
 from s3stream.loading.device.requirements import crops_on_device
-from s3stream.loading.device.stage import DeviceStage
-from s3stream.loading.pipeline import Pipeline
+from s3stream.loading.device.stage import DeviceDecodeAndCropStage
+from s3stream.loading.pipeline import WorkerPipeline
 from s3stream.loading.sampler import Sampler, order_of
-from s3stream.loading.schedule import Schedule
+from s3stream.loading.schedule import BatchScheduler
 from s3stream.loading.shuffling import key_of
 from s3stream.loading.tensors import apply_batch_transform
 from s3stream.loading.worker import TimerFactory
-from s3stream.process import PerProcess
-from s3stream.stages import Stopwatch
+from s3stream.process import ProcessLocal
+from s3stream.stages import StageStopwatch
 
 
 class LoaderRuntime:
@@ -38,14 +38,14 @@ class LoaderRuntime:
     """
 
     def __init__(self, loader: Any, batches: Batches, sampler: Sampler, keeps_workers: bool) -> None:
-        self.cursor, self.sampler, self.keeps_workers = Cursor(batches), sampler, keeps_workers
+        self.cursor, self.sampler, self.keeps_workers = EpochCursor(batches), sampler, keeps_workers
         self.timer: TimerFactory | None = None
         self.loop_number = 0
         """The number of the one iterator that may deliver batches."""
         self.has_delivered = False
         self.seconds_waiting = self.seconds_training = 0.0
-        self.pipeline: PerProcess[Pipeline] = PerProcess()
-        self._copier: PerProcess[DeviceCopier] = PerProcess()
+        self.pipeline: ProcessLocal[WorkerPipeline] = ProcessLocal()
+        self._copier: ProcessLocal[DeviceCopier] = ProcessLocal()
         self._scheduled_order: object = None
         self._decode, self._crop = loader.decode, loader.crop
         self._readers: list[SampleReader] = []
@@ -60,14 +60,14 @@ class LoaderRuntime:
             reader if self._decode == "cpu" else reader.bytes_only() for reader in source.readers
         ]
 
-    def prepare(self, loader: Any, start: Position) -> Pipeline:
+    def prepare(self, loader: Any, start: LoaderPosition) -> WorkerPipeline:
         """Have the workers make the batches from `start` on, unless they already do. Return the pipeline."""
         if (old := self.pipeline.peek()) and old.is_broken():
             self.pipeline.close()
         pipeline, batches = self.pipeline.get(lambda: self._make_pipeline(loader)), self.cursor.batches
         if not (pipeline.schedule and pipeline.schedule.is_ready_for(start) and self._is_order_unchanged()):
             pipeline.cancel()
-            if isinstance(batches, OrderBatches):
+            if isinstance(batches, BuiltinBatchSampler):
                 device = pipeline.copier.device if pipeline.copier else None
                 # NCCL gathers on the current GPU, which the user need not have set.
                 with (
@@ -82,16 +82,16 @@ class LoaderRuntime:
             pipeline.start(batches, start, self.sampler.seed, continues and len(batches) > pipeline.depth)
         return pipeline
 
-    def starts_next_epoch_early(self, start: Position) -> bool:
+    def starts_next_epoch_early(self, start: LoaderPosition) -> bool:
         """Return whether to begin the next epoch early. After a resume, that would fetch the skipped rows."""
         return self.cursor.batches.is_known_in_advance and self.keeps_workers and not start.done
 
-    def after_last_batch(self, loader: Any, start: Position) -> None:
+    def after_last_batch(self, loader: Any, start: LoaderPosition) -> None:
         self.is_filling_cache = False
         if not self.keeps_workers:
             self.pipeline.close()
         elif self.starts_next_epoch_early(start) and loader.num_workers:
-            self.prepare(loader, Position(start.epoch + 1))
+            self.prepare(loader, LoaderPosition(start.epoch + 1))
 
     def cancel_loop(self) -> None:
         """End the current iterator and cancel its requests. The workers stay."""
@@ -106,30 +106,32 @@ class LoaderRuntime:
 
     def _is_order_unchanged(self) -> bool:
         batches = self.cursor.batches
-        return not isinstance(batches, OrderBatches) or self._scheduled_order == order_of(batches.sampler)
+        return not isinstance(batches, BuiltinBatchSampler) or self._scheduled_order == order_of(
+            batches.sampler
+        )
 
-    def _make_pipeline(self, loader: Any) -> Pipeline:
+    def _make_pipeline(self, loader: Any) -> WorkerPipeline:
         source, device = SampleSource(loader.dataset), loader.device
         # If the dataset was closed, this process takes the cache's lease again, so that its workers need not.
         for reader in {*source.readers, *self._readers}:
             for column in reader.columns:
                 column.open_cache()
-        form: SampleForm
+        form: SampleListBatchForm
         copier: DeviceCopier | None
         if self.crops_on_device:
             sends_jpegs = self._decode != "cpu"
-            copier = self._copier.get(lambda: DeviceStage(device, source.readers, sends_jpegs))
-            assert isinstance(copier, DeviceStage)
+            copier = self._copier.get(lambda: DeviceDecodeAndCropStage(device, source.readers, sends_jpegs))
+            assert isinstance(copier, DeviceDecodeAndCropStage)
             gpu_shapes = [partition.shapes if partition else None for partition in copier.partitions]
-            form = DeviceForm(source.s3_datasets, self._readers, sends_jpegs, gpu_shapes)
+            form = DeviceCropBatchForm(source.s3_datasets, self._readers, sends_jpegs, gpu_shapes)
         else:
             copier = None if device is None else self._copier.get(lambda: DeviceCopier(device))
             is_default = (
                 loader.batch_sampler is not None and loader.collate_fn is torch.utils.data.default_collate
             )
-            form = CropForm() if is_default else SampleForm()
+            form = CpuCropBatchForm() if is_default else SampleListBatchForm()
         worker_seed = key_of("workers", self.sampler.seed, ranks.rank(), self.cursor.next_start().epoch)
-        return Pipeline(loader, form, copier, worker_seed, self.timer)
+        return WorkerPipeline(loader, form, copier, worker_seed, self.timer)
 
 
 class EpochIterator(Iterator[Any]):
@@ -138,10 +140,10 @@ class EpochIterator(Iterator[Any]):
     def __init__(self, loader: Any, runtime: LoaderRuntime) -> None:
         self._loader, self._runtime, self._cursor = loader, runtime, runtime.cursor
         self._batch_transform = loader.batch_transform
-        self._start: Position | None = None
+        self._start: LoaderPosition | None = None
         self._has_stopped = self._has_delivered_all = False
         self._returned_at: float | None = None
-        self.stopwatch: Stopwatch | None = None
+        self.stopwatch: StageStopwatch | None = None
         """The stopwatch of the last batch, if the loader is being profiled."""
         runtime.loop_number += 1
         self._number, self._cursor.is_looping = runtime.loop_number, False
@@ -186,10 +188,10 @@ class EpochIterator(Iterator[Any]):
         self._batches_made_early = self._pipeline.depth if was_started_early else 0
         self._check_for_the_end()
 
-    def _start_schedule(self, start: Position) -> None:
+    def _start_schedule(self, start: LoaderPosition) -> None:
         self._pipeline = self._runtime.prepare(self._loader, start)
         assert self._pipeline.schedule is not None
-        self._schedule: Schedule = self._pipeline.schedule
+        self._schedule: BatchScheduler = self._pipeline.schedule
         self._schedule.begin_epoch()
 
     def _deliver(self) -> Any:

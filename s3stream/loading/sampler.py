@@ -1,4 +1,4 @@
-"""The public sampler, which gives an `Order` the interface of torch's `DistributedSampler`."""
+"""The public sampler, which gives an `SampleOrder` the interface of torch's `DistributedSampler`."""
 
 from collections.abc import Iterator, Sized
 from numbers import Integral
@@ -7,8 +7,8 @@ from typing import Any, Literal
 from torch.utils.data import DistributedSampler
 
 from s3stream.errors import UsageError
-from s3stream.loading.agreement import RankAgreement
-from s3stream.loading.order import CHUNK_POSITIONS, Nodes, Order
+from s3stream.loading.order import CHUNK_POSITIONS, Nodes, SampleOrder
+from s3stream.loading.shuffle_seed import SharedShuffleSeed
 
 
 class Sampler(DistributedSampler[int]):
@@ -52,23 +52,23 @@ class Sampler(DistributedSampler[int]):
         self.shuffle, self.drop_last, self.pad, self.locality = bool(shuffle), drop_last, pad, locality
         self.epoch = self.set_epoch_calls = 0
         shard = None if num_replicas is None or rank is None else (num_replicas, rank)
-        self.rank_agreement = RankAgreement(None if seed is None else whole_number(seed, "seed"), shard)
+        self.shuffle_seed = SharedShuffleSeed(None if seed is None else whole_number(seed, "seed"), shard)
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self.rank_agreement.layout()[0]
+        return self.shuffle_seed.layout()[0]
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self.rank_agreement.layout()[1]
+        return self.shuffle_seed.layout()[1]
 
     @property
     def seed(self) -> int:
-        return self.rank_agreement.seed(self.shuffle)
+        return self.shuffle_seed.seed(self.shuffle)
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self.rank_agreement.given_seed = whole_number(seed, "seed")
+        self.shuffle_seed.given_seed = whole_number(seed, "seed")
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -117,14 +117,14 @@ class UnshardedSampler:
         return _rows_at(self._sampler, range(len(self)), self._sampler.epoch)
 
 
-def order_of(sampler: Sampler) -> Order:
+def order_of(sampler: Sampler) -> SampleOrder:
     """Return the order that the sampler's settings, its dataset and the process group give right now."""
     layout, length = (sampler.num_replicas, sampler.rank), len(sampler.dataset)
-    return Order(length, sampler.shuffle, sampler.seed, *layout, sampler.pad, sampler.drop_last)
+    return SampleOrder(length, sampler.shuffle, sampler.seed, *layout, sampler.pad, sampler.drop_last)
 
 
 def agree_with_other_ranks(sampler: Sampler, start: object = None) -> Nodes:
-    return sampler.rank_agreement.reach(sampler.dataset, sampler.shuffle, bool(sampler.locality), start)
+    return sampler.shuffle_seed.reach(sampler.dataset, sampler.shuffle, bool(sampler.locality), start)
 
 
 def whole_number(value: object, name: str) -> int:

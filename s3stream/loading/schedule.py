@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from s3stream.loading.batches import IndexBatch, Position
+from s3stream.loading.batches import BatchIndices, LoaderPosition
 from s3stream.loading.custom_batches import Batches
 
 # A worker hears about this many rows ahead, within these numbers of batches. It fetches only as far ahead
@@ -12,7 +12,7 @@ from s3stream.loading.custom_batches import Batches
 _LOOKAHEAD_ROWS, _MIN_LOOKAHEAD_BATCHES, _MAX_LOOKAHEAD_BATCHES = 1024, 2, 64
 
 
-class Task(NamedTuple):
+class BatchTask(NamedTuple):
     """The message that asks a worker for one batch."""
 
     run: int
@@ -25,7 +25,7 @@ class Task(NamedTuple):
     """The numbers and indices of this worker's later batches that it has not heard about yet."""
 
 
-class Schedule:
+class BatchScheduler:
     """Turns the batches from `start` on into tasks, and keeps `depth` of them in progress at all times.
 
     With `continues`, it goes on into the next epoch, but by at most `depth` batches until that epoch begins.
@@ -35,7 +35,7 @@ class Schedule:
     def __init__(
         self,
         batches: Batches,
-        start: Position,
+        start: LoaderPosition,
         run: int,
         seed: int,
         workers: int,
@@ -49,19 +49,19 @@ class Schedule:
         self._drawing_epoch, self._stream = start.epoch, batches.from_position(start)
         self._drawn_early = 0
         """How many batches have been drawn from the epoch after the current one."""
-        self._undelivered: deque[IndexBatch] = deque()
+        self._undelivered: deque[BatchIndices] = deque()
         self._delivered = self._issued = 0
         self._last_announced = list(range(self._workers))
         """For each worker, the number of the last batch that it has heard about."""
-        self._tasks: deque[Task] = deque()
+        self._tasks: deque[BatchTask] = deque()
         self._issue_tasks()
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[BatchTask]:
         """Yield the tasks to torch, on any thread. It never asks for more than `depth` undelivered ones."""
         while self._tasks:
             yield self._tasks.popleft()
 
-    def is_ready_for(self, start: Position) -> bool:
+    def is_ready_for(self, start: LoaderPosition) -> bool:
         """Return whether the batches in progress are the first ones of a loop that begins at `start`."""
         return self._next_start == start and bool(self._undelivered) and self.upcoming() is None
 
@@ -69,10 +69,10 @@ class Schedule:
         epoch = self._next_start.epoch
         if self._drawing_epoch == epoch:
             self._drawn_early = 0
-        self._current_epoch, self._next_start = epoch, Position(epoch + 1)
+        self._current_epoch, self._next_start = epoch, LoaderPosition(epoch + 1)
         self._issue_tasks()
 
-    def upcoming(self) -> IndexBatch | None:
+    def upcoming(self) -> BatchIndices | None:
         """Return the next batch to deliver, or None at the end of the current epoch."""
         batch = self._undelivered[0] if self._undelivered else None
         return batch if batch and batch.end.epoch == self._current_epoch else None
@@ -100,11 +100,11 @@ class Schedule:
                 self._last_announced[worker] = later
             epoch = batch.end.epoch
             self._tasks.append(
-                Task(self._run, number, self._seed, epoch, batch.indices, batch.positions, upcoming)
+                BatchTask(self._run, number, self._seed, epoch, batch.indices, batch.positions, upcoming)
             )
             self._issued += 1
 
-    def _batch(self, number: int) -> IndexBatch | None:
+    def _batch(self, number: int) -> BatchIndices | None:
         """Return the run's batch with this number, or None if there is none or it may not be drawn yet."""
         while number >= self._delivered + len(self._undelivered):
             current = self._next_start.epoch if self._current_epoch is None else self._current_epoch
@@ -116,7 +116,7 @@ class Schedule:
                 self._drawn_early += is_early
             elif self._continues and not is_early:
                 self._drawing_epoch += 1
-                self._stream = self._batches.from_position(Position(self._drawing_epoch))
+                self._stream = self._batches.from_position(LoaderPosition(self._drawing_epoch))
             else:
                 return None
         return self._undelivered[number - self._delivered]

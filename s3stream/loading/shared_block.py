@@ -13,7 +13,7 @@ import torch
 from s3stream.errors import S3StreamError
 
 
-class SharedBlock:
+class SharedMemoryBlock:
     """Shared memory that another process maps when it unpickles this object from a multiprocessing queue.
 
     On Linux it is an anonymous file, so a container's small /dev/shm does not limit it, and the system frees
@@ -26,7 +26,7 @@ class SharedBlock:
         self.address = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
 
     @classmethod
-    def create(cls, size: int) -> "SharedBlock":
+    def create(cls, size: int) -> "SharedMemoryBlock":
         """Return a new block, filled with zeros."""
         with contextlib.suppress(AttributeError, OSError):  # This is another system, or a strict sandbox.
             file = open(os.memfd_create("s3stream-ring"), "r+b", buffering=0)  # noqa: SIM115
@@ -42,9 +42,9 @@ class SharedBlock:
                 "(docker's --shm-size), or lower batch_size, num_workers or prefetch_factor."
             ) from error
 
-    def __reduce__(self) -> tuple[Callable[..., "SharedBlock"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., "SharedMemoryBlock"], tuple[Any, ...]]:
         if self._descriptor is None:
-            return SharedBlock, (self._owner,)
+            return SharedMemoryBlock, (self._owner,)
         return _map_received_file, (DupFd(self._descriptor), len(self.memory))
 
 
@@ -54,9 +54,9 @@ def shared_zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
-def _map_received_file(handle: Any, size: int) -> SharedBlock:
+def _map_received_file(handle: Any, size: int) -> SharedMemoryBlock:
     descriptor = handle.detach()
     try:
-        return SharedBlock(mmap.mmap(descriptor, size))
+        return SharedMemoryBlock(mmap.mmap(descriptor, size))
     finally:
         os.close(descriptor)

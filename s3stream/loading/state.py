@@ -6,18 +6,18 @@ from typing import Any
 
 from s3stream.errors import UsageError
 from s3stream.loading import ranks
-from s3stream.loading.batches import OrderBatches, Position, SamplerSnapshot
-from s3stream.loading.custom_batches import Batches, CustomBatches
+from s3stream.loading.batches import BuiltinBatchSampler, LoaderPosition, SamplerStateSnapshot
+from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
 
 VERSION = 1
 _FIELDS = {"dataset": str, "samples": int, "order": str, "seed": int, "epoch": int}
 _CUSTOM_FIELDS = {"batches": int, "finished": bool, "world_size": int, "next_batch": str, "sampler": list}
 
 
-def save(position: Position, batches: Batches, seed: int, digest: str, samples: int) -> dict[str, Any]:
+def save(position: LoaderPosition, batches: Batches, seed: int, digest: str, samples: int) -> dict[str, Any]:
     state = {"version": VERSION, "dataset": digest, "samples": samples, "order": _order_name(batches)}
     state |= {"seed": seed, "epoch": position.epoch}
-    if isinstance(batches, OrderBatches):
+    if isinstance(batches, BuiltinBatchSampler):
         nodes = {"nodes": list(position.nodes)} if position.nodes and position.done else {}
         return {**state, "done": position.done, **nodes}
     return state | {
@@ -31,7 +31,7 @@ def save(position: Position, batches: Batches, seed: int, digest: str, samples: 
 
 def load(
     state: object, batches: Batches, given_seed: int | None, digest: str, samples: int
-) -> tuple[Position, int]:
+) -> tuple[LoaderPosition, int]:
     """Check a saved state, and return its position and its seed. If it raises, it has changed nothing."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
@@ -59,10 +59,12 @@ def load(
             f"The state's order is {state['order']!r}, and this loader's is {_order_name(batches)!r}. Use "
             f"the same shuffle and sampler, {restart}."
         )
-    if isinstance(batches, OrderBatches):
-        return Position(state["epoch"], state["done"], tuple(state.get("nodes", ()))), state["seed"]
+    if isinstance(batches, BuiltinBatchSampler):
+        return LoaderPosition(state["epoch"], state["done"], tuple(state.get("nodes", ()))), state["seed"]
     saved = state["sampler"] if batches.is_stateful else ()
-    snapshots = tuple(SamplerSnapshot(count, pickle.dumps(sampler_state)) for count, sampler_state in saved)
+    snapshots = tuple(
+        SamplerStateSnapshot(count, pickle.dumps(sampler_state)) for count, sampler_state in saved
+    )
     if state["batches"] and not state["finished"]:
         if state["world_size"] != ranks.world_size():
             raise UsageError(
@@ -77,7 +79,7 @@ def load(
             )
     if snapshots:
         batches.restore(snapshots[0])
-    position = Position(
+    position = LoaderPosition(
         state["epoch"], state["batches"], None, snapshots, state["next_batch"], state["finished"]
     )
     return position, state["seed"]
@@ -95,6 +97,6 @@ def _is_well_formed(state: Mapping[str, Any]) -> bool:
 
 
 def _order_name(batches: Batches) -> str:
-    if isinstance(batches, CustomBatches):
+    if isinstance(batches, UserSamplerAdapter):
         return "custom"
     return "shuffled" if batches.sampler.shuffle else "sequential"

@@ -14,18 +14,18 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from s3stream import internals
 from s3stream.dataset import SampleSource
-from s3stream.dataset.forms import Allocate, BatchRequest, SampleForm, WrittenBatch
+from s3stream.dataset.forms import Allocate, BatchRequest, ImagesAndTargets, SampleListBatchForm
 from s3stream.generators import preserved_generators, seed_all
 from s3stream.loading import shuffling
-from s3stream.loading.lookahead import Lookahead
-from s3stream.loading.ring import WorkerRing
-from s3stream.loading.schedule import Task
+from s3stream.loading.lookahead import LookaheadPrefetcher
+from s3stream.loading.ring import WorkerRingBuffer
+from s3stream.loading.schedule import BatchTask
 from s3stream.loading.tensors import is_plain_tensor
-from s3stream.stages import Stopwatch, stage
+from s3stream.stages import StageStopwatch, stage
 
 _CANCEL_POLL_SECONDS = 0.05
 
-TimerFactory = Callable[[int], contextlib.AbstractContextManager[Stopwatch]]
+TimerFactory = Callable[[int], contextlib.AbstractContextManager[StageStopwatch]]
 """A function that takes a batch's number of samples, and times the block in which that batch is made."""
 
 
@@ -33,21 +33,26 @@ class BatchResult(NamedTuple):
     """A finished batch, with the stopwatch that timed it if the loader is being profiled."""
 
     batch: Any
-    stopwatch: Stopwatch | None = None
+    stopwatch: StageStopwatch | None = None
 
 
-class _RunCancelled(Exception):
+class _BatchCancelled(Exception):
     """The training process no longer wants the batch that is being made."""
 
 
 class BatchWorker(Dataset[BatchResult]):
-    """The dataset that torch's loader sees underneath ours. Each index is a `Task`, and each item a batch.
+    """Makes batches. To torch's loader it is a dataset, whose indices are tasks and whose items are batches.
 
     `current_run` is a shared number, which the training process raises to cancel all earlier tasks.
     """
 
     def __init__(
-        self, loader: Any, form: SampleForm, ring: WorkerRing, current_run: Any, timer: TimerFactory | None
+        self,
+        loader: Any,
+        form: SampleListBatchForm,
+        ring: WorkerRingBuffer,
+        current_run: Any,
+        timer: TimerFactory | None,
     ) -> None:
         self._dataset, self._collate_fn = loader.dataset, loader.collate_fn
         self._is_batched, self._worker_init_fn = loader.batch_sampler is not None, loader.worker_init_fn
@@ -65,7 +70,7 @@ class BatchWorker(Dataset[BatchResult]):
         if self._worker_init_fn:
             self._worker_init_fn(worker_id)
 
-    def __getitem__(self, task: Task) -> BatchResult:
+    def __getitem__(self, task: BatchTask) -> BatchResult:
         with self._run_lock:
             if task.run != self._current_run.value:
                 return BatchResult(None)
@@ -90,8 +95,8 @@ class BatchWorker(Dataset[BatchResult]):
         return SampleSource(self._dataset)
 
     @cached_property
-    def _lookahead(self) -> Lookahead:
-        return Lookahead(self._source, self._form)
+    def _lookahead(self) -> LookaheadPrefetcher:
+        return LookaheadPrefetcher(self._source, self._form)
 
     def _watch_for_cancellation(self) -> None:
         """Cancel a run's requests from this thread, since the main one may be waiting for S3 or for torch."""
@@ -103,9 +108,9 @@ class BatchWorker(Dataset[BatchResult]):
 
     def _raise_if_cancelled(self) -> None:
         if self._run != self._current_run.value:
-            raise _RunCancelled
+            raise _BatchCancelled
 
-    def _make_batch(self, task: Task) -> Any:
+    def _make_batch(self, task: BatchTask) -> Any:
         key = shuffling.key_of("augment", task.seed, task.epoch)
         seeds = shuffling.seeds(key, shuffling.as_array(task.positions))
         batch_seed = shuffling.key_of("batch", key, task.positions.start)
@@ -117,7 +122,7 @@ class BatchWorker(Dataset[BatchResult]):
             with self._lookahead.around(task):
                 read = self._source.read(request, self._form)
             with stage("collate"):
-                if isinstance(read, WrittenBatch):
+                if isinstance(read, ImagesAndTargets):
                     batch = [read.images, default_collate(read.targets)]  # type: ignore[arg-type]
                 else:
                     seed(batch_seed)

@@ -13,7 +13,7 @@ Change = tuple[str, dict[str, float]]
 """A piece of advice, and the share of each stage's cost that it removes (roughly, from the benchmarks)."""
 
 
-class LoopTimings(NamedTuple):
+class TrainingLoopTimings(NamedTuple):
     """What `diagnose` measured of a training loop. Times are in seconds for one sample."""
 
     total: float
@@ -24,7 +24,7 @@ class LoopTimings(NamedTuple):
     batches: int = 0
 
 
-class LoaderSetup(NamedTuple):
+class LoaderSetupFacts(NamedTuple):
     """What the advice needs to know about a loader, its dataset and the machine."""
 
     workers: int
@@ -49,7 +49,7 @@ class LoaderSetup(NamedTuple):
     short_side: int = 256  # A value that suits the batch's images. 0 if it has no images of one size.
 
 
-def make_diagnosis(loop: LoopTimings, setup: LoaderSetup) -> Diagnosis:
+def make_diagnosis(loop: TrainingLoopTimings, setup: LoaderSetupFacts) -> Diagnosis:
     copy = min(loop.copy_in_step, 0.9 * (loop.step_alone or 0))
     model = min((loop.step_alone or 0) - copy, loop.total)
     # A GPU keeps working while the loop waits, so some of the waiting may cost nothing.
@@ -74,7 +74,7 @@ def make_diagnosis(loop: LoopTimings, setup: LoaderSetup) -> Diagnosis:
     return Diagnosis(limit, 1 / loop.total, speedup, shares, advice, changes, loop.share_cached, loop.batches)
 
 
-def _best_changes(shares: dict[str, float], setup: LoaderSetup, max_gain: float) -> dict[str, float]:
+def _best_changes(shares: dict[str, float], setup: LoaderSetupFacts, max_gain: float) -> dict[str, float]:
     """Return the three best changes with their speed-ups. Of equal ones, the easier comes first."""
     lost, gains = sum(shares.values()) or 1, {}
     for advice, removed in _possible_changes(setup):
@@ -87,7 +87,7 @@ def _best_changes(shares: dict[str, float], setup: LoaderSetup, max_gain: float)
     return dict(sorted(gains.items(), key=lambda item: -item[1])[:3])
 
 
-def _possible_changes(setup: LoaderSetup) -> Iterator[Change]:
+def _possible_changes(setup: LoaderSetupFacts) -> Iterator[Change]:
     if setup.workers < setup.cores:
         removed = 1 - max(setup.workers, 0.9) / setup.cores
         yield f"Use more workers: num_workers={setup.cores}.", dict.fromkeys(_WORKER_STAGES, removed)
@@ -113,7 +113,7 @@ def _possible_changes(setup: LoaderSetup) -> Iterator[Change]:
         yield advice, {"copy": 0.9}
 
 
-def _fetching_change(setup: LoaderSetup) -> Change:
+def _fetching_change(setup: LoaderSetupFacts) -> Change:
     if not setup.is_our_dataset:
         advice = "Fetch each batch's files together: use S3ImageDataset, which also reads folders and mounts."
         return advice, {"network": 0.9}
@@ -132,7 +132,7 @@ def _fetching_change(setup: LoaderSetup) -> Change:
     return advice, {"network": 0.6}
 
 
-def _image_changes(setup: LoaderSetup) -> Iterator[Change]:
+def _image_changes(setup: LoaderSetupFacts) -> Iterator[Change]:
     """Yield the changes that make decoding and transforming cheaper."""
     if not setup.caches_pixels and not setup.decodes_on_device:
         how, room = 'Cache(store="pixels", ...).', setup.room_for_pixels

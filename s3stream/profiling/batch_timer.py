@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from s3stream.dataset import SampleSource
-from s3stream.stages import Stopwatch, stage
+from s3stream.stages import StageStopwatch, stage
 
 _TRANSFORM_ATTRIBUTES = ("transform", "transforms", "target_transform")
 
 
 class BatchTimer:
-    """Runs a `Stopwatch` while a batch is made. It is sent to the workers together with the dataset.
+    """Runs a `StageStopwatch` while a batch is made. It is sent to the workers together with the dataset.
 
     Our datasets mark their own stages. For any other dataset, calls to its transforms count as `transform`,
     other time in which it is blocked counts as `network`, and the rest counts as `decode`.
@@ -25,12 +25,15 @@ class BatchTimer:
         self._other_datasets = [] if source.readers else source.nested_datasets
 
     @contextlib.contextmanager
-    def __call__(self, samples: int) -> Iterator[Stopwatch]:
+    def __call__(self, samples: int) -> Iterator[StageStopwatch]:
         if not self._other_datasets:
-            with Stopwatch("transform", samples) as stopwatch:
+            with StageStopwatch("transform", samples) as stopwatch:
                 yield stopwatch
             return
-        with _timed_transforms(self._other_datasets) as transforms, Stopwatch("decode", samples) as stopwatch:
+        with (
+            _timed_transforms(self._other_datasets) as transforms,
+            StageStopwatch("decode", samples) as stopwatch,
+        ):
             before = _seconds_blocked()
             yield stopwatch
             blocked = _seconds_blocked() - before - sum(transform.seconds_idle for transform in transforms)

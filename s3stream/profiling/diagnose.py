@@ -19,12 +19,12 @@ from s3stream.loading import DataLoader, GPUPrefetcher
 from s3stream.loading.loader import runtime_of
 from s3stream.loading.ranks import workers_per_rank, world_size
 from s3stream.loading.tensors import map_tensors, tensors_in
-from s3stream.profiling.advice import LoaderSetup, LoopTimings, make_diagnosis
+from s3stream.profiling.advice import LoaderSetupFacts, TrainingLoopTimings, make_diagnosis
 from s3stream.profiling.bottleneck import short_side_for
 from s3stream.profiling.diagnosis import Diagnosis
 from s3stream.profiling.probe_loader import timed_epochs
 from s3stream.profiling.timing import BatchTiming, record_timings, waits_by_stage
-from s3stream.stages import Stopwatch
+from s3stream.stages import StageStopwatch
 from s3stream.transforms.crops import as_crop
 
 Step = Callable[[Any], object]
@@ -76,7 +76,7 @@ def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = Non
     # The rest of the loop's time in the loader passed after the batches were made.
     rest = max(sum(in_loader.seconds.values()) - sum(waits.values()), 0)
     waits["decode" if setup.decodes_on_device else "copy"] += rest
-    loop = LoopTimings(
+    loop = TrainingLoopTimings(
         total=seconds / samples,
         waits={name: waited / samples for name, waited in waits.items()},
         step_alone=step_alone and step_alone / batch_size,
@@ -115,14 +115,14 @@ def _warm_up(step: Step, batch: Any) -> Callable[[], object]:
 
 def _time_loop(
     loader: Any, stream: Iterator[Any], step: Step | None, timings: list[BatchTiming], batches: int | None
-) -> tuple[float, Stopwatch]:
+) -> tuple[float, StageStopwatch]:
     """Run the training loop. Return its seconds, and a stopwatch of the part that it spent in the loader."""
     # Batches that piled up during the warm-up would hide a slow loader, so they are dropped.
     for dropped in range(((loader.prefetch_factor or 0) + 1) * loader.num_workers + 4):
         next(stream)
         if timings[-1].waited and dropped >= loader.num_workers:
             break
-    batch, in_loader = next(stream), Stopwatch("wait")
+    batch, in_loader = next(stream), StageStopwatch("wait")
     timings.clear()
     started = time.perf_counter()
     for _ in range(batches) if batches else _repeat_for(_LOOP_SECONDS, max(loader.num_workers, 1)):
@@ -186,7 +186,7 @@ def _hits_and_reads(dataset: object) -> tuple[int, int]:
     return hits, hits + stats.requests - stats.retries - stats.hedges
 
 
-def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetup:
+def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetupFacts:
     """Collect what the advice depends on. `is_wrapped` says whether a `GPUPrefetcher` wraps the loader."""
     source = SampleSource(loader.dataset)
     columns, crops = (
@@ -200,7 +200,7 @@ def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetup:
     short_side = short_side_for(side) if side > 4 else 0  # A last dimension up to 4 holds the channels.
     is_float = images is not None and images.is_floating_point()
     room = default_ram_budget(resolve_dir(None)) + default_disk_budget(resolve_dir(None))
-    return LoaderSetup(
+    return LoaderSetupFacts(
         workers=loader.num_workers,
         cores=workers_per_rank(),
         is_our_loader=is_ours,

@@ -9,14 +9,14 @@ import numpy as np
 
 from s3stream import errors
 from s3stream.index import Index
-from s3stream.index.addresses import ObjectAddresses
-from s3stream.index.rows import Rows
+from s3stream.index.addresses import RowCacheIdentities
+from s3stream.index.rows import ObjectLocations
 from s3stream.index.statistics import index_statistics
 from s3stream.machine import usable_cores
-from s3stream.profiling.measurements import DatasetSize, Measurements, TrialResult
-from s3stream.profiling.network import FIRST_GET_TRIES, NetworkMeter, gets_by_concurrency
+from s3stream.profiling.measurements import DatasetSizeTotals, DoctorMeasurements, TrialRunResult
+from s3stream.profiling.network import FIRST_GET_TRIES, NetworkBenchmark, gets_by_concurrency
 from s3stream.profiling.settings import RecommendedSettings, choose_settings
-from s3stream.profiling.verdict import Verdict, make_verdict
+from s3stream.profiling.verdict import DoctorVerdict, make_verdict
 from s3stream.store import S3Options
 
 _TOTAL_SECONDS = 54.0  # The rest of the promised minute is for starting and for ending the workers.
@@ -43,10 +43,10 @@ def failed_step(error: errors.S3StreamError) -> str:
 class DoctorReport:
     """All that one run of the doctor found. The fields' names are keys of `s3stream doctor --json`."""
 
-    figures: Measurements
+    figures: DoctorMeasurements
     settings: RecommendedSettings
-    trial: TrialResult | None
-    verdict: Verdict
+    trial: TrialRunResult | None
+    verdict: DoctorVerdict
 
 
 class Doctor:
@@ -58,17 +58,17 @@ class Doctor:
         self._deadline = time.perf_counter() + _TOTAL_SECONDS
         self._index, self._rows, self._s3 = (
             index,
-            Rows(index),
+            ObjectLocations(index),
             dataclasses.replace(s3, retry_for=_RETRY_SECONDS),
         )
         summary = index_statistics(index)
-        self.data = DatasetSize(
+        self.data = DatasetSizeTotals(
             rows=len(index),
             bytes=summary["bytes"],
             objects=summary["epoch"]["objects"],
             partner_bytes=summary["epoch"]["bytes"] - summary["bytes"],
             s3_requests=summary["epoch"]["s3_requests"],
-            without_etag=ObjectAddresses(self._rows, self._rows.sources).without_etag(),
+            without_etag=RowCacheIdentities(self._rows, self._rows.sources).without_etag(),
             pairs=tuple(summary["pairs"]),
         )
         self._gets = gets_by_concurrency(self.data.mean_bytes)
@@ -84,7 +84,7 @@ class Doctor:
         self.most_bytes = round(self.most_gets * self.data.mean_bytes)
 
     def run(self, batch_size: int, crop: int | None, cache_dir: Path) -> DoctorReport:
-        with NetworkMeter(self._rows, self._network_rows, self._s3) as meter:
+        with NetworkBenchmark(self._rows, self._network_rows, self._s3) as meter:
             network = meter.measure(self._gets, batch_size)
         # These import torch, which takes seconds. An error in reaching the data should not wait for that.
         from s3stream.profiling.decoding import measure_decoding
@@ -92,9 +92,9 @@ class Doctor:
         from s3stream.profiling.trial import run_trial
 
         decoding, host = measure_decoding(meter.bodies, crop), measure_host(cache_dir)
-        measured = Measurements(self.data, network, decoding, host)
+        measured = DoctorMeasurements(self.data, network, decoding, host)
         settings, trial_index = choose_settings(measured, batch_size), self._index.select(self._trial_rows)
         guess, seconds = make_verdict(measured, settings, ""), self._deadline - time.perf_counter()
         outcome = run_trial(trial_index, settings, self._s3, cache_dir, guess, seconds)
-        trial = outcome if isinstance(outcome, TrialResult) else None
+        trial = outcome if isinstance(outcome, TrialRunResult) else None
         return DoctorReport(measured, settings, trial, make_verdict(measured, settings, outcome))

@@ -12,11 +12,11 @@ import torch
 from PIL import features
 
 from s3stream.cache import capacity, dataset_cache
-from s3stream.cache.folder import TierFolder
+from s3stream.cache.folder import CacheTierFolder
 from s3stream.images import turbojpeg
 from s3stream.loading.ranks import workers_per_rank
 from s3stream.machine import free_memory, usable_cores
-from s3stream.profiling.measurements import CacheDisk, GpuCopySpeeds, HostInfo
+from s3stream.profiling.measurements import CacheDiskInfo, GpuCopySpeeds, HostInfo
 
 _FILE_BYTES, _MAX_FILES, _FILES_PER_GROUP, _DISK_SECONDS = 1 << 18, 512, 64, 1.0
 _COPY_BYTES, _COPIES = 64 << 20, 4
@@ -47,19 +47,19 @@ def temporary_folder_near(cache_dir: Path) -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix=".s3stream-doctor-", dir=nearest, ignore_cleanup_errors=True)
 
 
-def _measure_disk(cache_dir: Path) -> tuple[CacheDisk | None, str]:
+def _measure_disk(cache_dir: Path) -> tuple[CacheDiskInfo | None, str]:
     """Return the disk's measurements, or None and the reason why it cannot hold a cache."""
     if capacity.is_remote(cache_dir):
         return None, "it is not on a local disk"
     held, room = (
-        dataset_cache.used_bytes_of(TierFolder.on_disk(cache_dir)),
+        dataset_cache.used_bytes_of(CacheTierFolder.on_disk(cache_dir)),
         dataset_cache.default_disk_budget(cache_dir),
     )
     try:
         if capacity.usable_disk_bytes(cache_dir) < _FILE_BYTES * _MAX_FILES:
             return None, "its disk is full"
         with temporary_folder_near(cache_dir) as folder, ThreadPoolExecutor(8) as threads:
-            return CacheDisk(held, room, *_disk_speeds(Path(folder), threads)), ""
+            return CacheDiskInfo(held, room, *_disk_speeds(Path(folder), threads)), ""
     except OSError as error:
         return None, f"it cannot be written ({error.strerror})"
 

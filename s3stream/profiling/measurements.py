@@ -11,7 +11,7 @@ from s3stream.store import S3Options
 
 
 @dataclass(frozen=True)
-class DatasetSize:
+class DatasetSizeTotals:
     """How much an epoch reads. A partner is an object that is paired with an image, such as its mask."""
 
     rows: int
@@ -28,7 +28,7 @@ class DatasetSize:
 
 
 @dataclass(frozen=True)
-class ConcurrencyLevel:
+class ThroughputAtConcurrency:
     """The throughput of one process that keeps a fixed number of GETs in flight."""
 
     concurrency: int
@@ -44,7 +44,7 @@ class NetworkTimings:
     mean_get: float
     slowest_get: float  # The usual time of a batch's slowest GET.
     cpu_per_get: float
-    levels: list[ConcurrencyLevel]
+    levels: list[ThroughputAtConcurrency]
     stale: int  # The number of objects that were missing or changed.
     bucket_region: str | None
     own_region: str | None
@@ -73,7 +73,7 @@ class DecodeTimings:
 
 
 @dataclass(frozen=True)
-class CacheDisk:
+class CacheDiskInfo:
     """The space and the speed of the disk on which the cache would be."""
 
     held: int  # What the cache holds already.
@@ -105,17 +105,17 @@ class HostInfo:
     ram_room: int  # The most RAM that a cache may safely take.
     free_shm: int | None
     cache_dir: str
-    disk: CacheDisk | None
+    disk: CacheDiskInfo | None
     why_no_disk: str
     gpu: GpuCopySpeeds | None
     has_libturbojpeg: bool = False  # Whether our crops can decode just a part of a JPEG.
 
 
 @dataclass(frozen=True)
-class Measurements:
+class DoctorMeasurements:
     """All that the doctor measures before it chooses settings. Each rate is that of one stage alone."""
 
-    data: DatasetSize
+    data: DatasetSizeTotals
     network: NetworkTimings
     decoding: DecodeTimings | None  # None if the objects are not images.
     host: HostInfo
@@ -145,7 +145,7 @@ class Measurements:
 
 
 @dataclass(frozen=True)
-class TrialResult:
+class TrialRunResult:
     """The rates that a short run of the recommended settings reached, with an empty and a filled cache."""
 
     cold: float

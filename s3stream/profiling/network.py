@@ -16,11 +16,11 @@ import numpy as np
 from botocore.utils import BadIMDSRequestError, IMDSRegionProvider
 
 from s3stream.errors import BadSampleError, ChangedObjectError, UnreachableError, printable
-from s3stream.index.rows import Rows
+from s3stream.index.rows import ObjectLocations
 from s3stream.machine import max_connections
-from s3stream.profiling.measurements import ConcurrencyLevel, NetworkTimings
+from s3stream.profiling.measurements import NetworkTimings, ThroughputAtConcurrency
 from s3stream.stats import SharedCounters
-from s3stream.store import S3Options, S3Store, Store, StoreFactory, Timed
+from s3stream.store import ObjectStore, S3Options, S3Store, StoreFactory, TimedDownload
 
 FIRST_GET_TRIES = 5
 _FIRST_GET_SECONDS = 20
@@ -39,23 +39,23 @@ def gets_by_concurrency(mean_bytes: float) -> dict[int, int]:
     }
 
 
-class NetworkMeter(contextlib.ExitStack):
+class NetworkBenchmark(contextlib.ExitStack):
     """Times GETs of the rows in `order`, repeating them if they are few. Closing it closes its stores."""
 
-    def __init__(self, rows: Rows, order: Sequence[int], s3: S3Options) -> None:
+    def __init__(self, rows: ObjectLocations, order: Sequence[int], s3: S3Options) -> None:
         super().__init__()
         self._rows, self._order, self._profile = rows, itertools.cycle(order), s3.profile
         self._factory = StoreFactory(dataclasses.replace(s3, concurrency=max(_GETS_BY_CONCURRENCY)))
         self._counters = SharedCounters()
-        self._stores: dict[str, Store] = {}
+        self._stores: dict[str, ObjectStore] = {}
         self._stale_rows: set[int] = set()
         self.bodies: list[bytes] = []  # Some of the objects that arrived, for timing the decoding.
 
     def measure(self, gets: dict[int, int], batch_size: int) -> NetworkTimings:
         """Make `gets[concurrency]` GETs at each concurrency, until a higher one gains little."""
         first = self._first_get()
-        levels: list[ConcurrencyLevel] = []
-        unqueued: list[Timed] = []
+        levels: list[ThroughputAtConcurrency] = []
+        unqueued: list[TimedDownload] = []
         for concurrency, count in gets.items():
             level, timings = self._measure_level(concurrency, count)
             if timings or levels:
@@ -66,7 +66,7 @@ class NetworkMeter(contextlib.ExitStack):
                 unqueued += timings
             if concurrency >= 16 and level.objects_per_second < 1.2 * levels[-2].objects_per_second:
                 break
-        unqueued, levels = unqueued or [first], levels or [ConcurrencyLevel(1, 1 / first.total, 0)]
+        unqueued, levels = unqueued or [first], levels or [ThroughputAtConcurrency(1, 1 / first.total, 0)]
         seconds, together = [get.total for get in unqueued], min(batch_size, S3Options.concurrency)
         best = max(levels, key=lambda level: level.objects_per_second)
         first_bytes = np.percentile([get.first_byte for get in unqueued], list(_PERCENTILES.values()))
@@ -83,7 +83,7 @@ class NetworkMeter(contextlib.ExitStack):
             own_region=region and _region_of_this_machine(self._profile),
         )
 
-    def _first_get(self, tries: int = FIRST_GET_TRIES) -> Timed:
+    def _first_get(self, tries: int = FIRST_GET_TRIES) -> TimedDownload:
         """Read one object, or raise the error that keeps us from the data."""
         try:
             first = self._start_get(row := next(self._order)).result(_FIRST_GET_SECONDS)
@@ -100,7 +100,9 @@ class NetworkMeter(contextlib.ExitStack):
         self.bodies.append(first.body)
         return first
 
-    def _measure_level(self, concurrency: int, gets: int) -> tuple[ConcurrencyLevel, list[Timed]]:
+    def _measure_level(
+        self, concurrency: int, gets: int
+    ) -> tuple[ThroughputAtConcurrency, list[TimedDownload]]:
         started, cpu_before = time.perf_counter(), time.process_time()
         arrivals = list(self._run_gets(concurrency, gets, started + _LEVEL_SECONDS))
         rate, counted = len(arrivals) / (time.perf_counter() - started), arrivals
@@ -109,12 +111,14 @@ class NetworkMeter(contextlib.ExitStack):
         if len(steady) > concurrency:
             rate, counted = (len(steady) - 1) / (steady[-1][0] - steady[0][0]), arrivals[concurrency:]
         cpu_share = (time.process_time() - cpu_before) / max(len(arrivals), 1) * rate
-        return ConcurrencyLevel(concurrency, rate, cpu_share), [get for _, get in counted]
+        return ThroughputAtConcurrency(concurrency, rate, cpu_share), [get for _, get in counted]
 
-    def _run_gets(self, concurrency: int, gets: int, deadline: float) -> Iterator[tuple[float, Timed]]:
+    def _run_gets(
+        self, concurrency: int, gets: int, deadline: float
+    ) -> Iterator[tuple[float, TimedDownload]]:
         """Keep `concurrency` GETs in flight, and yield the arrival time and the timings of each."""
-        finished: queue.SimpleQueue[Future[Timed]] = queue.SimpleQueue()
-        in_flight: dict[Future[Timed], int] = {}
+        finished: queue.SimpleQueue[Future[TimedDownload]] = queue.SimpleQueue()
+        in_flight: dict[Future[TimedDownload], int] = {}
         rows = itertools.islice(self._order, gets)
         try:
             while time.perf_counter() < deadline:
@@ -139,7 +143,7 @@ class NetworkMeter(contextlib.ExitStack):
             for future in in_flight:
                 future.cancel()
 
-    def _start_get(self, row: int) -> Future[Timed]:
+    def _start_get(self, row: int) -> Future[TimedDownload]:
         if (source := self._rows.source(row)) not in self._stores:
             self._stores[source] = self._factory.store(source, self._counters)
             self.callback(self._stores[source].close)
@@ -155,5 +159,5 @@ def _region_of_this_machine(profile: str | None) -> str | None:
     return match[0] if (match := re.match(r"[a-z]{2,4}(-[a-z]+)+-\d+", zone or "")) else None
 
 
-def _median_seconds(gets: list[Timed]) -> float:
+def _median_seconds(gets: list[TimedDownload]) -> float:
     return median(get.total for get in gets)

@@ -17,7 +17,7 @@ from s3stream.loading.loader import copy_with_runtime, runtime_of
 from s3stream.loading.runtime import LoaderRuntime
 from s3stream.profiling.batch_timer import BatchTimer
 from s3stream.profiling.timing import TimedEpoch
-from s3stream.stages import Stopwatch, stage
+from s3stream.stages import StageStopwatch, stage
 
 
 def timed_epochs(loader: Any) -> Generator[TimedEpoch, None, None]:
@@ -35,7 +35,7 @@ def timed_epochs(loader: Any) -> Generator[TimedEpoch, None, None]:
     )
 
 
-def timed_batches(loader: DataLoader) -> Generator[tuple[Any, Stopwatch], None, None]:
+def timed_batches(loader: DataLoader) -> Generator[tuple[Any, StageStopwatch], None, None]:
     """Yield one epoch of a loader that has a timer: each batch, with the stopwatch that timed it."""
     for batch in (epoch := iter(loader)):
         assert epoch.stopwatch is not None
@@ -48,7 +48,7 @@ def _epochs_of_our_loader(loader: DataLoader) -> Generator[TimedEpoch, None, Non
     # The copy gets a new seed, so that it reads other rows. With locality the ranks must agree on the
     # order, or a cache would get other machines' rows.
     if not sampler.locality:
-        sampler.seed, sampler.rank_agreement.nodes = secrets.randbits(53), ()
+        sampler.seed, sampler.shuffle_seed.nodes = secrets.randbits(53), ()
     runtime = LoaderRuntime(loader, batches, sampler, original.keeps_workers)
     runtime.timer, runtime.is_filling_cache = BatchTimer(loader.dataset), original.is_filling_cache
     with copy_with_runtime(loader, runtime) as timed_loader:
@@ -57,7 +57,7 @@ def _epochs_of_our_loader(loader: DataLoader) -> Generator[TimedEpoch, None, Non
 
 
 def _epochs_of_torch_loader(loader: torch.utils.data.DataLoader[Any]) -> Generator[TimedEpoch, None, None]:
-    fetcher, iterator = _TimedFetcher(loader), None
+    fetcher, iterator = _TimedBatchDataset(loader), None
     timed_loader = torch.utils.data.DataLoader(
         fetcher,
         batch_size=None,
@@ -78,7 +78,7 @@ def _epochs_of_torch_loader(loader: torch.utils.data.DataLoader[Any]) -> Generat
         internals.shut_down_workers(iterator)  # A traceback would keep them alive.
 
 
-class _TimedFetcher(Dataset[tuple[Any, Stopwatch]]):
+class _TimedBatchDataset(Dataset[tuple[Any, StageStopwatch]]):
     """A dataset whose items are whole batches of a torch DataLoader, each with its stopwatch."""
 
     def __init__(self, loader: torch.utils.data.DataLoader[Any]) -> None:
@@ -92,7 +92,7 @@ class _TimedFetcher(Dataset[tuple[Any, Stopwatch]]):
         if self._worker_init:
             self._worker_init(worker_id)
 
-    def __getitem__(self, indices: Any) -> tuple[Any, Stopwatch]:
+    def __getitem__(self, indices: Any) -> tuple[Any, StageStopwatch]:
         with self._timer(len(indices) if self._is_batched else 1) as stopwatch:
             if not self._is_batched:
                 samples = self._dataset[indices]

@@ -5,7 +5,7 @@ import math
 from typing import Literal
 
 from s3stream.cache.policy import footprint
-from s3stream.profiling.measurements import Measurements
+from s3stream.profiling.measurements import DoctorMeasurements
 from s3stream.store import S3Options
 
 _MAX_QUEUE_SECONDS = 5
@@ -36,7 +36,7 @@ class RecommendedSettings:
         return round(self.share_in_ram + self.share_on_disk, 9)
 
 
-def choose_settings(measured: Measurements, batch_size: int) -> RecommendedSettings:
+def choose_settings(measured: DoctorMeasurements, batch_size: int) -> RecommendedSettings:
     data, images, host = measured.data, measured.decoding, measured.host
     workers = host.workers
     disk_room, disk_speed = (host.disk.room, host.disk.read_speed) if host.disk else (0, 0)
@@ -75,7 +75,7 @@ def choose_settings(measured: Measurements, batch_size: int) -> RecommendedSetti
     )
 
 
-def _choose_concurrency(measured: Measurements, workers: int, decode_rate: float) -> int:
+def _choose_concurrency(measured: DoctorMeasurements, workers: int, decode_rate: float) -> int:
     """Return twice the GETs in flight that keep a worker busy, but no more than was measured."""
     network, concurrency, workers = measured.network, S3Options.concurrency, max(workers, 1)
     if network.is_link_full:  # More GETs would only queue, and too many would time out.
@@ -86,7 +86,7 @@ def _choose_concurrency(measured: Measurements, workers: int, decode_rate: float
     return concurrency
 
 
-def _cache_size(measured: Measurements, row_bytes: float) -> float:
+def _cache_size(measured: DoctorMeasurements, row_bytes: float) -> float:
     return measured.data.rows * footprint(int(row_bytes)) + measured.data.partner_bytes
 
 
@@ -103,7 +103,11 @@ def _round_size(size: float, up: bool) -> int:
 
 
 def settings_as_code(
-    settings: RecommendedSettings, measured: Measurements, index: str, s3: S3Options, cache_dir: str | None
+    settings: RecommendedSettings,
+    measured: DoctorMeasurements,
+    index: str,
+    s3: S3Options,
+    cache_dir: str | None,
 ) -> str:
     """Return a program that makes the dataset and the loader. `cache_dir` is the user's `--dir`, if any."""
     names, lines, dataset = ["DataLoader", "S3ImageDataset"], [""], [repr(index)]

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from s3stream.errors import UsageError
-from s3stream.stages import Stage, Stopwatch
+from s3stream.stages import Stage, StageStopwatch
 
-TimedEpoch = Iterable[tuple[Any, Stopwatch]]
+TimedEpoch = Iterable[tuple[Any, StageStopwatch]]
 """The batches of one epoch, each with the stopwatch that ran while it was made."""
 
 

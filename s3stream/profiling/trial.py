@@ -18,11 +18,11 @@ from s3stream.loading import DataLoader
 from s3stream.loading.loader import runtime_of
 from s3stream.profiling.batch_timer import BatchTimer
 from s3stream.profiling.host import temporary_folder_near
-from s3stream.profiling.measurements import TrialResult
+from s3stream.profiling.measurements import TrialRunResult
 from s3stream.profiling.probe_loader import timed_batches
 from s3stream.profiling.settings import RecommendedSettings
 from s3stream.profiling.timing import BatchTiming, record_timings, steady_rate
-from s3stream.profiling.verdict import Verdict
+from s3stream.profiling.verdict import DoctorVerdict
 from s3stream.store import S3Options
 from s3stream.transforms import Normalize, RandomResizedCrop
 
@@ -49,9 +49,9 @@ def run_trial(
     settings: RecommendedSettings,
     s3: S3Options,
     cache_dir: Path,
-    guess: Verdict,
+    guess: DoctorVerdict,
     seconds: float,
-) -> TrialResult | str:
+) -> TrialRunResult | str:
     """Return the trial's result, or a sentence that says why it failed.
 
     The trial reads each row once with an empty cache, and then repeats the cached rows. `guess` is the
@@ -82,7 +82,7 @@ def run_trial(
                 per_round = min(guess.later_epochs.expected * _ROUND_SECONDS, rows * workers)
                 sampler.serve(itertools.cycle(range(rows)), per_round)
                 warm = _run(loader, _WARM_SECONDS, deadline)[1]
-            return TrialResult(cold, warm, network_share, start_seconds)
+            return TrialRunResult(cold, warm, network_share, start_seconds)
     except (S3StreamError, RuntimeError, OSError) as error:  # torch's timeout is a RuntimeError.
         last_line = str(error).strip().rpartition("\n")[2]
         return f"The trial failed: {last_line[:400].rstrip('.')}."

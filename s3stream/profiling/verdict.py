@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from s3stream.cache.options import format_size
 from s3stream.profiling.bottleneck import SHORT_SIDE_CAVEAT, find_limit
-from s3stream.profiling.measurements import Measurements, TrialResult
+from s3stream.profiling.measurements import DoctorMeasurements, TrialRunResult
 from s3stream.profiling.settings import RecommendedSettings
 
 _S3_GETS_PER_PREFIX = 5500  # In a second.
@@ -24,7 +24,7 @@ class EpochEstimate:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class DoctorVerdict:
     """The doctor's estimates, without and with the recommended settings, and its notes for the user."""
 
     drop_in: EpochEstimate  # Under torch's DataLoader, with torchvision's crop and no cache.
@@ -34,8 +34,8 @@ class Verdict:
 
 
 def make_verdict(
-    measured: Measurements, settings: RecommendedSettings, outcome: TrialResult | str
-) -> Verdict:
+    measured: DoctorMeasurements, settings: RecommendedSettings, outcome: TrialRunResult | str
+) -> DoctorVerdict:
     """Return the verdict. `outcome` is the trial's result, or a sentence that says why there is none.
 
     A trial overrides the stages' rates, because those leave out how the stages slow each other down.
@@ -80,7 +80,7 @@ def make_verdict(
     if not trial:
         notes.append(f"The settings are untried, so the expected speeds may be too high. {outcome}")
     drop_in_epoch = _estimate(drop_in, min(drop_in.values()), data.s3_requests)
-    return Verdict(drop_in_epoch, first_epoch, later_epochs, notes)
+    return DoctorVerdict(drop_in_epoch, first_epoch, later_epochs, notes)
 
 
 def _estimate(rates: dict[str, float], expected: float, requests: int) -> EpochEstimate:
@@ -93,7 +93,7 @@ def _mixed_rate(hit_rate: float, miss_rate: float, share_missing: float) -> floa
     return 1 / ((1 - share_missing) / hit_rate + share_missing / miss_rate)
 
 
-def _disk_rates(measured: Measurements, settings: RecommendedSettings) -> tuple[float, float]:
+def _disk_rates(measured: DoctorMeasurements, settings: RecommendedSettings) -> tuple[float, float]:
     """Return the disk's rates while it is filled, and later. The page cache absorbs a small dataset."""
     disk, rows = measured.host.disk, measured.data.rows
     if disk is None or not settings.disk:
@@ -106,7 +106,7 @@ def _disk_rates(measured: Measurements, settings: RecommendedSettings) -> tuple[
     )
 
 
-def _notes(measured: Measurements, settings: RecommendedSettings, cold_rate: float) -> Iterator[str]:
+def _notes(measured: DoctorMeasurements, settings: RecommendedSettings, cold_rate: float) -> Iterator[str]:
     data, network, images, host = measured.data, measured.network, measured.decoding, measured.host
     if network.own_region and network.own_region != network.bucket_region:
         yield (

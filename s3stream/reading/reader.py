@@ -14,11 +14,11 @@ from PIL import Image
 
 from s3stream.cache import CacheSession
 from s3stream.errors import DecodeError
-from s3stream.index.rows import Rows
+from s3stream.index.rows import ObjectLocations
 from s3stream.reading.decode_plan import DecodePlan
-from s3stream.reading.window import PendingRead, ReadWindow
+from s3stream.reading.window import InFlightReadWindow, PendingRead
 from s3stream.stages import stage
-from s3stream.store import Store
+from s3stream.store import ObjectStore
 
 
 class _CacheMiss(Exception):
@@ -31,9 +31,11 @@ class ObjectReader:
     Rows are looked up and requested a batch at a time. Several threads may use one reader.
     """
 
-    def __init__(self, rows: Rows, stores: Mapping[str, Store], cache: CacheSession | None) -> None:
+    def __init__(
+        self, rows: ObjectLocations, stores: Mapping[str, ObjectStore], cache: CacheSession | None
+    ) -> None:
         self._rows, self._stores, self._cache = rows, stores, cache
-        self._window = ReadWindow(rows.sizes)
+        self._window = InFlightReadWindow(rows.sizes)
         self._lock = threading.RLock()
         # Arrivals have their own lock. The cache is read under the other, and a slow disk must not
         # block the event loop.

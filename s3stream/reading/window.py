@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from s3stream.cache import EntryKey
+from s3stream.cache import CacheKey
 
 MAX_HELD_BYTES = 256 << 20
 """The limit, for each dataset and process, on objects that are in flight or have not been read yet."""
@@ -27,7 +27,7 @@ class PendingRead:
     size: int
     prefetch_number: int = 0
     """The call of `prefetch` that last asked for the row, or 0."""
-    keys: EntryKey | None = None
+    keys: CacheKey | None = None
     future: Future[bytes] | None = None
     """The request to the store. It is None if the cache seems to hold the object."""
     has_arrived: bool = True
@@ -39,7 +39,7 @@ class PendingRead:
     decoded_bytes: int = 0
 
 
-class ReadWindow:
+class InFlightReadWindow:
     """The rows that a reader has started or queued, kept within a memory limit. Its caller holds a lock.
 
     The rows of a batch go before prefetched rows. Once a row of some `prefetch` call has been read, the

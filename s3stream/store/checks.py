@@ -1,7 +1,7 @@
 """The checks that every store makes of an object against its row in the index."""
 
 from s3stream.errors import BadSampleError, ChangedObjectError
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.protocol import ObjectRef
 
 # Objects are held in memory whole, several at a time.
@@ -12,7 +12,7 @@ INDEX_AGAIN = "Run `s3stream index` again"
 def check_size_limit(ref: ObjectRef) -> None:
     if ref.size > MAX_OBJECT_BYTES:
         cause = f"it has {ref.size:,} bytes, and the limit is 1 GiB"
-        raise Failure(cause, "Leave it out with --exclude", BadSampleError, max_attempts=1)
+        raise AttemptFailure(cause, "Leave it out with --exclude", BadSampleError, max_attempts=1)
 
 
 def check_unchanged(ref: ObjectRef, size: int, etag: str) -> None:
@@ -23,12 +23,14 @@ def check_unchanged(ref: ObjectRef, size: int, etag: str) -> None:
     else:
         return
     cause = f"the object changed after indexing ({difference})"
-    raise Failure(cause, INDEX_AGAIN, ChangedObjectError, max_attempts=1)
+    raise AttemptFailure(cause, INDEX_AGAIN, ChangedObjectError, max_attempts=1)
 
 
 def check_complete(ref: ObjectRef, body: bytes, remedy: str) -> None:
     if len(body) != ref.size:
-        raise Failure(f"{len(body):,} bytes arrived instead of {ref.size:,}", remedy, immediate_retries=1)
+        raise AttemptFailure(
+            f"{len(body):,} bytes arrived instead of {ref.size:,}", remedy, immediate_retries=1
+        )
 
 
 def clean_etag(etag: str) -> str:

@@ -12,7 +12,7 @@ MAX_LISTERS = 32
 """The most list requests in flight. More would only wait for the one core that parses their pages."""
 
 
-class CompletionQueue(Generic[Tag, T]):
+class CompletedFutureQueue(Generic[Tag, T]):
     """Yields futures, each with its tag, as they complete. More can be added during the iteration."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from s3stream.store.limiter import ConcurrencyLimiter
 from s3stream.store.threads import wait_for_recent_calls
 
 try:
-    from s3stream.store.uv_loop import ForkSafeLoop as new_event_loop
+    from s3stream.store.uv_loop import ForkSafeEventLoop as new_event_loop
 except ImportError:  # Windows has no uvloop, and no fork.
     from asyncio import new_event_loop  # type: ignore[assignment]
 
@@ -19,7 +19,7 @@ THREAD_NAME = "s3stream"
 _WAIT_SECONDS = 3.0
 
 
-class LoopUser(Protocol):
+class EventLoopUser(Protocol):
     """An object that has work on the event loop."""
 
     async def shut_down(self, reason: str) -> None:
@@ -32,7 +32,7 @@ class EventLoopThread:
     def __init__(self) -> None:
         self.user_count = 0
         self.has_ended = False
-        self._users: set[LoopUser] = set()
+        self._users: set[EventLoopUser] = set()
         """Those that have not been shut down yet, which includes some that were just released."""
         self._loop: asyncio.AbstractEventLoop = new_event_loop()
         self._limiters: dict[int, ConcurrencyLimiter] = {}
@@ -49,11 +49,11 @@ class EventLoopThread:
             with contextlib.suppress(RuntimeError):  # The loop has just closed.
                 self._loop.call_soon_threadsafe(callback, *args)
 
-    def add_user(self, user: LoopUser) -> None:
+    def add_user(self, user: EventLoopUser) -> None:
         self.user_count += 1
         self._users.add(user)
 
-    def release(self, user: LoopUser) -> None:
+    def release(self, user: EventLoopUser) -> None:
         """Shut the user down. After the last user, end the thread."""
         with _lock:
             self.user_count -= 1
@@ -110,7 +110,7 @@ _fork_done = threading.Event()
 _inherited: list[EventLoopThread | None] = []
 
 
-def acquire_loop_thread(user: LoopUser) -> EventLoopThread:
+def acquire_loop_thread(user: EventLoopUser) -> EventLoopThread:
     global _current
     with _lock:
         if _current is None or _current.has_ended or not _current.user_count:

@@ -11,7 +11,7 @@ from s3stream.errors import UsageError
 from s3stream.stats import SharedCounters
 from s3stream.store.fsspec.store import FsspecStore
 from s3stream.store.options import S3Options
-from s3stream.store.protocol import Store
+from s3stream.store.protocol import ObjectStore
 from s3stream.store.s3.store import S3Store
 from s3stream.store.urls import as_folder, scheme_of
 
@@ -46,7 +46,7 @@ class StoreFactory:
             )
         return as_folder(text)
 
-    def store(self, source: str, counters: SharedCounters, since: float | None = None) -> Store:
+    def store(self, source: str, counters: SharedCounters, since: float | None = None) -> ObjectStore:
         use_filesystem = self._filesystem_serves(scheme_of(source) or "file")
         if scheme_of(source) == "s3" and not use_filesystem:
             return S3Store(source, self.s3, counters, since)
@@ -54,12 +54,12 @@ class StoreFactory:
             source, self.filesystem if use_filesystem else None, self.s3 or S3Options(), counters
         )
 
-    def opened(self, source: str) -> contextlib.closing[Store]:
+    def opened(self, source: str) -> contextlib.closing[ObjectStore]:
         """Return a store with counters of its own, for use in a `with` block."""
         return contextlib.closing(self.store(source, SharedCounters()))
 
     @contextlib.contextmanager
-    def file(self, url: str) -> Iterator[tuple[Store, str]]:
+    def file(self, url: str) -> Iterator[tuple[ObjectStore, str]]:
         """Open the store for the folder that holds a file. Yield the store and the file's key in it."""
         folder, _, key = as_folder(url)[:-1].rpartition("/")
         if url.endswith("/") or folder.endswith(":/"):

@@ -10,7 +10,7 @@ CHECK_NETWORK = "Check the network, the endpoint URL and the region"
 
 
 @dataclass(eq=False)
-class Failure(Exception):
+class AttemptFailure(Exception):
     """Why an attempt failed, and how it may be retried. When retries end, it becomes an `error_type`."""
 
     cause: str

@@ -14,7 +14,7 @@ class ObjectRef(NamedTuple):
     etag: str
 
 
-class Listed(NamedTuple):
+class ListedObject(NamedTuple):
     """An object as a listing describes it. An archived object must be restored before it can be read."""
 
     key: str
@@ -23,7 +23,7 @@ class Listed(NamedTuple):
     archived: bool
 
 
-class Timed(NamedTuple):
+class TimedDownload(NamedTuple):
     """An object's body, with the seconds from the start of the last attempt to its first and last byte."""
 
     body: bytes
@@ -31,11 +31,11 @@ class Timed(NamedTuple):
     total: float
 
 
-class ListAgain(Exception):
+class RestartListing(Exception):
     """The server's order of keys is unreliable. Discard the pages so far; the next listing is serial."""
 
 
-class Store(Protocol):
+class ObjectStore(Protocol):
     """The objects under one source URL. Keys are relative to it. A store can be pickled and forked."""
 
     @property
@@ -48,14 +48,14 @@ class Store(Protocol):
     def get_many(self, refs: Sequence[ObjectRef]) -> list[Future[bytes]]:
         """Start fetching several objects, with one message to the event loop. Return a future for each."""
 
-    def timed_get(self, ref: ObjectRef) -> Future[Timed]:
+    def timed_get(self, ref: ObjectRef) -> Future[TimedDownload]:
         """Fetch an object and time it. The request is not hedged, because that would hide slow requests.
 
         An fsspec driver does not report the first byte, so there both times are equal.
         """
 
-    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
-        """Yield pages that list every object once, in any order. May raise `ListAgain`, at most once.
+    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[ListedObject]]:
+        """Yield pages that list every object once, in any order. May raise `RestartListing`, at most once.
 
         A store that walks through folders skips those for which `enters` returns false.
         """

@@ -15,12 +15,12 @@ from s3stream.store.retry import RetryPolicy
 T = TypeVar("T")
 
 
-class Request(LightFuture[T], ABC):
-    """An operation on a store, and its own future. A subclass says how to send it; a `Retrier` runs it."""
+class StoreRequest(LightFuture[T], ABC):
+    """A store operation that is also the future of its result. Subclasses define how to send it."""
 
     may_hedge = False
     has_timeout = True
-    on_cancel: Callable[["Request[T]"], None]
+    on_cancel: Callable[["StoreRequest[T]"], None]
     policy: RetryPolicy
     check_at: float
     """When the retrier next looks at this request, to retry it, hedge it or time it out."""
@@ -28,8 +28,8 @@ class Request(LightFuture[T], ABC):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
-        self.attempt: Attempt | None = None
-        self.hedge: Attempt | None = None
+        self.attempt: RequestAttempt | None = None
+        self.hedge: RequestAttempt | None = None
 
     def cancel(self) -> bool:
         if is_cancelled := super().cancel():
@@ -41,14 +41,16 @@ class Request(LightFuture[T], ABC):
         """Return the words that follow "Cannot" in an error message, such as "read s3://bucket/key"."""
 
     @abstractmethod
-    def send(self, attempt: "Attempt") -> None:
+    def send(self, attempt: "RequestAttempt") -> None:
         """Start the attempt without blocking. Raise, or arrange for its `succeed` or `fail` to be called."""
 
 
-class Attempt:
+class RequestAttempt:
     """One try at a request. It reports its result or its error once, unless it is cancelled first."""
 
-    def __init__(self, request: Request[Any], on_end: Callable[["Attempt", Any, Any], None]) -> None:
+    def __init__(
+        self, request: StoreRequest[Any], on_end: Callable[["RequestAttempt", Any, Any], None]
+    ) -> None:
         self.request = request
         self.started = time.monotonic()
         self.is_done = False

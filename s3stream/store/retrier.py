@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from s3stream.errors import S3StreamError, printable
-from s3stream.process import PerProcess
+from s3stream.process import ProcessLocal
 from s3stream.stats import SharedCounters
 from s3stream.store.event_loop import acquire_loop_thread
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.hedging import HedgingPolicy
 from s3stream.store.options import S3Options
-from s3stream.store.request import Attempt, Request
+from s3stream.store.request import RequestAttempt, StoreRequest
 from s3stream.store.retry import RetryPolicy
 from s3stream.store.timer import DeadlineTimer
 
@@ -34,10 +34,10 @@ class StoreClient(Protocol):
     def has_answered(self) -> bool:
         """Return whether the store has given a good answer to any process of this job."""
 
-    def adjust_to(self, failure: Failure) -> None:
+    def adjust_to(self, failure: AttemptFailure) -> None:
         """Correct whatever would make the next attempt fail in the same way."""
 
-    def timeout_failure(self) -> Failure: ...
+    def timeout_failure(self) -> AttemptFailure: ...
 
     async def close(self) -> None: ...
 
@@ -59,8 +59,8 @@ class Retrier(Generic[Client]):
         self.client, self._retry_for, self._counters = client, options.retry_for, counters
         self._hedging = HedgingPolicy()
         self._timer = DeadlineTimer(self._check_due_requests)
-        self._pending: set[Request[Any]] = set()
-        self._running: dict[Request[Any], None] = {}
+        self._pending: set[StoreRequest[Any]] = set()
+        self._running: dict[StoreRequest[Any], None] = {}
         """The requests that hold a slot of the limiter, oldest first."""
         self._shutdown_reason = ""
         self._warned_at = -math.inf
@@ -68,10 +68,10 @@ class Retrier(Generic[Client]):
         self.thread = acquire_loop_thread(self)
         self._limiter = self.thread.limiter(options.concurrency)
 
-    def submit(self, request: Request[T]) -> Future[T]:
+    def submit(self, request: StoreRequest[T]) -> Future[T]:
         return self.submit_many([request])[0]
 
-    def submit_many(self, requests: Sequence[Request[T]]) -> list[Future[T]]:
+    def submit_many(self, requests: Sequence[StoreRequest[T]]) -> list[Future[T]]:
         """Start the requests and return them. Each one ends, even if the event loop's thread dies."""
         stop_soon = partial(self.thread.call, self._stop)
         for request in requests:
@@ -93,31 +93,31 @@ class Retrier(Generic[Client]):
         self._timer.cancel()
         await self.client.close()
 
-    def _fail_pending(self) -> set[Request[Any]]:
+    def _fail_pending(self) -> set[StoreRequest[Any]]:
         message = f"The request was dropped, as {self._shutdown_reason}. Read the sample again."
         requests = self._pending.copy()
         for request in requests:
             request.complete(None, S3StreamError(message))
         return requests
 
-    def _enqueue(self, requests: Sequence[Request[Any]]) -> None:
+    def _enqueue(self, requests: Sequence[StoreRequest[Any]]) -> None:
         for request in requests:
             if not request.outcome:
                 self._limiter.enqueue(request, request.size, self._start)
 
-    def _start(self, request: Request[Any]) -> None:
+    def _start(self, request: StoreRequest[Any]) -> None:
         # The slot is kept during pauses, so that a struggling store gets fewer requests and no new ones.
         self._running[request] = None
         request.policy, request.check_at = RetryPolicy(self._retry_for, time.monotonic()), math.inf
         if not request.outcome:
             self._start_attempt(request)
 
-    def _start_attempt(self, request: Request[Any]) -> None:
-        attempt = request.attempt = Attempt(request, self._on_attempt_end)
+    def _start_attempt(self, request: StoreRequest[Any]) -> None:
+        attempt = request.attempt = RequestAttempt(request, self._on_attempt_end)
         self._schedule_check(request, attempt.started)
         _send(attempt)
 
-    def _on_attempt_end(self, attempt: Attempt, result: object, error: BaseException | None) -> None:
+    def _on_attempt_end(self, attempt: RequestAttempt, result: object, error: BaseException | None) -> None:
         request = attempt.request
         if attempt is request.hedge:
             self._limiter.release(request.size)
@@ -131,7 +131,7 @@ class Retrier(Generic[Client]):
                 waited = time.monotonic() - request.policy.started
                 log.warning("Managed to %s after %.0f s.", printable(request.describe()), waited)
 
-        elif isinstance(error, Failure):
+        elif isinstance(error, AttemptFailure):
             try:
                 self._schedule_retry(request, error)
                 return
@@ -140,7 +140,7 @@ class Retrier(Generic[Client]):
         self._stop(request)
         request.complete(result, error)
 
-    def _schedule_retry(self, request: Request[Any], failure: Failure) -> None:
+    def _schedule_retry(self, request: StoreRequest[Any], failure: AttemptFailure) -> None:
         """Schedule the next attempt, or raise the error that the user gets."""
         self._cancel_attempts(request)
         policy, now = request.policy, time.monotonic()
@@ -162,7 +162,7 @@ class Retrier(Generic[Client]):
         request.check_at = now + pause
         self._timer.call_by(request.check_at)
 
-    def _schedule_check(self, request: Request[Any], now: float) -> None:
+    def _schedule_check(self, request: StoreRequest[Any], now: float) -> None:
         can_hedge = request.may_hedge and self.client.has_answered()
         request.check_at = now + (self._hedging.delay(request.size) if can_hedge else _CHECK_INTERVAL)
         self._timer.call_by(request.check_at)
@@ -179,7 +179,7 @@ class Retrier(Generic[Client]):
                 self._start_attempt(request)
         self._timer.call_by(min((request.check_at for request in self._running), default=math.inf))
 
-    def _check_slow_attempt(self, attempt: Attempt, now: float) -> None:
+    def _check_slow_attempt(self, attempt: RequestAttempt, now: float) -> None:
         """Abort the attempt if its time is up. Otherwise hedge it, if the budget allows that."""
         request, policy, size = attempt.request, attempt.request.policy, attempt.request.size
         has_answered = self.client.has_answered()
@@ -194,10 +194,10 @@ class Retrier(Generic[Client]):
             if wants_hedge and self._hedging.can_hedge(now) and self._limiter.try_acquire(size):
                 self._hedging.record_hedge()
                 self._counters.add("hedges")
-                request.hedge = Attempt(request, self._on_attempt_end)
+                request.hedge = RequestAttempt(request, self._on_attempt_end)
                 _send(request.hedge)
 
-    def _stop(self, request: Request[Any]) -> None:
+    def _stop(self, request: StoreRequest[Any]) -> None:
         self._pending.discard(request)
         if request in self._running:
             del self._running[request]
@@ -206,7 +206,7 @@ class Retrier(Generic[Client]):
         else:
             self._limiter.dequeue(request)
 
-    def _cancel_attempts(self, request: Request[Any]) -> None:
+    def _cancel_attempts(self, request: StoreRequest[Any]) -> None:
         attempt, hedge, request.attempt, request.hedge = request.attempt, request.hedge, None, None
         if attempt:
             attempt.cancel()
@@ -215,14 +215,16 @@ class Retrier(Generic[Client]):
             self._limiter.release(request.size)
 
 
-def live_retrier(holder: PerProcess[Retrier[Client]], make: Callable[[], Retrier[Client]]) -> Retrier[Client]:
+def live_retrier(
+    holder: ProcessLocal[Retrier[Client]], make: Callable[[], Retrier[Client]]
+) -> Retrier[Client]:
     """Return this process's retrier. Make a new one if its event loop's thread has died."""
     if holder.get(make).thread.has_ended:
         holder.close()
     return holder.get(make)
 
 
-def _send(attempt: Attempt) -> None:
+def _send(attempt: RequestAttempt) -> None:
     try:
         attempt.request.send(attempt)
     except Exception as error:

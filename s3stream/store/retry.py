@@ -2,7 +2,7 @@
 
 import random
 
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 
 # The docs promise an error within 10 seconds. The rest is for starting up and for leaving the worker.
 FIRST_CONTACT_SECONDS = 7.0
@@ -18,12 +18,12 @@ class RetryPolicy:
 
     def __init__(self, retry_for: float, now: float) -> None:
         self.started = self._first_failed_at = now
-        self.failures: list[Failure] = []
+        self.failures: list[AttemptFailure] = []
         self.read_timeout = _FIRST_READ_TIMEOUT
         """Seconds without a byte that end an attempt. It grows, so that a slow server can still answer."""
         self._retry_for = retry_for
 
-    def pause_after(self, failure: Failure, now: float, store_has_answered: bool) -> float | None:
+    def pause_after(self, failure: AttemptFailure, now: float, store_has_answered: bool) -> float | None:
         """Record a failure. Return the seconds to wait before the next attempt, or None to give up."""
         if not self.failures:
             self._first_failed_at = now

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class DeadlineTimer:
-    """Calls back at the earliest deadline given, and forgets the others. The callback sets the next one."""
+    """A timer that fires at the earliest deadline given. Its callback must set any later deadline again."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback

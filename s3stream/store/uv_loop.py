@@ -11,7 +11,7 @@ import uvloop
 from s3stream.store.threads import DaemonThreadPool
 
 
-class ForkSafeLoop(uvloop.Loop):
+class ForkSafeEventLoop(uvloop.Loop):
     """An event loop that runs DNS lookups on our own threads, for which a fork can wait.
 
     libuv runs two lookups at a time, and uvloop makes one for every connection. A worker that is forked

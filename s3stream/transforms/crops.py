@@ -43,14 +43,14 @@ class CropGeometry(NamedTuple):
     flip: bool = False
 
 
-class PendingCrop(NamedTuple):
+class PixelsWithCropGeometry(NamedTuple):
     """Decoded pixels together with the crop that was drawn for them, before any resizing."""
 
     pixels: Pixels
     geometry: CropGeometry
 
 
-class Crop(abc.ABC):
+class BaseCrop(abc.ABC):
     """The base class of our crops. A crop is first drawn from the image's shape, and then rendered."""
 
     def __init__(self, size: Size, interpolation: object, then: Then, reduced_decode: bool) -> None:
@@ -72,12 +72,12 @@ class Crop(abc.ABC):
     def draw_geometry(self, height: int, width: int) -> CropGeometry:
         """Choose the crop for an image of this shape. No other method draws random numbers."""
 
-    def draw(self, image: Image.Image | torch.Tensor | Pixels) -> PendingCrop:
+    def draw(self, image: Image.Image | torch.Tensor | Pixels) -> PixelsWithCropGeometry:
         with stage("transform"):
             pixels = _as_pixels(image)
-            return PendingCrop(pixels, self.draw_geometry(*pixels.shape[:2]))
+            return PixelsWithCropGeometry(pixels, self.draw_geometry(*pixels.shape[:2]))
 
-    def decode_and_draw(self, decoder: ImageDecoder, data: bytes) -> PendingCrop:
+    def decode_and_draw(self, decoder: ImageDecoder, data: bytes) -> PixelsWithCropGeometry:
         """Draw the crop from a JPEG's header, and then decode only as much of the image as it needs."""
         jpeg = decoder.open_jpeg(data)
         if jpeg is None:
@@ -95,14 +95,16 @@ class Crop(abc.ABC):
         else:
             pixels = jpeg.decode_region(top, left, height, width)
         if pixels is not None:
-            return PendingCrop(pixels, CropGeometry._make((0, 0, *pixels.shape[:2], *geometry[4:])))
+            return PixelsWithCropGeometry(
+                pixels, CropGeometry._make((0, 0, *pixels.shape[:2], *geometry[4:]))
+            )
         try:
-            return PendingCrop(pixels_of(decoder.image(data)), geometry)
+            return PixelsWithCropGeometry(pixels_of(decoder.image(data)), geometry)
         except DecodeError:
             torch.set_rng_state(generator_state)  # A substitute must get the same crop on every path.
             raise
 
-    def render(self, crop: PendingCrop, out: Pixels) -> None:
+    def render(self, crop: PixelsWithCropGeometry, out: Pixels) -> None:
         """Resize a drawn crop into `out`, a contiguous CHW array."""
         window_top, window_left, height, width, rows, columns, top, left, flip = crop.geometry
         window = crop.pixels[window_top : window_top + height, window_left : window_left + width]
@@ -118,7 +120,7 @@ class Crop(abc.ABC):
                 box = Box(top * y_scale, left * x_scale, out_height * y_scale, out_width * x_scale)
                 copy_to_planes(resize(window, (out_height, out_width), self.interpolation, box), out)
 
-    def to_tensor(self, crop: PendingCrop) -> Any:
+    def to_tensor(self, crop: PixelsWithCropGeometry) -> Any:
         """Render a drawn crop into a new tensor, and apply `then`."""
         out = np.empty((crop.pixels.shape[2], *self.size), np.uint8)
         self.render(crop, out)
@@ -130,7 +132,7 @@ class Crop(abc.ABC):
         return f"{type(self).__name__}({settings})"
 
 
-class RandomResizedCrop(Crop):
+class RandomResizedCrop(BaseCrop):
     """torchvision's `RandomResizedCrop`, followed by its `RandomHorizontalFlip` if `flip` is set.
 
     It takes a PIL image, a uint8 CHW tensor or a uint8 HWC array, and returns a uint8 CHW tensor. It draws
@@ -183,7 +185,7 @@ class RandomResizedCrop(Crop):
         return CropGeometry(top, left, rows, columns, *self.size, 0, 0, flip)
 
 
-class CenterCrop(Crop):
+class CenterCrop(BaseCrop):
     """torchvision's `Resize(round(size / crop_fraction))`, followed by its `CenterCrop(size)`.
 
     Its input, its output and its other arguments are those of `RandomResizedCrop`.
@@ -213,9 +215,13 @@ class CenterCrop(Crop):
         return CropGeometry(0, 0, height, width, rows, columns, top, left)
 
 
-def as_crop(transform: object) -> Crop | None:
+def as_crop(transform: object) -> BaseCrop | None:
     """Return the transform if it is one of our crops. A subclass with its own `__call__` does not count."""
-    return transform if isinstance(transform, Crop) and type(transform).__call__ is Crop.__call__ else None
+    return (
+        transform
+        if isinstance(transform, BaseCrop) and type(transform).__call__ is BaseCrop.__call__
+        else None
+    )
 
 
 @functools.lru_cache(maxsize=16)

@@ -11,18 +11,18 @@ import pyarrow as pa
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
 from s3stream.index import parquet, remote, schema
 from s3stream.index.building.folders import label_by_folder
-from s3stream.index.building.inventory import Inventory
+from s3stream.index.building.inventory import S3InventoryReport
 from s3stream.index.building.listing import list_objects
 from s3stream.index.building.pairs import PairOption, parse_pairs
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, KeyFilter
-from s3stream.index.building.summary import BuildSummary
+from s3stream.index.building.summary import IndexBuildSummary
 from s3stream.index.index import Index
-from s3stream.index.labels.label_file import LabelFile, LabelOptions
+from s3stream.index.labels.label_file import LabelFile, LabelFileOptions
 from s3stream.index.remote import Location
 from s3stream.store import S3Options, StoreFactory, scheme_of
 
 
-class BuildOptions(NamedTuple):
+class IndexBuildOptions(NamedTuple):
     """The arguments of `build_index` that choose the objects, their labels and their partners."""
 
     include: Globs
@@ -31,7 +31,7 @@ class BuildOptions(NamedTuple):
     inventory: Location | None
     pair: PairOption
     labels: Any
-    label_options: LabelOptions
+    label_options: LabelFileOptions
 
 
 def build_index(
@@ -68,8 +68,8 @@ def build_index(
         s3: The endpoint, the profile and other S3 settings.
         filesystem: An fsspec filesystem, which serves the URLs of its protocol.
     """
-    label_options = LabelOptions(key_column, label_column, key_template, label_separator)
-    options = BuildOptions(include, exclude, classes_from, inventory, pair, labels, label_options)
+    label_options = LabelFileOptions(key_column, label_column, key_template, label_separator)
+    options = IndexBuildOptions(include, exclude, classes_from, inventory, pair, labels, label_options)
     stores = StoreFactory(s3, filesystem)
     index, summary = build_with_summary(source, output, options, stores)
     if warning := summary.as_warning(stores.source(source)):
@@ -80,10 +80,10 @@ def build_index(
 def build_with_summary(
     location: Location,
     output: Location | None,
-    options: BuildOptions,
+    options: IndexBuildOptions,
     stores: StoreFactory,
     on_page: Callable[[int], object] = lambda _: None,
-) -> tuple[Index, BuildSummary]:
+) -> tuple[Index, IndexBuildSummary]:
     """Build an index, and return it with its summary. `on_page` receives the number of keys listed so far."""
     # The listing may take long, so everything that can be checked without it is checked first.
     source = stores.source(location)
@@ -93,12 +93,12 @@ def build_with_summary(
         if is_file and os.path.realpath(options.labels) == os.path.realpath(output):
             raise UsageError("The index would overwrite the label file. Give it another name.")
     classes = None if options.classes_from is None else _classes_of(options.classes_from, stores)
-    if options.labels is None and options.label_options != LabelOptions():
+    if options.labels is None and options.label_options != LabelFileOptions():
         raise UsageError("The key and label options describe a label file. Pass that file with --labels.")
     labels = None if options.labels is None else LabelFile(options.labels, options.label_options, stores)
     pairs = parse_pairs(options.pair, source, labels.column_names if labels else [])
     key_filter = KeyFilter(options.include, options.exclude, [pair.pattern for pair in pairs if pair.pattern])
-    inventory = None if options.inventory is None else Inventory(options.inventory, stores)
+    inventory = None if options.inventory is None else S3InventoryReport(options.inventory, stores)
 
     # An empty folder gets a label, as in ImageFolder, only if there is no label file and no pair.
     with_folders = not (labels or pairs)
@@ -150,7 +150,7 @@ def _classes_of(index: Index | Location, stores: StoreFactory) -> list[str]:
     raise UsageError("The index in --classes-from has no classes. Pass the index of the training set.")
 
 
-def _explain_empty_listing(source: str, summary: BuildSummary) -> str:
+def _explain_empty_listing(source: str, summary: IndexBuildSummary) -> str:
     if not summary.listed:
         return (
             f"There are no objects under {printable(source)}. Check the prefix: it must name a folder, "

@@ -7,12 +7,12 @@ import pyarrow.compute as pc
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
 from s3stream.index.building.listing import Columns, take_rows
-from s3stream.index.building.summary import BuildSummary, SkipReason, abbreviate_list
+from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.building.templates import key_part
 
 
 def label_by_folder(
-    objects: Columns, folders: set[str], classes: list[str] | None, summary: BuildSummary, *, sort: bool
+    objects: Columns, folders: set[str], classes: list[str] | None, summary: IndexBuildSummary, *, sort: bool
 ) -> list[str]:
     """Label `objects` by their top-level folder, and return the class names.
 

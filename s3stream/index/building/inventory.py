@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import remote
-from s3stream.store import ARCHIVED, Listed, StoreFactory, clean_etag, scheme_of, split_url
+from s3stream.store import ARCHIVED, ListedObject, StoreFactory, clean_etag, scheme_of, split_url
 
 # The fields that we read, each with the value to use if it is missing.
 _FIELDS = {
@@ -29,7 +29,7 @@ _ARROW_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 _TYPES = {name: _ARROW_TYPES[type(default)] for name, default in _FIELDS.items()}
 
 
-class Inventory:
+class S3InventoryReport:
     """An S3 Inventory report: a manifest, and the CSV, Parquet or ORC files that list a bucket's objects."""
 
     def __init__(self, location: remote.Location, stores: StoreFactory) -> None:
@@ -50,7 +50,7 @@ class Inventory:
                 ) from None
         self.has_etags = True
 
-    def pages(self, source: str) -> Iterator[list[Listed]]:
+    def pages(self, source: str) -> Iterator[list[ListedObject]]:
         """Yield the current objects under `source`, in the form that a store's listing has."""
         bucket, prefix = split_url(source) if scheme_of(source) == "s3" else (None, "")
         if bucket != self._bucket:
@@ -83,7 +83,7 @@ class Inventory:
                 convert_options=pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
             )
 
-    def _to_page(self, batch: pa.RecordBatch, prefix: str) -> list[Listed]:
+    def _to_page(self, batch: pa.RecordBatch, prefix: str) -> list[ListedObject]:
         fields = dict(zip(map(_field_name, batch.schema.names), batch.columns, strict=True))
         if not {"key", "size"} <= fields.keys():
             raise BadIndexError(f"{self._subject} has no Size field. Add Size and ETag to its configuration.")
@@ -97,7 +97,7 @@ class Inventory:
         if self._format == "csv":
             columns[0] = [unquote_plus(key, errors="strict") for key in columns[0]]
         return [
-            Listed(key[len(prefix) :], size, clean_etag(etag), storage in ARCHIVED or tier in ARCHIVED)
+            ListedObject(key[len(prefix) :], size, clean_etag(etag), storage in ARCHIVED or tier in ARCHIVED)
             for key, size, etag, storage, tier, is_latest, is_deleted in zip(*columns, strict=True)
             if key.startswith(prefix) and is_latest and not is_deleted
         ]

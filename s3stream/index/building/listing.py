@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
-from s3stream.index.building.inventory import Inventory
+from s3stream.index.building.inventory import S3InventoryReport
 from s3stream.index.building.selection import KeyFilter
-from s3stream.index.building.summary import BuildSummary, SkipReason
-from s3stream.store import ListAgain, Listed, StoreFactory
+from s3stream.index.building.summary import IndexBuildSummary, SkipReason
+from s3stream.store import ListedObject, RestartListing, StoreFactory
 
 # Unlike a table, a dict lets us replace one column at a time and free its memory.
 Columns = dict[str, pa.Array]
@@ -26,21 +26,23 @@ class SourceListing(NamedTuple):
 
     objects: Columns  # The rows are in no fixed order.
     folders: set[str]  # The top-level folders that ImageFolder would see in a local copy, if requested.
-    summary: BuildSummary
+    summary: IndexBuildSummary
 
 
 def list_objects(
-    lister: StoreFactory | Inventory,
+    lister: StoreFactory | S3InventoryReport,
     source: str,
     key_filter: KeyFilter,
     on_page: Callable[[int], object] = lambda _: None,
     with_folders: bool = False,
 ) -> SourceListing:
     """List the objects that pass `key_filter`. `on_page` receives the number of keys listed so far."""
-    if isinstance(lister, Inventory):
+    if isinstance(lister, S3InventoryReport):
         return _collect(lister.pages(source), key_filter, on_page, with_folders)
     with lister.opened(source) as store:
-        with contextlib.suppress(ListAgain):  # The store raises this at most once, and then lists serially.
+        with contextlib.suppress(
+            RestartListing
+        ):  # The store raises this at most once, and then lists serially.
             return _collect(store.pages(key_filter.should_enter), key_filter, on_page, with_folders)
         return _collect(store.pages(key_filter.should_enter), key_filter, on_page, with_folders)
 
@@ -53,10 +55,13 @@ def take_rows(columns: Columns, rows: object) -> None:
 
 
 def _collect(
-    pages: Iterable[list[Listed]], key_filter: KeyFilter, on_page: Callable[[int], object], with_folders: bool
+    pages: Iterable[list[ListedObject]],
+    key_filter: KeyFilter,
+    on_page: Callable[[int], object],
+    with_folders: bool,
 ) -> SourceListing:
     chunks = {name: [pa.array([], schema.COLUMNS[name])] for name in _LISTED_COLUMNS}
-    folders, summary, row_count = set(), BuildSummary(), 0
+    folders, summary, row_count = set(), IndexBuildSummary(), 0
     for page in pages:
         accepted = []
         for listed in page:

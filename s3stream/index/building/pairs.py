@@ -8,17 +8,17 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import schema
-from s3stream.index.building.inventory import Inventory
+from s3stream.index.building.inventory import S3InventoryReport
 from s3stream.index.building.listing import Columns, list_objects, take_rows
 from s3stream.index.building.selection import KeyFilter
-from s3stream.index.building.summary import BuildSummary, SkipReason, abbreviate_list
+from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.building.templates import KeyTemplate
 from s3stream.store import StoreFactory, as_folder, beside, scheme_of
 
 PairOption = Mapping[str, str] | str | Iterable[str] | None
 
 
-class PairRule:
+class PartnerFileRule:
     """One `--pair NAME=TEMPLATE` option: the rule that finds each image's partner, such as its mask."""
 
     def __init__(self, name: str, template: str, source: str, label_columns: list[str]) -> None:
@@ -40,7 +40,9 @@ class PairRule:
         # Keys below the source that match this regular expression are partners, and so are not samples.
         self.pattern = re.escape(subfolder) + (pattern or ".*") if is_inside else None
 
-    def attach(self, objects: Columns, lister: StoreFactory | Inventory, summary: BuildSummary) -> None:
+    def attach(
+        self, objects: Columns, lister: StoreFactory | S3InventoryReport, summary: IndexBuildSummary
+    ) -> None:
         """Add the partners' columns to `objects`, and drop the rows that have no partner."""
         for folder in self._folders:
             partners, _, folder_summary = list_objects(lister, folder, KeyFilter("*"))
@@ -71,7 +73,7 @@ class PairRule:
         summary.notes.append(("pair", f"{self.name}, in {folder}"))
 
 
-def parse_pairs(option: PairOption, source: str, label_columns: list[str]) -> list[PairRule]:
+def parse_pairs(option: PairOption, source: str, label_columns: list[str]) -> list[PartnerFileRule]:
     """Parse the `pair` argument: a dict, or the command line's NAME=TEMPLATE strings."""
     if isinstance(option, Mapping):
         texts = [f"{name}={template}" for name, template in option.items()]
@@ -80,4 +82,4 @@ def parse_pairs(option: PairOption, source: str, label_columns: list[str]) -> li
     templates = dict(text.split("=", 1) for text in texts if "=" in text)
     if len(templates) != len(texts):
         raise UsageError("Write each pair as NAME=TEMPLATE with its own name, as in mask='masks/{stem}.png'.")
-    return [PairRule(name, template, source, label_columns) for name, template in templates.items()]
+    return [PartnerFileRule(name, template, source, label_columns) for name, template in templates.items()]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from s3stream.errors import UsageError
 from s3stream.index.building.summary import SkipReason
-from s3stream.store import Listed
+from s3stream.store import ListedObject
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -36,7 +36,7 @@ class KeyFilter:
         """Return False if every key in `folder` is excluded, so that it need not be listed."""
         return not self._excluded_folders.match(folder)
 
-    def skip_reason(self, listed: Listed) -> SkipReason | None:
+    def skip_reason(self, listed: ListedObject) -> SkipReason | None:
         """Return why an object is left out of the index, or None if it is taken."""
         key = listed.key
         if unmatched := self.unmatched_globs:

@@ -38,7 +38,7 @@ _EXPECTED = (
 
 
 @dataclass
-class BuildSummary:
+class IndexBuildSummary:
     """What happened while an index was built: what was skipped, what was detected, and what looks wrong."""
 
     listed: int = 0

@@ -9,7 +9,7 @@ from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.index.building.summary import abbreviate_list
 from s3stream.index.building.templates import KeyTemplate
 from s3stream.index.labels.keys import count_matching_names
-from s3stream.index.labels.table import LabelTable, all_match, normalise_name
+from s3stream.index.labels.table import LabelFileTable, all_match, normalise_name
 
 # These are the usual names of the columns, as `normalise_name` spells them.
 IMAGENET_LABELS = "predictionstring"  # In ImageNet's validation labels, boxes follow the class.
@@ -36,7 +36,7 @@ def name_in_index(column: str) -> str:
 
 
 def detect_key_column(
-    table: LabelTable, label: str | None, keys: pa.Array, template: KeyTemplate | None
+    table: LabelFileTable, label: str | None, keys: pa.Array, template: KeyTemplate | None
 ) -> str:
     """Return the column whose values name the objects in `keys`. `label` is the label column, if known."""
     names = [name for name, values in table.columns.items() if str(values.type).startswith(_KEY_TYPES)]
@@ -67,7 +67,7 @@ def detect_key_column(
     )
 
 
-def detect_label_column(table: LabelTable, key: str) -> str | None:
+def detect_label_column(table: LabelFileTable, key: str) -> str | None:
     """Return the column that holds the labels, or None if the table has only the key column, `key`."""
     names = [name for name in table.columns if name != key]
     if table.has_header:  # pandas writes its row numbers in a column with no name.

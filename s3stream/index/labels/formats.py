@@ -20,7 +20,7 @@ from s3stream.errors import BadIndexError, printable
 from s3stream.index import remote, schema
 from s3stream.index.building.summary import abbreviate_list
 from s3stream.index.labels import layout
-from s3stream.index.labels.table import LabelTable, unique_names
+from s3stream.index.labels.table import LabelFileTable, unique_names
 from s3stream.store import StoreFactory
 
 _MAX_JSON_FIELDS = 1000  # Each field becomes a column as long as the file.
@@ -29,7 +29,7 @@ _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 def read_labels(
     labels: Any, stores: StoreFactory, named: set[str], label_separator: str | None
-) -> LabelTable:
+) -> LabelFileTable:
     """Read a label file or a DataFrame. `named` holds the user's column names, which help find the header."""
     if not isinstance(labels, str | os.PathLike):
         return _from_arrow(schema.to_arrow(labels), "The table of labels")
@@ -52,13 +52,13 @@ def read_labels(
             raise BadIndexError(f"{subject} is truncated or damaged. Download it again.") from None
 
 
-def _from_arrow(table: pa.Table, subject: str) -> LabelTable:
+def _from_arrow(table: pa.Table, subject: str) -> LabelFileTable:
     schema.check_row_count(len(table), subject)
     columns = dict(zip(unique_names(table.column_names), map(schema.as_array, table.columns), strict=True))
-    return LabelTable(subject, columns, np.arange(len(table)))
+    return LabelFileTable(subject, columns, np.arange(len(table)))
 
 
-def _read_parquet(path: Path, subject: str) -> LabelTable:
+def _read_parquet(path: Path, subject: str) -> LabelFileTable:
     try:
         with pq.ParquetFile(path) as file:
             schema.check_row_count(file.metadata.num_rows, subject)
@@ -70,7 +70,7 @@ def _read_parquet(path: Path, subject: str) -> LabelTable:
     return _from_arrow(table.select(columns), subject)
 
 
-def _read_workbook(path: Path, subject: str, named: set[str]) -> LabelTable:
+def _read_workbook(path: Path, subject: str, named: set[str]) -> LabelFileTable:
     try:
         with open(path, "rb") as file:
             book = CalamineWorkbook.from_filelike(file)
@@ -98,7 +98,7 @@ def _cell_text(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _read_text(file: IO[str], subject: str, named: set[str], label_separator: str | None) -> LabelTable:
+def _read_text(file: IO[str], subject: str, named: set[str], label_separator: str | None) -> LabelFileTable:
     first_lines = list(itertools.islice((line for line in file if line.strip()), layout.SAMPLE_ROWS))
     if any("\0" in line for line in first_lines):  # This is binary data, or UTF-16 with no byte-order mark.
         raise UnicodeDecodeError("utf-8", b"", 0, 0, "")
@@ -123,7 +123,7 @@ def _read_text(file: IO[str], subject: str, named: set[str], label_separator: st
     raise BadIndexError(f"{subject}: a quote in line {line} is not closed, or has text after it. Fix it.")
 
 
-def _read_json(file: IO[str], subject: str, is_array: bool) -> LabelTable:
+def _read_json(file: IO[str], subject: str, is_array: bool) -> LabelFileTable:
     """Read JSON Lines, or one JSON array of objects."""
     columns: dict[str, list[Any]] = {}
     row_numbers, number = list[int](), 0
@@ -148,7 +148,7 @@ def _read_json(file: IO[str], subject: str, is_array: bool) -> LabelTable:
         raise BadIndexError(message) from None
     arrays = [_json_column(values + [None] * (len(row_numbers) - len(values))) for values in columns.values()]
     named = dict(zip(unique_names(list(columns)), arrays, strict=True))
-    return LabelTable(subject, named, np.array(row_numbers), "entry" if is_array else "line")
+    return LabelFileTable(subject, named, np.array(row_numbers), "entry" if is_array else "line")
 
 
 def _json_column(values: list[Any]) -> pa.Array:

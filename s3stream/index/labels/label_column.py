@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from s3stream.index import schema
 from s3stream.index.building.listing import Columns
-from s3stream.index.building.summary import BuildSummary, abbreviate_list
+from s3stream.index.building.summary import IndexBuildSummary, abbreviate_list
 from s3stream.index.labels.classes import EMPTY_LABELS, LabelEncoder
 from s3stream.index.labels.column_roles import IMAGENET_LABELS, name_in_index
-from s3stream.index.labels.table import LabelTable, as_text, normalise_name
+from s3stream.index.labels.table import LabelFileTable, as_text, normalise_name
 from s3stream.index.schema import MAX_CLASSES, IntArray
 
 
@@ -19,10 +19,10 @@ from s3stream.index.schema import MAX_CLASSES, IntArray
 class LabelColumn:
     """The column of a label file that holds the labels. It reads them, and warns about likely mistakes."""
 
-    table: LabelTable
+    table: LabelFileTable
     name: str
     separator: str | None  # The text between the labels of a row that has several.
-    summary: BuildSummary
+    summary: IndexBuildSummary
 
     def read(self, rows: IntArray, classes: list[str] | None) -> tuple[pa.Array, list[str]]:
         """Return the class numbers of `rows`, and the class names. `classes` comes from --classes-from.

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index.building.listing import Columns, take_rows
-from s3stream.index.building.summary import BuildSummary, SkipReason, abbreviate_list
+from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.building.templates import KeyTemplate
 from s3stream.index.labels import column_roles
 from s3stream.index.labels.formats import read_labels
@@ -19,7 +19,7 @@ from s3stream.index.schema import IntArray
 from s3stream.store import StoreFactory
 
 
-class LabelOptions(NamedTuple):
+class LabelFileOptions(NamedTuple):
     """The arguments of `build_index` that say how to read a label file."""
 
     key_column: str | int | None = None
@@ -34,7 +34,7 @@ class LabelFile:
     The constructor reads the file and makes every check that needs no listing, so a bad file fails early.
     """
 
-    def __init__(self, labels: Any, options: LabelOptions, stores: StoreFactory) -> None:
+    def __init__(self, labels: Any, options: LabelFileOptions, stores: StoreFactory) -> None:
         key, label, template, self._separator = options
         if self._separator is not None and not (isinstance(self._separator, str) and self._separator):
             raise UsageError("--label-separator takes the text between a row's labels, such as '|'.")
@@ -52,7 +52,7 @@ class LabelFile:
         self.column_names = [name for name in table.columns if name not in column_roles.RESERVED_NAMES]
 
     def attach(
-        self, objects: Columns, source: str, classes: list[str] | None, summary: BuildSummary
+        self, objects: Columns, source: str, classes: list[str] | None, summary: IndexBuildSummary
     ) -> list[str] | None:
         """Keep the objects that have a row, in the file's order, and add the file's columns to them.
 
@@ -87,7 +87,7 @@ class LabelFile:
         summary.notes.append(("labels", f"keys from the column '{key}', {note}"))
         return classes
 
-    def _match_objects(self, key: str, keys: pa.Array, source: str, summary: BuildSummary) -> IntArray:
+    def _match_objects(self, key: str, keys: pa.Array, source: str, summary: IndexBuildSummary) -> IntArray:
         """Return the position in `keys` of each row's object, and report what is unmatched on either side."""
         values = self._table.text(key)
         matches = match_keys(values, keys, source, self._template)
@@ -115,7 +115,7 @@ class LabelFile:
         return matches
 
     def _drop_duplicates(
-        self, key: str, rows: IntArray, objects: IntArray, labels: pa.Array | None, summary: BuildSummary
+        self, key: str, rows: IntArray, objects: IntArray, labels: pa.Array | None, summary: IndexBuildSummary
     ) -> IntArray:
         """Return the position in `rows` of each object's first row. Its other rows must have its label."""
         table = self._table
@@ -143,7 +143,7 @@ class LabelFile:
         return np.sort(firsts)
 
     def _copy_columns(
-        self, objects: Columns, rows: IntArray, key: str, label: str | None, summary: BuildSummary
+        self, objects: Columns, rows: IntArray, key: str, label: str | None, summary: IndexBuildSummary
     ) -> None:
         for column, values in self._table.columns.items():
             if column in column_roles.RESERVED_NAMES and column in (key, label):

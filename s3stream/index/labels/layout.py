@@ -14,7 +14,7 @@ from s3stream.errors import BadIndexError
 from s3stream.index import schema
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.index.labels.column_roles import KEY_NAMES, LABEL_NAMES
-from s3stream.index.labels.table import LabelTable, normalise_name, unique_names
+from s3stream.index.labels.table import LabelFileTable, normalise_name, unique_names
 
 NumberedRow = tuple[int, list[str]]  # A row's number in the file, and its cells.
 
@@ -82,7 +82,7 @@ def has_known_header(rows: Iterable[NumberedRow]) -> bool:
     return any(_count_known_names(cells, set(), []) for _, cells in first_rows)
 
 
-def build_table(rows: Iterable[NumberedRow], subject: str, row_unit: str, named: set[str]) -> LabelTable:
+def build_table(rows: Iterable[NumberedRow], subject: str, row_unit: str, named: set[str]) -> LabelFileTable:
     """Find the header, and collect the rows below it into columns. `named` holds the user's column names."""
     rows = _non_empty(rows)
     first_rows = list(itertools.islice(rows, SAMPLE_ROWS))
@@ -115,7 +115,7 @@ def build_table(rows: Iterable[NumberedRow], subject: str, row_unit: str, named:
         values = pa.concat_arrays(chunks)
         if title or _has_text(values):  # A spare separator makes a column with neither.
             columns[name] = values
-    return LabelTable(subject, columns, np.concatenate(row_numbers), row_unit, True, has_header)
+    return LabelFileTable(subject, columns, np.concatenate(row_numbers), row_unit, True, has_header)
 
 
 def _has_text(values: pa.Array) -> bool:

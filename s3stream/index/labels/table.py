@@ -17,7 +17,7 @@ _NUMBER_TYPES = {_INTEGER: pa.int64(), rf"({_INTEGER}(\.\d*)?|-?\.\d+)([eE][-+]?
 
 
 @dataclass
-class LabelTable:
+class LabelFileTable:
     """The columns of a label file or DataFrame, with each row's line number for error messages."""
 
     subject: str  # What messages call the table, such as "The label file train.csv".

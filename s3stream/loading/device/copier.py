@@ -11,7 +11,7 @@ import torch
 
 from s3stream.errors import UsageError
 from s3stream.loading.device.page_locking import page_lock
-from s3stream.loading.shared_block import SharedBlock
+from s3stream.loading.shared_block import SharedMemoryBlock
 from s3stream.loading.tensors import is_plain_tensor, map_tensors, tensors_in
 
 _STAGING_BUFFERS = 3
@@ -72,10 +72,10 @@ class DeviceCopier:
         self._stream = torch.cuda.Stream(device, -1) if self._on_cuda else None  # type: ignore[no-untyped-call]
         empty = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._buffers = deque(_StagingBuffer(empty) for _ in range(_STAGING_BUFFERS))
-        self._direct_blocks: weakref.WeakSet[SharedBlock] = weakref.WeakSet()
+        self._direct_blocks: weakref.WeakSet[SharedMemoryBlock] = weakref.WeakSet()
         self._can_page_lock = True
 
-    def adopt(self, block: SharedBlock) -> None:
+    def adopt(self, block: SharedMemoryBlock) -> None:
         """Copy straight from this block of the ring from now on, if the device allows it."""
         if self._on_cuda:
             self._can_page_lock = self._can_page_lock and page_lock(block, self.device)

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from s3stream.loading.shared_block import SharedBlock
+from s3stream.loading.shared_block import SharedMemoryBlock
 
 log = logging.getLogger("s3stream")
 
 _PORTABLE = 1  # With cudaHostRegisterPortable, the memory counts as pinned in every CUDA context.
 
 
-def page_lock(block: SharedBlock, device: torch.device) -> bool:
+def page_lock(block: SharedMemoryBlock, device: torch.device) -> bool:
     """Pin a block for as long as it lives. Return False if CUDA refuses."""
     # CUDA keeps each thread's last error, and torch would raise it at that thread's next kernel launch.
     with ThreadPoolExecutor(1, "s3stream-register") as thread:
@@ -29,7 +29,7 @@ def page_lock(block: SharedBlock, device: torch.device) -> bool:
     return True
 
 
-def _register(block: SharedBlock, device: torch.device) -> str:
+def _register(block: SharedMemoryBlock, device: torch.device) -> str:
     """Return "" on success, or else CUDA's error."""
     with torch.cuda.device(device):
         runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]

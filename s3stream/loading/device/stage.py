@@ -21,7 +21,7 @@ MAX_DECODED_BYTES = 256 << 20
 """A batch whose JPEGs decode to more than this is decoded in several parts."""
 
 
-class DeviceStage(DeviceCopier):
+class DeviceDecodeAndCropStage(DeviceCopier):
     """A copier that also turns a worker's `EncodedBatch` into cropped images, on its side stream."""
 
     def __init__(self, device: torch.device, readers: list[SampleReader], decodes_jpegs: bool) -> None:
@@ -37,7 +37,7 @@ class DeviceStage(DeviceCopier):
         with self.side_stream():
             shape = (len(encoded.descriptors), 3, *encoded.size)
             images = torch.empty(shape, dtype=torch.uint8, device=self.device)
-            _BatchCropper(self, encoded, images.view(-1)).run(copied.batch[0])
+            _DeviceBatchCropper(self, encoded, images.view(-1)).run(copied.batch[0])
             ready = self.record_event()
         return BatchInTransit([images, copied.batch[1]], [images, *copied.device_tensors[1:]], ready)
 
@@ -47,14 +47,14 @@ class DeviceStage(DeviceCopier):
 
 
 @dataclasses.dataclass
-class _BatchCropper:
+class _DeviceBatchCropper:
     """Crops one batch on the device, with one call of the resampler for each step and none for each image.
 
     `positions` are the samples' positions in the batch. `sources` are resampling jobs of which only the
     fields that locate the source image are filled in.
     """
 
-    stage: DeviceStage
+    stage: DeviceDecodeAndCropStage
     batch: EncodedBatch
     images: torch.Tensor
 

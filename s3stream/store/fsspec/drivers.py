@@ -13,7 +13,7 @@ from fsspec.registry import known_implementations
 from s3stream import internals
 from s3stream.errors import AccessError, MissingObjectError, UsageError, printable
 from s3stream.store.checks import check_complete, check_size_limit, check_unchanged, clean_etag
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.protocol import ObjectRef
 from s3stream.store.urls import scheme_of
 
@@ -56,7 +56,7 @@ def fresh_info(filesystem: Any, path: str) -> Mapping[str, Any]:
 
 
 def read_checked(filesystem: Any, path: str, ref: ObjectRef) -> bytes:
-    """Read a file, and check that it is the version in the index."""
+    """Read an object through fsspec, and raise if it is incomplete or has changed since it was indexed."""
     check_size_limit(ref)
     body: bytes = filesystem.cat_file(path)
     if ref.etag or len(body) != ref.size:
@@ -82,14 +82,16 @@ def list_folder(filesystem: Any, folder: str) -> list[Mapping[str, Any]]:
     return entries
 
 
-def failure_for(error: Exception) -> Failure:
+def failure_for(error: Exception) -> AttemptFailure:
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         remedy = "Check the mount and any source=, or index again"
-        return Failure("there is no such file", remedy, MissingObjectError, max_attempts=1)
+        return AttemptFailure("there is no such file", remedy, MissingObjectError, max_attempts=1)
     text = _describe(error)
     if isinstance(error, PermissionError):
-        return Failure(f"access was denied ({text})", "Check your rights to it", AccessError, max_attempts=1)
-    return Failure(text, "Check the store or the mount, and its credentials", first_contact_seconds=1)
+        return AttemptFailure(
+            f"access was denied ({text})", "Check your rights to it", AccessError, max_attempts=1
+        )
+    return AttemptFailure(text, "Check the store or the mount, and its credentials", first_contact_seconds=1)
 
 
 def _field_of(version: str) -> str:

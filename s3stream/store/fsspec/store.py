@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 
 from s3stream import internals
 from s3stream.errors import MissingObjectError
-from s3stream.process import PerProcess
+from s3stream.process import ProcessLocal
 from s3stream.stats import SharedCounters
-from s3stream.store.completion import MAX_LISTERS, CompletionQueue
-from s3stream.store.failure import Failure
+from s3stream.store.completion import MAX_LISTERS, CompletedFutureQueue
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.fsspec import drivers
 from s3stream.store.options import S3Options
-from s3stream.store.protocol import Listed, ObjectRef, Timed
-from s3stream.store.request import Attempt, Request
+from s3stream.store.protocol import ListedObject, ObjectRef, TimedDownload
+from s3stream.store.request import RequestAttempt, StoreRequest
 from s3stream.store.retrier import Retrier, live_retrier
 from s3stream.store.threads import DaemonThreadPool
 
@@ -41,11 +41,11 @@ class FsspecClient:
         self._threads = DaemonThreadPool()
         self._has_answered = False
 
-    async def call(self, function: Callable[[Any], object], attempt: Attempt) -> None:
+    async def call(self, function: Callable[[Any], object], attempt: RequestAttempt) -> None:
         self._counters.add("requests")
         try:
             result = await asyncio.wrap_future(self._threads.submit(partial(function, self._filesystem)))
-        except Failure:
+        except AttemptFailure:
             raise
         except (asyncio.TimeoutError, TimeoutError):
             raise self.timeout_failure() from None
@@ -60,17 +60,17 @@ class FsspecClient:
         self._has_answered = self._has_answered or bool(self._counters.read_set(_ANSWERED))
         return self._has_answered
 
-    def adjust_to(self, failure: Failure) -> None:
+    def adjust_to(self, failure: AttemptFailure) -> None:
         pass
 
-    def timeout_failure(self) -> Failure:
-        return Failure("it did not answer in time", "Check the store or the mount", kind="timeout")
+    def timeout_failure(self) -> AttemptFailure:
+        return AttemptFailure("it did not answer in time", "Check the store or the mount", kind="timeout")
 
     async def close(self) -> None:
         self._threads.close()
 
 
-class _FsspecRequest(Request[T]):
+class _FsspecRequest(StoreRequest[T]):
     """A call of `function(filesystem)`. Without a `size`, it has no timeout."""
 
     def __init__(
@@ -83,7 +83,7 @@ class _FsspecRequest(Request[T]):
     def describe(self) -> str:
         return self._action
 
-    def send(self, attempt: Attempt) -> None:
+    def send(self, attempt: RequestAttempt) -> None:
         attempt.run(self._client.call(self._function, attempt))
 
 
@@ -96,7 +96,7 @@ class FsspecStore:
         root = internals.filesystem_path(self._filesystem, source)
         self._root = root if not root or root.endswith("/") else f"{root}/"
         self._options, self._counters, self._creator_pid = options, counters, os.getpid()
-        self._retrier: PerProcess[Retrier[FsspecClient]] = PerProcess()
+        self._retrier: ProcessLocal[Retrier[FsspecClient]] = ProcessLocal()
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
         return self.get_many([ref])[0]
@@ -105,13 +105,13 @@ class FsspecStore:
         retrier = self._open()
         return retrier.submit_many([self._read_request(retrier.client, _read, ref) for ref in refs])
 
-    def timed_get(self, ref: ObjectRef) -> Future[Timed]:
+    def timed_get(self, ref: ObjectRef) -> Future[TimedDownload]:
         retrier = self._open()
         return retrier.submit(self._read_request(retrier.client, _timed_read, ref))
 
-    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
+    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[ListedObject]]:
         unlisted = deque[str]()
-        with contextlib.closing(CompletionQueue[str, list[Mapping[str, Any]]]()) as requests:
+        with contextlib.closing(CompletedFutureQueue[str, list[Mapping[str, Any]]]()) as requests:
             requests.add("", self._submit("list", "", drivers.list_folder))
             for folder, future in requests:
                 page, parent = [], (self._root + folder).lstrip("/")
@@ -120,10 +120,12 @@ class FsspecStore:
                     if not path.startswith(parent) or not (name := path[len(parent) :].rstrip("/")):
                         continue
                     if info["type"] == "directory":
-                        page.append(Listed(f"{folder}{name}/", 0, "", False))
+                        page.append(ListedObject(f"{folder}{name}/", 0, "", False))
                         unlisted.extend(filter(enters, [page[-1].key]))
                     elif info["type"] == "file":
-                        page.append(Listed(folder + name, info["size"] or 0, drivers.version_of(info), False))
+                        page.append(
+                            ListedObject(folder + name, info["size"] or 0, drivers.version_of(info), False)
+                        )
                 while unlisted and len(requests) < MAX_LISTERS:
                     subfolder = unlisted.popleft()
                     requests.add(subfolder, self._submit("list", subfolder, drivers.list_folder))
@@ -149,7 +151,7 @@ class FsspecStore:
         retrier, action, path = self._open(), f"{verb} {self.address}{key}", self._root + key
         return retrier.submit(_FsspecRequest(retrier.client, action, lambda fs: function(fs, path), size))
 
-    def _read_request(self, client: FsspecClient, read: Callable[..., T], ref: ObjectRef) -> Request[T]:
+    def _read_request(self, client: FsspecClient, read: Callable[..., T], ref: ObjectRef) -> StoreRequest[T]:
         function = partial(read, path=self._root + ref.key, ref=ref, counters=self._counters)
         return _FsspecRequest(client, f"read {self.address}{ref.key}", function, ref.size)
 
@@ -168,7 +170,7 @@ def _read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) 
     return body
 
 
-def _timed_read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) -> Timed:
+def _timed_read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) -> TimedDownload:
     started = time.perf_counter()
     body, seconds = _read(filesystem, path, ref, counters), time.perf_counter() - started
-    return Timed(body, seconds, seconds)
+    return TimedDownload(body, seconds, seconds)

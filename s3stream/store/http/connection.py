@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
-from s3stream.store.http.response import Response
-from s3stream.store.http.tls import ResumingContext
+from s3stream.store.http.response import HttpResponse
+from s3stream.store.http.tls import SessionReusingTlsContext
 from s3stream.store.timer import DeadlineTimer
 
 _MAX_ERROR_BODY_BYTES = 1 << 18
 
 
-class ResponseHandler(Protocol):
+class HttpResponseHandler(Protocol):
     """Receives the outcome of one HTTP request. If one of its methods raises, `on_error` gets the error."""
 
     read_timeout: float
@@ -22,31 +22,31 @@ class ResponseHandler(Protocol):
     def on_headers(self, headers: Mapping[str, str]) -> None:
         """Check the headers of a 200 response, before the rest of its body is read."""
 
-    def on_response(self, response: Response) -> None: ...
+    def on_response(self, response: HttpResponse) -> None: ...
 
     def on_error(self, error: Exception) -> None:
         """Handle an error. The connection's own are `TimeoutError`, `OSError` and `NotHttpError`."""
 
 
-class Connection(asyncio.BufferedProtocol):
+class HttpConnection(asyncio.BufferedProtocol):
     """A connection that carries one request at a time. `on_change` is called when it is idle or lost."""
 
     transport: asyncio.Transport
 
-    def __init__(self, buffer: memoryview, on_change: Callable[["Connection"], None]) -> None:
+    def __init__(self, buffer: memoryview, on_change: Callable[["HttpConnection"], None]) -> None:
         self.is_open = True
         self.last_active = 0.0
-        self.tls: ResumingContext | None = None
+        self.tls: SessionReusingTlsContext | None = None
         """The context that is still to be given this connection's TLS session."""
         self._buffer, self._on_change = buffer, on_change
-        self._exchange: tuple[ResponseHandler, Response] | None = None
+        self._exchange: tuple[HttpResponseHandler, HttpResponse] | None = None
         self._timer = DeadlineTimer(self._check_read_timeout)
 
-    def send(self, request: bytes, handler: ResponseHandler) -> None:
+    def send(self, request: bytes, handler: HttpResponseHandler) -> None:
         if not self.is_open or self.transport.is_closing():
             handler.on_error(ConnectionResetError())
             return
-        self._exchange = handler, Response()
+        self._exchange = handler, HttpResponse()
         self.last_active = time.monotonic()
         self._timer.call_by(self.last_active + handler.read_timeout)
         self.transport.write(request)
@@ -122,11 +122,11 @@ class Connection(asyncio.BufferedProtocol):
                 handler.on_error(TimeoutError())
 
 
-def _body_limit(handler: ResponseHandler, response: Response) -> int:
+def _body_limit(handler: HttpResponseHandler, response: HttpResponse) -> int:
     return (handler.max_body_bytes or 0) if response.status == 200 else _MAX_ERROR_BODY_BYTES
 
 
-def _deliver(handler: ResponseHandler, response: Response) -> None:
+def _deliver(handler: HttpResponseHandler, response: HttpResponse) -> None:
     try:
         handler.on_response(response)
     except Exception as error:

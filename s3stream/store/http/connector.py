@@ -17,16 +17,16 @@ from botocore.httpsession import ProxyConfiguration
 from botocore.utils import get_environ_proxies
 
 from s3stream.errors import TlsError, UnknownHostError, UsageError
-from s3stream.store.failure import Failure
-from s3stream.store.http.connection import Connection
-from s3stream.store.http.response import Response
-from s3stream.store.http.tls import ResumingContext, tls_context
+from s3stream.store.failure import AttemptFailure
+from s3stream.store.http.connection import HttpConnection
+from s3stream.store.http.response import HttpResponse
+from s3stream.store.http.tls import SessionReusingTlsContext, tls_context
 
 # S3's host names resolve to other addresses every few seconds, and using many of them is faster.
 _DNS_CACHE_SECONDS = 5.0
 
 
-class Connector:
+class HttpConnector:
     """Opens connections to one origin, such as `https://bucket.s3.amazonaws.com`, or to its proxy."""
 
     def __init__(self, origin: str, ca_bundle: str) -> None:
@@ -44,7 +44,7 @@ class Connector:
         self._looked_up_at = 0.0
         self._rotation = itertools.count(random.SystemRandom().randrange(1000))
 
-    async def connect(self, connection: Connection, read_timeout: float) -> Connection:
+    async def connect(self, connection: HttpConnection, read_timeout: float) -> HttpConnection:
         try:
             await self._connect(connection, read_timeout)
         except (asyncio.TimeoutError, TimeoutError):
@@ -52,24 +52,24 @@ class Connector:
         except ssl.SSLCertVerificationError as error:
             cause = f"the TLS certificate of {self.peer} was refused ({error.verify_message})"
             remedy = "For a private CA, set AWS_CA_BUNDLE to its certificate"
-            raise Failure(cause, remedy, TlsError, first_contact_seconds=0) from None
+            raise AttemptFailure(cause, remedy, TlsError, first_contact_seconds=0) from None
         except ssl.SSLError:
             cause = f"no TLS connection could be made to {self.peer}"
             remedy = "If the server speaks plain HTTP, begin the endpoint URL with http://"
-            raise Failure(cause, remedy, TlsError, first_contact_seconds=1) from None
+            raise AttemptFailure(cause, remedy, TlsError, first_contact_seconds=1) from None
         except (socket.gaierror, UnicodeError):
             cause = f"no connection could be made to {self.peer} (the host name is unknown)"
-            raise Failure(cause, error_type=UnknownHostError, first_contact_seconds=3) from None
+            raise AttemptFailure(cause, error_type=UnknownHostError, first_contact_seconds=3) from None
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else "refused or dropped"
             cause = f"no connection could be made to {self.peer} ({reason})"
-            raise Failure(cause, first_contact_seconds=3) from None
+            raise AttemptFailure(cause, first_contact_seconds=3) from None
         return connection
 
-    def timeout_failure(self) -> Failure:
-        return Failure(f"{self.peer} was silent for too long", immediate_retries=1, kind="timeout")
+    def timeout_failure(self) -> AttemptFailure:
+        return AttemptFailure(f"{self.peer} was silent for too long", immediate_retries=1, kind="timeout")
 
-    async def _connect(self, connection: Connection, read_timeout: float) -> None:
+    async def _connect(self, connection: HttpConnection, read_timeout: float) -> None:
         addresses = await self._resolve()
         first = next(self._rotation) % len(addresses)
         addresses = addresses[first:] + addresses[:first]
@@ -98,14 +98,16 @@ class Connector:
         if lookup.cancelled() or lookup.exception():
             self._lookup = None
 
-    async def _open_tunnel(self, connection: Connection, tls: ResumingContext, read_timeout: float) -> None:
+    async def _open_tunnel(
+        self, connection: HttpConnection, tls: SessionReusingTlsContext, read_timeout: float
+    ) -> None:
         target = self._origin.netloc + ("" if self._origin.port else ":443")
         request = f"CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n{self.proxy_headers}\r\n"
-        handler = _ConnectHandler(read_timeout)
+        handler = _ProxyConnectHandler(read_timeout)
         connection.send(request.encode(), handler)
         if (status := await handler.status) != 200:
             cause = f"the tunnel to {self.peer} was refused with status {status}"
-            raise Failure(cause, "Check HTTPS_PROXY and NO_PROXY", first_contact_seconds=1)
+            raise AttemptFailure(cause, "Check HTTPS_PROXY and NO_PROXY", first_contact_seconds=1)
         transport = await asyncio.get_running_loop().start_tls(
             connection.transport, connection, tls, server_hostname=self._origin.hostname
         )
@@ -118,14 +120,16 @@ class Connector:
                 raise ValueError
         except ValueError:
             remedy = f"Write {self._origin.scheme.upper()}_PROXY as http://host:port"
-            raise Failure("the proxy's address is not a URL", remedy, UsageError, max_attempts=1) from None
+            raise AttemptFailure(
+                "the proxy's address is not a URL", remedy, UsageError, max_attempts=1
+            ) from None
         self.peer += f" through the proxy {proxy.hostname}"
         if proxy.username:
             login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
             self.proxy_headers = f"proxy-authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
 
 
-class _ConnectHandler:
+class _ProxyConnectHandler:
     """Receives a proxy's answer to CONNECT, and puts its status code into a future."""
 
     max_body_bytes: int | None = None
@@ -137,7 +141,7 @@ class _ConnectHandler:
     def on_headers(self, headers: Mapping[str, str]) -> None:
         pass
 
-    def on_response(self, response: Response) -> None:
+    def on_response(self, response: HttpResponse) -> None:
         if not self.status.done():
             self.status.set_result(response.status)
 
@@ -150,5 +154,5 @@ def _port_of(url: SplitResult) -> int:
     return url.port or (443 if url.scheme == "https" else 80)
 
 
-def _tls_for(url: SplitResult, ca_bundle: str) -> ResumingContext | None:
+def _tls_for(url: SplitResult, ca_bundle: str) -> SessionReusingTlsContext | None:
     return tls_context(url.hostname, _port_of(url), ca_bundle) if url.scheme == "https" else None

@@ -3,11 +3,11 @@
 import asyncio
 import time
 
-from s3stream.store.failure import Failure
-from s3stream.store.http.connection import Connection, ResponseHandler
-from s3stream.store.http.connector import Connector
+from s3stream.store.failure import AttemptFailure
+from s3stream.store.http.connection import HttpConnection, HttpResponseHandler
+from s3stream.store.http.connector import HttpConnector
 from s3stream.store.http.response import NotHttpError
-from s3stream.store.request import Attempt
+from s3stream.store.request import RequestAttempt
 
 # NAT gateways drop idle connections silently, and a request on one would wait for its read timeout.
 _MAX_IDLE_SECONDS = 15.0
@@ -19,16 +19,18 @@ class ConnectionPool:
     """Sends GETs to one origin over reused connections. The `ConcurrencyLimiter` bounds their number."""
 
     def __init__(self, origin: str, ca_bundle: str) -> None:
-        self._connector = connector = Connector(origin, ca_bundle)
+        self._connector = connector = HttpConnector(origin, ca_bundle)
         self._request_start = f"GET {origin}" if connector.is_forwarded else "GET "
         proxy_headers = connector.proxy_headers if connector.is_forwarded else ""
         self._request_end = f"accept-encoding: identity\r\nuser-agent: s3stream\r\n{proxy_headers}\r\n"
         # Each read is parsed before the next one begins, so all connections can share one buffer.
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
-        self._connections: set[Connection] = set()
-        self._idle: list[Connection] = []
+        self._connections: set[HttpConnection] = set()
+        self._idle: list[HttpConnection] = []
 
-    def get(self, target: str, header_lines: str, attempt: Attempt, handler: ResponseHandler) -> None:
+    def get(
+        self, target: str, header_lines: str, attempt: RequestAttempt, handler: HttpResponseHandler
+    ) -> None:
         """Send a GET. Redirects are not followed, and the body is not decompressed."""
         request = f"{self._request_start}{target} HTTP/1.1\r\n{header_lines}{self._request_end}".encode()
         if connection := self._take_idle():
@@ -37,19 +39,19 @@ class ConnectionPool:
         else:
             attempt.run(self._connect_and_send(request, attempt, handler))
 
-    def failure_for(self, error: OSError) -> Failure:
+    def failure_for(self, error: OSError) -> AttemptFailure:
         """Translate an error of an open connection."""
         if isinstance(error, TimeoutError):
             return self._connector.timeout_failure()
         # S3 closes connections that are idle or have served about a hundred requests.
         cause = f"the connection to {self._connector.peer} broke before the reply was whole"
-        return Failure(cause, immediate_retries=3)
+        return AttemptFailure(cause, immediate_retries=3)
 
     def close(self) -> None:
         for connection in list(self._connections):
             connection.close()
 
-    def _take_idle(self) -> Connection | None:
+    def _take_idle(self) -> HttpConnection | None:
         while self._idle:
             connection = self._idle.pop()
             if connection.is_open and time.monotonic() < connection.last_active + _MAX_IDLE_SECONDS:
@@ -57,14 +59,16 @@ class ConnectionPool:
             connection.close()
         return None
 
-    async def _connect_and_send(self, request: bytes, attempt: Attempt, handler: ResponseHandler) -> None:
+    async def _connect_and_send(
+        self, request: bytes, attempt: RequestAttempt, handler: HttpResponseHandler
+    ) -> None:
         # `wait_for` is not used, because before Python 3.12 it can swallow a cancellation.
         timeout = handler.read_timeout
         timer = asyncio.get_running_loop().call_later(
             timeout, attempt.abort, self._connector.timeout_failure()
         )
         try:
-            connection = await self._connector.connect(Connection(self._buffer, self._on_change), timeout)
+            connection = await self._connector.connect(HttpConnection(self._buffer, self._on_change), timeout)
         except NotHttpError as error:  # The proxy's answer to CONNECT.
             handler.on_error(error)
             return
@@ -75,7 +79,7 @@ class ConnectionPool:
         attempt.on_cancel = connection.close
         connection.send(request, handler)
 
-    def _on_change(self, connection: Connection) -> None:
+    def _on_change(self, connection: HttpConnection) -> None:
         if connection.is_open:
             self._idle.append(connection)
         else:

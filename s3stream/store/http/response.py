@@ -9,7 +9,7 @@ class NotHttpError(Exception):
     """The server speaks another protocol than HTTP."""
 
 
-class Response:
+class HttpResponse:
     """An HTTP response that is being received. The `on_` methods are the parser's callbacks."""
 
     def __init__(self) -> None:

@@ -7,10 +7,10 @@ import ssl
 from typing import Any
 
 from s3stream.errors import UsageError
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 
 
-class ResumingContext(ssl.SSLContext):
+class SessionReusingTlsContext(ssl.SSLContext):
     """The TLS context for one origin. A new connection resumes the last session, which skips certificates.
 
     S3 closes a connection after about 100 requests, so handshakes never stop. Event loops have no argument
@@ -29,13 +29,13 @@ class ResumingContext(ssl.SSLContext):
         self._session = transport.get_extra_info("ssl_object").session
 
 
-def tls_context(host: str | None, port: int, ca_bundle: str) -> ResumingContext:
+def tls_context(host: str | None, port: int, ca_bundle: str) -> SessionReusingTlsContext:
     """Return the context for an origin. No other origin, and no other CA bundle, gets its sessions."""
     try:
         return _origin_context(host, port, load_certificates(ca_bundle))
     except OSError as error:
         cause = f"the CA bundle {ca_bundle} cannot be read ({error.strerror})"
-        raise Failure(cause, "Check AWS_CA_BUNDLE", UsageError, max_attempts=1) from None
+        raise AttemptFailure(cause, "Check AWS_CA_BUNDLE", UsageError, max_attempts=1) from None
 
 
 def load_certificates(ca_bundle: str) -> ssl.SSLContext:
@@ -52,7 +52,7 @@ def _verifier(ca_bundle: str, version: object) -> ssl.SSLContext:
 
 
 @functools.lru_cache(maxsize=64)
-def _origin_context(host: str | None, port: int, verifier: ssl.SSLContext) -> ResumingContext:
-    context = ResumingContext(ssl.PROTOCOL_TLS_CLIENT)
+def _origin_context(host: str | None, port: int, verifier: ssl.SSLContext) -> SessionReusingTlsContext:
+    context = SessionReusingTlsContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verifier = verifier
     return context

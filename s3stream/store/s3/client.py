@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 
 from s3stream.errors import MissingObjectError
 from s3stream.stats import SharedCounters
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.http.pool import ConnectionPool
-from s3stream.store.http.response import NotHttpError, Response
+from s3stream.store.http.response import HttpResponse, NotHttpError
 from s3stream.store.options import S3Options
-from s3stream.store.request import Attempt, Request
+from s3stream.store.request import RequestAttempt, StoreRequest
 from s3stream.store.retry import FIRST_CONTACT_SECONDS
 from s3stream.store.s3 import responses
 from s3stream.store.s3.credentials import CredentialChain, credentials_timeout
-from s3stream.store.s3.route import Route, find_route
-from s3stream.store.s3.signers import FastSigner, SdkSigner, SignedRequest
-from s3stream.store.s3.status import BucketStatus
+from s3stream.store.s3.route import BucketEndpoint, find_route
+from s3stream.store.s3.signers import FastSigV4Signer, SdkSigner, SignedRequest
+from s3stream.store.s3.status import BucketReachability
 
 T = TypeVar("T")
 
@@ -29,18 +29,18 @@ class S3Client:
 
     first_contact_timeout = FIRST_CONTACT_SECONDS
 
-    def __init__(self, status: BucketStatus, options: S3Options, counters: SharedCounters) -> None:
+    def __init__(self, status: BucketReachability, options: S3Options, counters: SharedCounters) -> None:
         self._status, self.options, self.counters = status, options, counters
         self.route = status.route()
         self._credentials = CredentialChain(options.profile, self.route.region)
         needs_sdk = self.route.needs_sdk_signing and not options.anonymous
-        self._signer = (SdkSigner if needs_sdk else FastSigner)(options, self._credentials)
+        self._signer = (SdkSigner if needs_sdk else FastSigV4Signer)(options, self._credentials)
         self._pools: dict[str, ConnectionPool] = {}
         self._clock_offset = 0.0
         self._has_answered = False
-        self._recorded_route: Route | None = None
+        self._recorded_route: BucketEndpoint | None = None
 
-    def send(self, request: "S3Request[Any]", attempt: Attempt) -> None:
+    def send(self, request: "S3Request[Any]", attempt: RequestAttempt) -> None:
         if signed := self._signer.try_sign(request.key, request.query, self.route, self._clock_offset):
             self._send_signed(request, attempt, self.route, signed)
         else:
@@ -56,7 +56,7 @@ class S3Client:
         self._has_answered = self._has_answered or self._status.has_answered()
         return self._has_answered
 
-    def adjust_to(self, failure: Failure) -> None:
+    def adjust_to(self, failure: AttemptFailure) -> None:
         if failure.kind == "credentials":
             self._credentials.invalidate()
         elif failure.kind == "clock":
@@ -67,10 +67,10 @@ class S3Client:
         elif failure.error_type is MissingObjectError:
             self.record_answer()
 
-    def timeout_failure(self) -> Failure:
+    def timeout_failure(self) -> AttemptFailure:
         if self._credentials.is_blocking_requests:
             return credentials_timeout()
-        return Failure(f"{self.route.origin} did not answer in time", kind="timeout")
+        return AttemptFailure(f"{self.route.origin} did not answer in time", kind="timeout")
 
     async def close(self) -> None:
         self._credentials.close()
@@ -78,23 +78,28 @@ class S3Client:
             pool.close()
         await self._signer.close()
 
-    async def _sign_and_send(self, request: "S3Request[Any]", attempt: Attempt, route: Route) -> None:
+    async def _sign_and_send(
+        self, request: "S3Request[Any]", attempt: RequestAttempt, route: BucketEndpoint
+    ) -> None:
         signed = await self._signer.sign(request.key, request.query, route, self._clock_offset)
         if not attempt.is_done:  # The SDK can swallow a cancellation.
             self._send_signed(request, attempt, route, signed)
 
     def _send_signed(
-        self, request: "S3Request[Any]", attempt: Attempt, route: Route, signed: SignedRequest
+        self, request: "S3Request[Any]", attempt: RequestAttempt, route: BucketEndpoint, signed: SignedRequest
     ) -> None:
         if (pool := self._pools.get(signed.origin)) is None:
             pool = self._pools[signed.origin] = ConnectionPool(signed.origin, route.ca_bundle)
         self.counters.add("requests")
         pool.get(
-            signed.target, signed.header_lines, attempt, _S3Handler(request, attempt, route, signed, pool)
+            signed.target,
+            signed.header_lines,
+            attempt,
+            _S3ResponseHandler(request, attempt, route, signed, pool),
         )
 
 
-class S3Request(Request[T]):
+class S3Request(StoreRequest[T]):
     """A GET of the object `key`, or of a page of the listing if `key` is empty."""
 
     query: Mapping[str, str] = {}
@@ -107,7 +112,7 @@ class S3Request(Request[T]):
     def describe(self) -> str:
         return f"read s3://{self.client.route.bucket}/{self.key}"
 
-    def send(self, attempt: Attempt) -> None:
+    def send(self, attempt: RequestAttempt) -> None:
         self.client.send(self, attempt)
 
     def check_headers(self, headers: Mapping[str, str]) -> None:
@@ -115,17 +120,17 @@ class S3Request(Request[T]):
 
     @abstractmethod
     def parse(self, headers: Mapping[str, str], body: bytes) -> T:
-        """Return the request's result from a 200 response, or raise a `Failure`."""
+        """Return the request's result from a 200 response, or raise a `AttemptFailure`."""
 
 
-class _S3Handler:
-    """Turns the HTTP response to one attempt into its result or its `Failure`."""
+class _S3ResponseHandler:
+    """Turns the HTTP response to one attempt into its result or its `AttemptFailure`."""
 
     def __init__(
         self,
         request: S3Request[Any],
-        attempt: Attempt,
-        route: Route,
+        attempt: RequestAttempt,
+        route: BucketEndpoint,
         signed: SignedRequest,
         pool: ConnectionPool,
     ) -> None:
@@ -137,7 +142,7 @@ class _S3Handler:
     def on_headers(self, headers: Mapping[str, str]) -> None:
         self._request.check_headers(headers)
 
-    def on_response(self, response: Response) -> None:
+    def on_response(self, response: HttpResponse) -> None:
         request = self._request
         if response.status == 200:
             self._attempt.succeed(request.parse(response.headers, response.body()))

@@ -12,7 +12,7 @@ from botocore.exceptions import CredentialRetrievalError
 from s3stream import internals
 from s3stream.errors import CredentialsError
 from s3stream.store.event_loop import THREAD_NAME
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.s3.sigv4 import AccessKeys
 
 _HOW_TO_SIGN_IN = (
@@ -44,7 +44,7 @@ class CredentialChain:
     def __init__(self, profile: str | None, region: str) -> None:
         self._profile, self._region = profile, region
         self._identity: AwsIdentity | None = None
-        self._task: asyncio.Task[AwsIdentity | Failure] | None = None
+        self._task: asyncio.Task[AwsIdentity | AttemptFailure] | None = None
         self._read_at = self._found_at = 0.0
 
     @property
@@ -64,7 +64,7 @@ class CredentialChain:
             return identity
         assert self._task is not None
         outcome = await asyncio.shield(self._task)
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, AttemptFailure):
             raise outcome.with_traceback(None)
         return outcome
 
@@ -78,10 +78,10 @@ class CredentialChain:
             self._task.cancel()
         self._identity = self._task = None
 
-    async def _read(self) -> AwsIdentity | Failure:
+    async def _read(self) -> AwsIdentity | AttemptFailure:
         try:
             identity = await asyncio.wait_for(self._ask_sdk(), _READ_TIMEOUT)
-        except Failure as failure:
+        except AttemptFailure as failure:
             return failure
         except asyncio.TimeoutError:
             return credentials_timeout()
@@ -105,7 +105,7 @@ class CredentialChain:
             raise _unavailable("no AWS credentials were found")
         keys = await credentials.get_frozen_credentials()
         if not f"{keys.access_key}{keys.token}".isprintable():
-            raise Failure(
+            raise AttemptFailure(
                 "the AWS credentials hold a line break", "Remove it", CredentialsError, max_attempts=1
             )
         return AwsIdentity(session, keys)
@@ -118,15 +118,15 @@ class CredentialChain:
         return session
 
 
-def credentials_timeout() -> Failure:
+def credentials_timeout() -> AttemptFailure:
     return _unavailable("the source of the AWS credentials did not answer")
 
 
 def _refuse_to_prompt(_: str) -> NoReturn:
     cause = "the AWS profile asks for an MFA code, which workers cannot type"
     remedy = "Sign in first, and export the keys that `aws configure export-credentials --format env` prints"
-    raise Failure(cause, remedy, CredentialsError, max_attempts=1)
+    raise AttemptFailure(cause, remedy, CredentialsError, max_attempts=1)
 
 
-def _unavailable(cause: str) -> Failure:
-    return Failure(cause, _HOW_TO_SIGN_IN, CredentialsError, first_contact_seconds=2)
+def _unavailable(cause: str) -> AttemptFailure:
+    return AttemptFailure(cause, _HOW_TO_SIGN_IN, CredentialsError, first_contact_seconds=2)

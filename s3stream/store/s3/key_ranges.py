@@ -8,7 +8,7 @@ import os
 import string
 from dataclasses import dataclass
 
-from s3stream.store.protocol import ListAgain
+from s3stream.store.protocol import RestartListing
 
 # A range wastes up to one request, on the page that crosses its end.
 _FREE_SPLITS, _SPLITS_PER_PAGE = 4, 0.3
@@ -19,7 +19,7 @@ _CLASSES = (string.digits, string.ascii_lowercase, string.ascii_uppercase)
 
 
 @dataclass(eq=False)
-class KeyRange:
+class ListingKeyRange:
     """A part of a listing: the keys above `after`, up to and including `until`."""
 
     after: str | None = None
@@ -28,11 +28,11 @@ class KeyRange:
     """The last key that was listed."""
 
 
-class RangeSplitter:
+class KeyRangeSplitter:
     """Splits a range of keys in two whenever a lister is idle, and checks that the ranges fit together.
 
     Each range follows the server's own tokens until it reaches the key with which the next range began.
-    So the ranges add up to the serial listing. If that key differs, `ListAgain` is raised.
+    So the ranges add up to the serial listing. If that key differs, `RestartListing` is raised.
     """
 
     def __init__(self, listers: int) -> None:
@@ -43,12 +43,14 @@ class RangeSplitter:
         self._boundaries: dict[str, str | None] = {}
         """The first key above each split point, as one of the two neighbouring ranges saw it."""
 
-    def add_page(self, key_range: KeyRange, keys: list[str], has_more: bool) -> tuple[int, list[KeyRange]]:
+    def add_page(
+        self, key_range: ListingKeyRange, keys: list[str], has_more: bool
+    ) -> tuple[int, list[ListingKeyRange]]:
         """Return how many of the page's keys are in its range, and the ranges that need another page."""
         before = key_range.after if key_range.last is None else key_range.last
         if any(a >= b for a, b in itertools.pairwise(keys if before is None else [before, *keys])):
             if self._splits:
-                raise ListAgain
+                raise RestartListing
             self._idle_listers = 0  # The keys are not in string order, so never split.
         if key_range.after is not None and key_range.last is None and (keys or not has_more):
             self._check_boundary(key_range.after, keys[0] if keys else None)
@@ -68,13 +70,13 @@ class RangeSplitter:
         can_split = self._idle_listers > 0 and self._splits < max_splits
         if can_split and (point := split_point(sample, earlier, key_range.until)):
             self._idle_listers, self._splits = self._idle_listers - 1, self._splits + 1
-            upper, key_range.until = KeyRange(point, key_range.until), point
+            upper, key_range.until = ListingKeyRange(point, key_range.until), point
             return in_range, [key_range, upper]
         return in_range, [key_range]
 
     def _check_boundary(self, point: str, key_above: str | None) -> None:
         if self._boundaries.setdefault(point, key_above) != key_above:
-            raise ListAgain
+            raise RestartListing
 
 
 def split_point(sample: list[str], earlier: list[str], until: str | None) -> str | None:

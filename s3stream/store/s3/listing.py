@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from s3stream.errors import RefusedError, UnreachableError, printable
-from s3stream.store.completion import CompletionQueue
-from s3stream.store.protocol import ListAgain, Listed
-from s3stream.store.s3.key_ranges import KeyRange, RangeSplitter
-from s3stream.store.s3.pages import Page
+from s3stream.store.completion import CompletedFutureQueue
+from s3stream.store.protocol import ListedObject, RestartListing
+from s3stream.store.s3.key_ranges import KeyRangeSplitter, ListingKeyRange
+from s3stream.store.s3.pages import ListingPage
 
 
 def list_in_parallel(
-    list_page: Callable[[str | None, str | None], Future[Page]], listers: int, source: str
-) -> Iterator[list[Listed]]:
+    list_page: Callable[[str | None, str | None], Future[ListingPage]], listers: int, source: str
+) -> Iterator[list[ListedObject]]:
     """Yield all pages. `list_page` takes a continuation token, or else a key to start after."""
-    splitter, seen_tokens = RangeSplitter(listers), set[tuple[KeyRange, str]]()
-    with contextlib.closing(CompletionQueue[KeyRange, Page]()) as requests:
-        requests.add(KeyRange(), list_page(None, None))
+    splitter, seen_tokens = KeyRangeSplitter(listers), set[tuple[ListingKeyRange, str]]()
+    with contextlib.closing(CompletedFutureQueue[ListingKeyRange, ListingPage]()) as requests:
+        requests.add(ListingKeyRange(), list_page(None, None))
         for key_range, future in requests:
             if key_range.after is not None and isinstance(future.exception(), RefusedError):
-                raise ListAgain  # The server may not support `start-after`.
+                raise RestartListing  # The server may not support `start-after`.
             objects, token = future.result()
             if token is not None:
                 if (key_range, token) in seen_tokens:

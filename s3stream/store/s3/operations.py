@@ -6,16 +6,16 @@ from typing import Any
 
 from s3stream.store.checks import check_complete, check_size_limit, clean_etag
 from s3stream.store.failure import CHECK_NETWORK
-from s3stream.store.protocol import ObjectRef, Timed
-from s3stream.store.request import Attempt
+from s3stream.store.protocol import ObjectRef, TimedDownload
+from s3stream.store.request import RequestAttempt
 from s3stream.store.s3 import responses
 from s3stream.store.s3.client import S3Client, S3Request
-from s3stream.store.s3.pages import Page, parse_page
+from s3stream.store.s3.pages import ListingPage, parse_page
 
 _MAX_PAGE_BYTES = 32 << 20
 
 
-class GetObject(S3Request[Any]):
+class GetObjectRequest(S3Request[Any]):
     """Reads an object, and checks that it is the version in the index. The result is its bytes."""
 
     may_hedge = True
@@ -24,7 +24,7 @@ class GetObject(S3Request[Any]):
         super().__init__(client, prefix + ref.key, ref.size)
         self._ref = ref
 
-    def send(self, attempt: Attempt) -> None:
+    def send(self, attempt: RequestAttempt) -> None:
         check_size_limit(self._ref)
         self.client.send(self, attempt)
 
@@ -40,12 +40,12 @@ class GetObject(S3Request[Any]):
         return responses.decompress(body, headers) if "content-encoding" in headers else body
 
 
-class TimedGetObject(GetObject):
-    """Reads an object without hedging. The result is a `Timed`."""
+class TimedGetObjectRequest(GetObjectRequest):
+    """Reads an object without hedging. The result is a `TimedDownload`."""
 
     may_hedge = False
 
-    def send(self, attempt: Attempt) -> None:
+    def send(self, attempt: RequestAttempt) -> None:
         self._started = time.perf_counter()
         super().send(attempt)
 
@@ -53,11 +53,13 @@ class TimedGetObject(GetObject):
         super().check_headers(headers)
         self._first_byte = time.perf_counter() - self._started
 
-    def parse(self, headers: Mapping[str, str], body: bytes) -> Timed:
-        return Timed(super().parse(headers, body), self._first_byte, time.perf_counter() - self._started)
+    def parse(self, headers: Mapping[str, str], body: bytes) -> TimedDownload:
+        return TimedDownload(
+            super().parse(headers, body), self._first_byte, time.perf_counter() - self._started
+        )
 
 
-class StatObject(S3Request[tuple[int, str]]):
+class StatObjectRequest(S3Request[tuple[int, str]]):
     """Finds an object's size and ETag with a GET that stops early, since a refused HEAD does not say why."""
 
     def parse(self, headers: Mapping[str, str], body: bytes) -> tuple[int, str]:
@@ -65,7 +67,7 @@ class StatObject(S3Request[tuple[int, str]]):
         return int(headers.get("content-length", 0)), clean_etag(headers.get("etag", ""))
 
 
-class ListObjects(S3Request[Page]):
+class ListObjectsRequest(S3Request[ListingPage]):
     """Reads one page of a listing, from a continuation token or else from after a key."""
 
     read_timeout_factor = 3  # A server needs far longer for a page than for an object.
@@ -82,7 +84,7 @@ class ListObjects(S3Request[Page]):
     def describe(self) -> str:
         return f"list s3://{self.client.route.bucket}/{self._prefix}"
 
-    def parse(self, headers: Mapping[str, str], body: bytes) -> Page:
+    def parse(self, headers: Mapping[str, str], body: bytes) -> ListingPage:
         page = parse_page(body, self._prefix, self.client.route)
         self.client.record_answer()
         return page

@@ -6,10 +6,10 @@ from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
 from s3stream.store.checks import clean_etag
-from s3stream.store.failure import Failure
-from s3stream.store.protocol import Listed
+from s3stream.store.failure import AttemptFailure
+from s3stream.store.protocol import ListedObject
 from s3stream.store.s3.responses import ARCHIVED, not_s3
-from s3stream.store.s3.route import Route
+from s3stream.store.s3.route import BucketEndpoint
 
 _FIELDS = ("Key", "Size", "ETag", "StorageClass")
 _PLAIN_FIELDS = [
@@ -21,14 +21,14 @@ _PLAIN_FIELDS = [
 _BETWEEN_ENTRIES = re.compile(r"</Contents>\s*<Contents>")
 
 
-class Page(NamedTuple):
+class ListingPage(NamedTuple):
     """One page of a listing. The last page has no `next_token`."""
 
-    objects: list[Listed]
+    objects: list[ListedObject]
     next_token: str | None
 
 
-def parse_page(body: bytes, prefix: str, route: Route) -> Page:
+def parse_page(body: bytes, prefix: str, route: BucketEndpoint) -> ListingPage:
     """Parse a ListObjectsV2 response. The keys in the result are relative to `prefix`."""
     try:
         envelope, columns = _extract_columns(body)
@@ -46,17 +46,17 @@ def parse_page(body: bytes, prefix: str, route: Route) -> Page:
             raise ValueError("a key outside the prefix")
         relative_keys = [key[len(prefix) :] for key in keys]
         archived = map(ARCHIVED.__contains__, storage)
-        objects = list(map(Listed, relative_keys, map(int, sizes), map(clean_etag, etags), archived))
+        objects = list(map(ListedObject, relative_keys, map(int, sizes), map(clean_etag, etags), archived))
     except (ElementTree.ParseError, ValueError):
         if b"ListBucketResult" in body[:1000]:
-            raise Failure(f"{route.origin} sent a broken listing", "Try later") from None
+            raise AttemptFailure(f"{route.origin} sent a broken listing", "Try later") from None
         raise not_s3(route, "its reply is no listing") from None
     if root.findtext(f"{namespace}IsTruncated", "").lower() != "true":
-        return Page(objects, None)
+        return ListingPage(objects, None)
     if token := root.findtext(f"{namespace}NextContinuationToken"):
-        return Page(objects, token)
+        return ListingPage(objects, token)
     cause = "the listing breaks off with no way to continue"
-    raise Failure(cause, "The server must support ListObjectsV2", max_attempts=3)
+    raise AttemptFailure(cause, "The server must support ListObjectsV2", max_attempts=3)
 
 
 def _extract_columns(body: bytes) -> tuple[bytes | str, list[list[str]] | None]:

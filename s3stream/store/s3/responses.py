@@ -16,9 +16,9 @@ from s3stream.errors import (
     RefusedError,
 )
 from s3stream.store.checks import INDEX_AGAIN, MAX_OBJECT_BYTES, check_unchanged, clean_etag
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.protocol import ObjectRef
-from s3stream.store.s3.route import Route
+from s3stream.store.s3.route import BucketEndpoint
 
 _THROTTLED = {
     "SlowDown",
@@ -44,53 +44,63 @@ def error_fields(body: bytes) -> dict[str, str]:
 
 
 def failure_for(
-    status: int, headers: Mapping[str, str], fields: Mapping[str, str], route: Route, is_object: bool
-) -> Failure:
+    status: int, headers: Mapping[str, str], fields: Mapping[str, str], route: BucketEndpoint, is_object: bool
+) -> AttemptFailure:
     """Return the failure, with its retry rules, for a response other than 200."""
     code = fields.get("Code", "")[:60]
     answer = f"{route.origin} answered {status} {code}".rstrip()
     region = headers.get("x-amz-bucket-region") or fields.get("Region")
     if status in (301, 302, 307, 400) and region and region != route.region:
         cause, remedy = f"the bucket is in the region {region}", "Give that region"
-        return Failure(cause, remedy, max_attempts=3, immediate_retries=1, kind="region", detail=region)
+        return AttemptFailure(
+            cause, remedy, max_attempts=3, immediate_retries=1, kind="region", detail=region
+        )
     if code in _THROTTLED or status in (429, 503):
-        return Failure(answer, "Try later, or lower S3Options(concurrency=...)", kind="throttled")
+        return AttemptFailure(answer, "Try later, or lower S3Options(concurrency=...)", kind="throttled")
     if code in _TRANSIENT or status == 408 or (status >= 500 and status != 501):
-        return Failure(answer, "Try later, or raise S3Options(retry_for=...)")
+        return AttemptFailure(answer, "Try later, or raise S3Options(retry_for=...)")
     if code == "RequestTimeTooSkewed":
         cause = "this machine's clock is too far from the server's"
-        failure = Failure(cause, "Set the clock", CredentialsError, max_attempts=3, immediate_retries=1)
+        failure = AttemptFailure(
+            cause, "Set the clock", CredentialsError, max_attempts=3, immediate_retries=1
+        )
         return dataclasses.replace(failure, kind="clock", detail=headers.get("date", ""))
     if code in _EXPIRED:
         cause, remedy = f"the AWS credentials have expired ({code})", "Renew them, as with `aws sso login`"
-        failure = Failure(cause, remedy, CredentialsError, first_contact_seconds=1, immediate_retries=1)
+        failure = AttemptFailure(
+            cause, remedy, CredentialsError, first_contact_seconds=1, immediate_retries=1
+        )
         return dataclasses.replace(failure, kind="credentials")
     if code in _WRONG_KEYS:
         # This is retried, in case the keys were rotated under a running job.
         cause = f"{route.origin} rejected the AWS credentials ({code})"
         remedy = "Check the access key, the secret key and the profile, and that they belong to this endpoint"
-        return Failure(cause, remedy, CredentialsError, max_attempts=5, kind="credentials")
+        return AttemptFailure(cause, remedy, CredentialsError, max_attempts=5, kind="credentials")
     return _final_failure(status, code, fields.get("Message", ""), route, is_object)
 
 
-def _final_failure(status: int, code: str, message: str, route: Route, is_object: bool) -> Failure:
+def _final_failure(
+    status: int, code: str, message: str, route: BucketEndpoint, is_object: bool
+) -> AttemptFailure:
     if code == "NoSuchBucket":
         cause = f"the bucket '{route.bucket}' does not exist at {route.origin}"
-        return Failure(cause, "Check its name and the endpoint URL", BucketError, max_attempts=1)
+        return AttemptFailure(cause, "Check its name and the endpoint URL", BucketError, max_attempts=1)
     if code == "NoSuchKey" and is_object:
-        return Failure("the object no longer exists", INDEX_AGAIN, MissingObjectError, max_attempts=1)
+        return AttemptFailure("the object no longer exists", INDEX_AGAIN, MissingObjectError, max_attempts=1)
     if code == "InvalidObjectState":
         remedy = "Restore it, or index again"
-        return Failure("the object is archived", remedy, MissingObjectError, max_attempts=1)
+        return AttemptFailure("the object is archived", remedy, MissingObjectError, max_attempts=1)
     if code in ("PermanentRedirect", "TemporaryRedirect", "IllegalLocationConstraintException"):
         cause = f"the bucket is not in the region {route.region} ({code})"
         remedy = "Give its region in --region or S3Options(region=...)"
-        return Failure(cause, remedy, BucketError, max_attempts=1)
+        return AttemptFailure(cause, remedy, BucketError, max_attempts=1)
     if not code:
         return not_s3(route, f"status {status} and no S3 error code")
     text = f"{code}: {message[:300].rstrip('.')}" if message and message != code else code
     if status not in (401, 403):
-        return Failure(f"{route.origin} answered {status} {text}", error_type=RefusedError, max_attempts=1)
+        return AttemptFailure(
+            f"{route.origin} answered {status} {text}", error_type=RefusedError, max_attempts=1
+        )
     cause = f"access was denied ({text})"
     remedy = (
         f"Check that these credentials have s3:{'GetObject' if is_object else 'ListBucket'} on it. "
@@ -98,16 +108,18 @@ def _final_failure(status: int, code: str, message: str, route: Route, is_object
     )
     if is_object:
         cause += ", or the object no longer exists: S3 says the same of both to those who may not list"
-    return Failure(cause, remedy, AccessError, max_attempts=1)
+    return AttemptFailure(cause, remedy, AccessError, max_attempts=1)
 
 
-def not_s3(route: Route, evidence: str) -> Failure:
+def not_s3(route: BucketEndpoint, evidence: str) -> AttemptFailure:
     """Return the failure for a response that S3 would not give: a wrong endpoint, or a gateway's fault."""
     cause = f"{route.origin} does not answer like S3 ({evidence})"
-    return Failure(cause, "Check the endpoint URL and its port, and any proxy", first_contact_seconds=1)
+    return AttemptFailure(
+        cause, "Check the endpoint URL and its port, and any proxy", first_contact_seconds=1
+    )
 
 
-def check_version(ref: ObjectRef, headers: Mapping[str, str], route: Route) -> None:
+def check_version(ref: ObjectRef, headers: Mapping[str, str], route: BucketEndpoint) -> None:
     """Check from the headers alone that the object is the version in the index."""
     etag, length = clean_etag(headers.get("etag", "")), headers.get("content-length", str(ref.size))
     if not etag and int(length) != ref.size:
@@ -115,7 +127,7 @@ def check_version(ref: ObjectRef, headers: Mapping[str, str], route: Route) -> N
     check_unchanged(ref, int(length), etag)
 
 
-def check_md5(body: bytes, headers: Mapping[str, str], route: Route) -> None:
+def check_md5(body: bytes, headers: Mapping[str, str], route: BucketEndpoint) -> None:
     etag = clean_etag(headers.get("etag", "")).lower()
     etag_is_md5 = (
         _MD5.fullmatch(etag)
@@ -125,7 +137,9 @@ def check_md5(body: bytes, headers: Mapping[str, str], route: Route) -> None:
     )
     if etag_is_md5 and hashlib.md5(body, usedforsecurity=False).hexdigest() != etag:
         remedy = "Upload the object again, or turn verify_md5 off if this server's ETags are not MD5s"
-        raise Failure("the body's MD5 does not match its ETag", remedy, max_attempts=9, immediate_retries=1)
+        raise AttemptFailure(
+            "the body's MD5 does not match its ETag", remedy, max_attempts=9, immediate_retries=1
+        )
 
 
 def decompress(body: bytes, headers: Mapping[str, str]) -> bytes:
@@ -143,5 +157,5 @@ def decompress(body: bytes, headers: Mapping[str, str]) -> bytes:
             body = member.unused_data
     except zlib.error as error:
         cause = f"its gzip encoding is unusable ({error})"
-        raise Failure(cause, "Upload it again", BadSampleError, max_attempts=2) from None
+        raise AttemptFailure(cause, "Upload it again", BadSampleError, max_attempts=2) from None
     return b"".join(parts)

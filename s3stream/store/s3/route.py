@@ -24,7 +24,7 @@ _shared_loader = functools.cache(create_loader)
 
 
 @dataclass(frozen=True)
-class Route:
+class BucketEndpoint:
     """Where a bucket's requests go. It is plain data, and holds no secret.
 
     It is found once and passed to workers, each of which would need 0.2 s an epoch to load the SDK's model.
@@ -62,15 +62,15 @@ class Route:
         return self.bucket.startswith("arn:") or self.bucket.endswith((*_DIRECTORY_BUCKET, _OUTPOST_ALIAS))
 
 
-class _InterceptedUrl(Exception):
+class _UrlCapturedFromSdk(Exception):
     """Carries a request's URL out of the SDK before anything is signed or sent."""
 
 
-def find_route(bucket: str, options: S3Options, region: str | None = None) -> Route:
+def find_route(bucket: str, options: S3Options, region: str | None = None) -> BucketEndpoint:
     """Return a bucket's route, without network or credentials. `region` overrides the configured region."""
 
     def intercept(params: dict[str, Any], **_: object) -> None:
-        raise _InterceptedUrl(params["url"])
+        raise _UrlCapturedFromSdk(params["url"])
 
     try:
         session = botocore.session.Session(profile=options.profile)
@@ -87,7 +87,7 @@ def find_route(bucket: str, options: S3Options, region: str | None = None) -> Ro
             raise UsageError(f"The endpoint URL ends in the bucket's name, '{bucket}'. Leave that out of it.")
         client.meta.events.register("before-call.s3.ListObjectsV2", intercept)
         client.list_objects_v2(Bucket=bucket)
-    except _InterceptedUrl as intercepted:
+    except _UrlCapturedFromSdk as intercepted:
         url = urlsplit(intercepted.args[0])
     except UsageError:
         raise
@@ -104,7 +104,7 @@ def find_route(bucket: str, options: S3Options, region: str | None = None) -> Ro
             "Check its name, the region and the endpoint."
         ) from None
     ca_bundle = ca_bundle or get_cert_path(True)
-    return Route(bucket, str(region), url.scheme, host_header(url), url.path.rstrip("/"), ca_bundle)
+    return BucketEndpoint(bucket, str(region), url.scheme, host_header(url), url.path.rstrip("/"), ca_bundle)
 
 
 def host_header(url: SplitResult) -> str:

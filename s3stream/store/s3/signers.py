@@ -13,12 +13,12 @@ from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
 from botocore.exceptions import ConnectionError as SdkConnectionError
 
 from s3stream.errors import UsageError
-from s3stream.store.failure import Failure
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.options import S3Options
 from s3stream.store.s3 import sigv4
 from s3stream.store.s3.credentials import CredentialChain
 from s3stream.store.s3.responses import failure_for
-from s3stream.store.s3.route import Route, host_header
+from s3stream.store.s3.route import BucketEndpoint, host_header
 
 _SDK_PARAMETERS = {
     "prefix": "Prefix",
@@ -43,17 +43,17 @@ class SignedRequest(NamedTuple):
         return text
 
 
-class FastSigner:
+class FastSigV4Signer:
     """Signs requests to ordinary buckets, at a small part of the SDK's cost."""
 
     def __init__(self, options: S3Options, credentials: CredentialChain) -> None:
         self._anonymous, self._credentials = options.anonymous, credentials
         self._headers = {"x-amz-request-payer": "requester"} if options.request_payer else {}
-        self._template: sigv4.SigningTemplate
+        self._template: sigv4.SigV4Template
         self._template_inputs: object = None
 
     def try_sign(
-        self, key: str, query: Mapping[str, str], route: Route, clock_offset: float
+        self, key: str, query: Mapping[str, str], route: BucketEndpoint, clock_offset: float
     ) -> SignedRequest | None:
         """Sign a request at once. Return None if the credentials have to be loaded first."""
         path = f"{route.path}/{sigv4.quote_key(key)}" if key else route.path or "/"
@@ -64,7 +64,7 @@ class FastSigner:
             second = int(time.time() + clock_offset)
             if (inputs := (second, identity, route)) != self._template_inputs:
                 headers = {"host": route.host, **self._headers}
-                self._template = sigv4.SigningTemplate(headers, identity.keys, route.region, second)
+                self._template = sigv4.SigV4Template(headers, identity.keys, route.region, second)
                 self._template_inputs = inputs
             header_lines = self._template.sign(path, quoted_query)
         else:
@@ -72,7 +72,7 @@ class FastSigner:
         return SignedRequest(route.origin, f"{path}?{quoted_query}" if query else path, header_lines)
 
     async def sign(
-        self, key: str, query: Mapping[str, str], route: Route, clock_offset: float
+        self, key: str, query: Mapping[str, str], route: BucketEndpoint, clock_offset: float
     ) -> SignedRequest:
         while not (signed := self.try_sign(key, query, route, clock_offset)):
             await self._credentials.load()
@@ -96,7 +96,7 @@ class SdkSigner:
         """Return None, because the SDK can only sign in a coroutine."""
 
     async def sign(
-        self, key: str, query: Mapping[str, str], route: Route, clock_offset: float
+        self, key: str, query: Mapping[str, str], route: BucketEndpoint, clock_offset: float
     ) -> SignedRequest:
         arguments = {_SDK_PARAMETERS[name]: value for name, value in query.items() if name != "list-type"}
         if self._options.request_payer:
@@ -107,15 +107,17 @@ class SdkSigner:
                 await client.get_object(Bucket=route.bucket, Key=key, **arguments)
             else:
                 await client.list_objects_v2(Bucket=route.bucket, **arguments)
-        except _InterceptedRequest as intercepted:
+        except _RequestCapturedFromSdk as intercepted:
             return SignedRequest(*intercepted.args)
         except ClientError as error:  # CreateSession was refused.
             reply, fields = error.response["ResponseMetadata"], error.response["Error"]
             raise failure_for(reply["HTTPStatusCode"], reply["HTTPHeaders"], fields, route, False) from None
         except (SdkConnectionError, HTTPClientError) as error:
-            raise Failure(f"no session could be opened at {route.origin} ({type(error).__name__})") from None
+            raise AttemptFailure(
+                f"no session could be opened at {route.origin} ({type(error).__name__})"
+            ) from None
         except BotoCoreError as error:
-            raise Failure(
+            raise AttemptFailure(
                 str(error), "Check the bucket's name and region", UsageError, max_attempts=1
             ) from None
         raise AssertionError("the SDK sent a request that it should only have signed")
@@ -123,7 +125,7 @@ class SdkSigner:
     async def close(self) -> None:
         await self._exit_stack.aclose()
 
-    async def _client_for(self, route: Route) -> Any:
+    async def _client_for(self, route: BucketEndpoint) -> Any:
         session = (await self._credentials.load()).session
         async with self._client_lock:
             if self._client_inputs != (session, route):
@@ -137,7 +139,7 @@ class SdkSigner:
             return self._client
 
 
-class _InterceptedRequest(Exception):
+class _RequestCapturedFromSdk(Exception):
     """Carries a signed request out of the SDK, so that it is sent, retried and checked like any other."""
 
 
@@ -148,4 +150,4 @@ def _intercept(request: Any, **_: object) -> None:
         headers[name.lower()] = value.decode() if isinstance(value, bytes) else value
     headers.pop("user-agent", None)
     origin = f"{url.scheme}://{url.netloc}"
-    raise _InterceptedRequest(origin, request.url.removeprefix(origin), sigv4.format_headers(headers))
+    raise _RequestCapturedFromSdk(origin, request.url.removeprefix(origin), sigv4.format_headers(headers))

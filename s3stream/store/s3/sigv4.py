@@ -33,7 +33,7 @@ def format_headers(headers: Mapping[str, str]) -> str:
     return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
 
-class SigningTemplate:
+class SigV4Template:
     """Everything that the signatures of one second have in common. `headers` has lower-case names."""
 
     def __init__(self, headers: Mapping[str, str], keys: AccessKeys, region: str, now: float) -> None:

@@ -9,24 +9,24 @@ import xxhash
 
 from s3stream.stats import SharedCounters
 from s3stream.store.options import S3Options
-from s3stream.store.s3.route import Route
+from s3stream.store.s3.route import BucketEndpoint
 
 _shared_by_job = functools.cache(SharedCounters)
 
 
-class BucketStatus:
+class BucketReachability:
     """Records whether a bucket has answered any worker of any dataset after the time `since`.
 
     Until it has, failures are raised within seconds. So a new worker, or a validation set that is first
     read hours into a run, waits for an outage to end, while a dataset that is created during one fails fast.
     """
 
-    def __init__(self, route: Route, options: S3Options, since: float) -> None:
+    def __init__(self, route: BucketEndpoint, options: S3Options, since: float) -> None:
         self._configured_route, self._since = route, since
         self._name = xxhash.xxh3_64_hexdigest(ascii((route, options.profile, options.anonymous)).encode())
         self._shared = _shared_by_job()
 
-    def record_answer(self, route: Route) -> None:
+    def record_answer(self, route: BucketEndpoint) -> None:
         self._shared.write_text(
             self._name, json.dumps({"at": time.time(), "route": dataclasses.asdict(route)})
         )
@@ -35,7 +35,7 @@ class BucketStatus:
         posted = self._shared.read_text(self._name)
         return bool(posted and json.loads(posted)["at"] >= self._since)
 
-    def route(self) -> Route:
+    def route(self) -> BucketEndpoint:
         """Return the last route that worked, so that a wrong region is corrected once for all workers."""
         posted = self._shared.read_text(self._name)
-        return Route(**json.loads(posted)["route"]) if posted else self._configured_route
+        return BucketEndpoint(**json.loads(posted)["route"]) if posted else self._configured_route

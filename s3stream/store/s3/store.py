@@ -6,20 +6,25 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from s3stream.process import PerProcess
+from s3stream.process import ProcessLocal
 from s3stream.stats import SharedCounters
 from s3stream.store.completion import MAX_LISTERS
 from s3stream.store.http.tls import load_certificates
 from s3stream.store.options import S3Options
-from s3stream.store.protocol import ListAgain, Listed, ObjectRef, Timed
+from s3stream.store.protocol import ListedObject, ObjectRef, RestartListing, TimedDownload
 from s3stream.store.retrier import Retrier, live_retrier
 from s3stream.store.s3 import transfer
 from s3stream.store.s3.client import S3Client
 from s3stream.store.s3.listing import list_in_parallel
-from s3stream.store.s3.operations import GetObject, ListObjects, StatObject, TimedGetObject
-from s3stream.store.s3.pages import Page
+from s3stream.store.s3.operations import (
+    GetObjectRequest,
+    ListObjectsRequest,
+    StatObjectRequest,
+    TimedGetObjectRequest,
+)
+from s3stream.store.s3.pages import ListingPage
 from s3stream.store.s3.route import find_route
-from s3stream.store.s3.status import BucketStatus
+from s3stream.store.s3.status import BucketReachability
 from s3stream.store.urls import split_url
 
 
@@ -37,10 +42,10 @@ class S3Store:
         route = find_route(bucket, self._options)
         self.address = f"{route.service} {bucket}/{self._prefix}"
         self.configured_region = route.region
-        self._status = BucketStatus(route, self._options, since or time.time())
+        self._status = BucketReachability(route, self._options, since or time.time())
         # A directory bucket lists its keys in no order, so its listing cannot be split into ranges.
         self._listers = 1 if route.is_directory_bucket else min(MAX_LISTERS, self._options.concurrency)
-        self._retrier: PerProcess[Retrier[S3Client]] = PerProcess()
+        self._retrier: ProcessLocal[Retrier[S3Client]] = ProcessLocal()
         if route.scheme == "https":
             with contextlib.suppress(OSError):  # The first request reports it.
                 load_certificates(route.ca_bundle)  # Forked workers then inherit them.
@@ -58,27 +63,27 @@ class S3Store:
 
     def get_many(self, refs: Sequence[ObjectRef]) -> list[Future[bytes]]:
         retrier = self._open()
-        return retrier.submit_many([GetObject(retrier.client, self._prefix, ref) for ref in refs])
+        return retrier.submit_many([GetObjectRequest(retrier.client, self._prefix, ref) for ref in refs])
 
-    def timed_get(self, ref: ObjectRef) -> Future[Timed]:
+    def timed_get(self, ref: ObjectRef) -> Future[TimedDownload]:
         retrier = self._open()
-        return retrier.submit(TimedGetObject(retrier.client, self._prefix, ref))
+        return retrier.submit(TimedGetObjectRequest(retrier.client, self._prefix, ref))
 
-    def list_page(self, token: str | None, after: str | None) -> Future[Page]:
+    def list_page(self, token: str | None, after: str | None) -> Future[ListingPage]:
         """Start fetching the page for a continuation token, or else the page that follows a key."""
         retrier = self._open()
-        return retrier.submit(ListObjects(retrier.client, self._prefix, token, after))
+        return retrier.submit(ListObjectsRequest(retrier.client, self._prefix, token, after))
 
-    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[Listed]]:
+    def pages(self, enters: Callable[[str], bool] = bool) -> Iterator[list[ListedObject]]:
         try:
             yield from list_in_parallel(self.list_page, self._listers, self._source)
-        except ListAgain:
+        except RestartListing:
             self._listers = 1
             raise
 
     def stat(self, key: str) -> ObjectRef:
         retrier = self._open()
-        return ObjectRef(key, *retrier.submit(StatObject(retrier.client, self._prefix + key)).result())
+        return ObjectRef(key, *retrier.submit(StatObjectRequest(retrier.client, self._prefix + key)).result())
 
     def download(self, key: str, path: Path) -> None:
         transfer.download(self._status.route(), self._options, self._prefix + key, path)

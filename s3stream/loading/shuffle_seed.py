@@ -21,7 +21,7 @@ _DIFFERENCES = (
 _seeds_drawn: Counter[str] = Counter()
 
 
-class RankAgreement:
+class SharedShuffleSeed:
     """What the ranks of a job must agree on before they shuffle: the seed, and each rank's machine.
 
     `shard` is the `(num_replicas, rank)` that the user gave. Without it, the process group says.
