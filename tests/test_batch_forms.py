@@ -1,6 +1,5 @@
 """A batch that is written all at once equals the one that reading each item gives."""
 
-import gc
 import threading
 
 import pytest
@@ -118,7 +117,7 @@ def test_a_setting_that_contradicts_crop_is_refused(s3):
     for data, options, message in [
         (dataset, {"crop": "gpu"}, "crop must be"),
         (dataset, {"crop": "device"}, 'needs the loader\'s device="cuda" or "cpu"'),
-        (dataset, {"crop": "cpu", "decode": "device", "device": "cpu"}, 'remove crop="cpu"'),
+        (dataset, {"crop": "cpu", "decode": "device", "device": "cpu"}, 'or crop="cpu"'),
         (S3ImageDataset(dataset.index), {"crop": "device", "device": "cpu"}, 'remove crop="device"'),
     ]:
         with pytest.raises(S3StreamError, match=message):
@@ -135,8 +134,7 @@ def test_a_loader_that_decodes_on_the_device_leaves_its_datasets_cache_as_it_was
         assert dataset.warm().added == 5  # It caches the bytes, which that loader reads.
         s3.objects.clear()
         assert len(list(loader)) == 1
-        del loader
-        gc.collect()
+        loader.close()
         assert repr(dataset) == before and "cache: pixels" in before
         assert (dataset.warm().added, dataset.warm().already_there) == (5, 5)
 
@@ -150,3 +148,35 @@ def test_under_torchs_loader_a_worker_fetches_its_queued_batch_too(s3, wrap):
     release.set()
     assert [rows.tolist() for rows, _ in batches] == [list(range(n, n + 4)) for n in (0, 4, 8, 12)]
     assert len({request.key for request in s3.requests}) == 16
+
+
+def test_pixels_replace_the_bytes_with_which_another_loader_has_filled_the_cache(s3, tmp_path):
+    files = {f"c/{n:02d}.jpg": encode(picture(n)) + bytes(60_000) for n in range(30)}
+    index = dataset_of(s3, files).index
+    with S3ImageDataset(index, cache=Cache(disk="1MB", dir=tmp_path, store="bytes")) as dataset:
+        assert dataset.warm(workers=0).left_out > 10
+    with S3ImageDataset(index, CROP, short_side=40, cache=Cache(disk="1MB", dir=tmp_path)) as dataset:
+        assert dataset.warm(workers=0).left_out == 0
+        s3.objects.clear()
+        assert len(epochs(dataset, 1)) == 6
+
+
+def test_a_subclass_that_is_put_into_a_subset_later_is_honoured(s3):
+    class Relabelled(S3ImageDataset):
+        def __getitem__(self, row):
+            return super().__getitem__(row)[0], 99
+
+    subset = Subset(dataset_of(s3, class_folders(3), CROP), [0])
+    loader = DataLoader(subset, num_workers=0)
+    assert [labels.item() for _, labels in loader] == [0]
+    subset.dataset = Relabelled(subset.dataset.index, CROP)
+    assert [labels.item() for _, labels in loader] == [99]
+
+
+def test_a_negative_index_means_the_same_row_as_in_getitem(s3):
+    class Shortened(S3ImageDataset):
+        def __len__(self):
+            return 2
+
+    dataset = Shortened(dataset_of(s3, class_folders(5)).index, CROP, target="row")
+    assert [rows.item() for _, rows in DataLoader(dataset, sampler=[-1], num_workers=0)] == [dataset[-1][1]]

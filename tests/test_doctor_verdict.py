@@ -147,7 +147,10 @@ def test_floats_can_make_the_copy_the_limit():
 
 
 def test_a_small_dev_shm_costs_no_workers_because_batches_do_not_pass_through_it():
-    settings, _ = recommend(measurements(free_shm=64 << 20), batch_size=256)
+    settings, verdict = recommend(measurements(free_shm=64 << 20), batch_size=256)
+    assert "--shm-size" in " ".join(verdict.notes) and "--shm-size" not in " ".join(
+        recommend(measurements())[1].notes
+    )
     assert (settings.workers, settings.prefetch_factor) == (HOST.workers, 2)
 
 

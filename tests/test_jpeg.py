@@ -30,7 +30,9 @@ def with_turbojpeg(monkeypatch):
     path = next((ROOT / ".tools/turbojpeg/lib").glob("libturbojpeg.*"), "")
     monkeypatch.setenv("S3STREAM_TURBOJPEG", str(path))
     if not path and not turbojpeg.is_available():
-        pytest.skip("needs libturbojpeg 3, which `make .tools/turbojpeg` installs")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "needs libturbojpeg 3, which `make .tools/turbojpeg` installs"
+        )
     assert turbojpeg.is_available()
 
 
@@ -132,9 +134,10 @@ def test_threads_decode_regions_of_different_files_at_once(with_turbojpeg):
 @pytest.mark.parametrize(
     "setting", ["0", "/no/such/library.so", __file__, ctypes.util.find_library("c")], ids=range(4)
 )
-def test_a_library_that_is_off_missing_or_unsuitable_is_silently_not_used(monkeypatch, setting):
+def test_a_library_that_is_off_missing_or_unsuitable_is_not_used(monkeypatch, caplog, setting):
     monkeypatch.setenv("S3STREAM_TURBOJPEG", setting)
     assert not turbojpeg.is_available()
+    assert setting == "0" or f"S3STREAM_TURBOJPEG is {setting}" in caplog.text
     assert ImageDecoder().open_jpeg(noisy_jpeg()).decode_region(1, 2, 3, 4).shape == (3, 4, 3)
 
 

@@ -114,6 +114,37 @@ def test_a_saved_session_does_not_weaken_the_certificate_checks(server_context, 
             read_one(url)
 
 
+def test_a_session_is_not_saved_for_each_connection_because_that_leaks_memory(tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    contexts = []
+    with closing_tls_server(contexts) as (port, resumed):
+        for _ in range(2):  # A new context has new ticket keys, so it ignores the saved session.
+            contexts.append(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+            authority.issue_cert("127.0.0.1").configure_cert(contexts[-1])
+            assert read_one(f"https://127.0.0.1:{port}") == read_one(f"https://127.0.0.1:{port}") == b"x"
+    assert resumed == [False, True, False, False]
+
+
+def test_a_server_that_aborts_resumed_handshakes_gets_a_full_one(server_context):
+    hello_sizes = []
+
+    def handle(client):
+        hello_sizes.append(len(client.recv(65536, socket.MSG_PEEK)))
+        if hello_sizes[-1] == hello_sizes[0]:  # A hello that offers a session is longer.
+            with server_context.wrap_socket(client.dup(), server_side=True) as tls:
+                tls.recv(65536)
+                tls.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nConnection: close\r\n\r\nx")
+
+    with (
+        tcp_server(handle) as port,
+        open_store(endpoint_url=f"https://127.0.0.1:{port}", retry_for=30) as store,
+    ):
+        assert [store.get(ref("a", b"x")).result() for _ in range(3)] == [b"x"] * 3
+    assert max(hello_sizes) > hello_sizes[0]
+
+
 def test_a_private_ca_is_trusted_only_when_named(https_server, monkeypatch):
     https_server.script(None, {"fault": "cut"}, {"fault": "reset"})
     assert reads_everything(https_server)

@@ -1,5 +1,6 @@
 """Reading from local folders and from other fsspec filesystems."""
 
+import concurrent.futures
 import os
 import sys
 import threading
@@ -34,6 +35,15 @@ class ScriptedFileSystem(MemoryFileSystem):
     def cat_file(self, path, **options):
         self.before()
         return super().cat_file(path, **options)
+
+
+def test_a_listing_that_its_driver_cancels_raises():
+    class Cancelling(ScriptedFileSystem):
+        def ls(self, *_, **__):
+            raise concurrent.futures.CancelledError
+
+    with pytest.raises(S3StreamError, match="cancelled"):
+        build_index("scripted://d", filesystem=Cancelling(1, lambda: None))
 
 
 def test_a_local_folder_gives_the_same_samples_as_image_folder(tmp_path):

@@ -48,3 +48,8 @@ def test_pixels_in_finds_nothing_in_other_cache_entries():
     rgb = NOISE[:5, :7, :3]
     for value in [NOISE[:5, :7], rgb[0], rgb[None], rgb.astype(np.int8), torch.tensor(rgb), (rgb,), None]:
         assert serialization.pixels_in(memoryview(serialization.pack(value))) is None
+
+
+def test_a_mirrored_image_of_one_row_can_be_resized():
+    row = np.arange(90, dtype=np.uint8).reshape(1, 30, 3)
+    assert np.array_equal(resize(row[::-1], (4, 4), "bilinear"), resize(row, (4, 4), "bilinear"))

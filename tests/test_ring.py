@@ -1,8 +1,11 @@
 """Workers reuse the shared memory of their batches, and never overwrite a batch that is still held."""
 
+import gc
 import itertools
 import multiprocessing
 import sys
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,9 @@ import torch
 from torch.utils.data import default_collate
 
 from s3stream import DataLoader
+from s3stream.transforms import RandomResizedCrop
 from tests.caching import with_small_mount
+from tests.data import dataset_of, encode, picture
 
 SIZE = 40_000
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -56,17 +61,21 @@ KEEP = {
     "a view": lambda images: images[0, 5:],
     "a numpy array": lambda images: images.numpy()[0],
     "a memoryview": lambda images: images.numpy().data,
-    "a DLPack copy": np.from_dlpack,
+    "a DLPack array": np.from_dlpack,
+    "a numpy array of a tensor that was then shared": lambda images: (images.numpy(), images.share_memory_())[
+        0
+    ],
 }
 
 
-@pytest.mark.parametrize("keep", KEEP.values(), ids=KEEP)
-def test_what_the_user_keeps_is_never_overwritten_and_the_ring_stays_small(keep):
-    files = psutil.Process().num_fds()
+@pytest.mark.parametrize("kind", KEEP)
+def test_what_the_user_keeps_is_never_overwritten_and_the_ring_stays_small(kind):
+    keep, files = KEEP[kind], psutil.Process().num_fds()
+    is_shared = "shared" in kind  # torch keeps a file open for each tensor that it has shared.
     with DataLoader(Filled(), 1, num_workers=1) as loader:
         kept = [keep(images) for _ in range(2) for images, _ in loader]
     assert [values(item) for item in kept] == [[row] for row in range(60)] * 2
-    assert 0 < mapped_slots() <= 10 and psutil.Process().num_fds() < files + 30
+    assert 0 < mapped_slots() <= 10 and (is_shared or psutil.Process().num_fds() < files + 30)
     del kept
     assert mapped_slots() == 0
 
@@ -75,6 +84,39 @@ def test_kept_labels_hold_no_slot():
     with DataLoader(Filled(), 1, num_workers=1) as loader:
         labels = [rows for _, rows in loader]
     assert torch.cat(labels).tolist() == list(range(60)) and mapped_slots() == 0
+
+
+def test_missing_objects_hold_no_slot_until_a_garbage_collection(s3):
+    files = {f"c/{n:02d}.jpg": encode(picture(n)) for n in range(40)}
+    dataset = dataset_of(s3, files, RandomResizedCrop(128), on_error="replace", max_bad=1)
+    for key in list(files)[::2]:
+        del s3.objects[f"train/{key}"]
+
+    def start_worker(_):
+        gc.disable()
+        warnings.simplefilter("ignore")
+
+    with DataLoader(dataset, 2, num_workers=1, worker_init_fn=start_worker) as loader:
+        assert len({images.data_ptr() for images, _ in loader}) <= 8
+
+
+def test_a_read_only_mapping_keeps_its_type():
+    (batch,) = DataLoader([ReadOnly({"x": torch.ones(SIZE)})] * 2, 2, num_workers=1)
+    assert type(batch) is ReadOnly and batch["x"].sum() == 2 * SIZE
+
+
+class ReadOnly(Mapping):
+    def __init__(self, items):
+        self._items = dict(items)
+
+    def __getitem__(self, name):
+        return self._items[name]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
 
 
 def check_later(images, may_look):

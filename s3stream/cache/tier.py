@@ -191,6 +191,9 @@ class CacheTier:
                 return "created"
             except OSError as error:  # A quota is reached, or no inode is left. Other entries still count.
                 self._warn(self.folder, f"cannot be written ({error.strerror})")
+        elif self._can_replace_bytes(key, metadata.used_bytes + needed - limit):
+            metadata.delete(key.data.name)
+            return "retry"
         # Evict a little more than is needed, because each step lists a shard.
         elif eviction.step(metadata, limit - needed - limit // 256, None if is_copy else self._is_redundant):
             return "retry"
@@ -213,6 +216,11 @@ class CacheTier:
         metadata.delete(name, max_size=size)
         metadata.recount_later(name[0])
         return False
+
+    def _can_replace_bytes(self, key: CacheKey, shortfall: int) -> bool:
+        """Return whether deleting an object's bytes makes room for its pixels, and no dataset needs them."""
+        frees_enough = bool(key.recipe) and shortfall <= policy.footprint(key.size)
+        return frees_enough and self._pixels_suffice() and self.folder.has(key.data.name)
 
     def _is_backed(self, name: str) -> bool:
         return self.backing is not None and self.backing.can_serve(name)

@@ -23,7 +23,8 @@ from s3stream.images import Pixels
 from s3stream.images.jpeg import StrippedJpeg, largest_reduction
 from s3stream.images.short_side import shape_at_short_side
 from s3stream.stages import stage
-from s3stream.transforms.crops import BaseCrop, CropGeometry
+from s3stream.transforms import crop_steps
+from s3stream.transforms.crops import BaseCrop
 
 MAX_WHOLE_PIXELS = 1 << 20
 """A worker crops a larger image itself, because a batch of such images would take gigabytes."""
@@ -103,7 +104,7 @@ class EncodedBatchWriter:
                 (seed_torch if target_transform is None else request.seed_generators)(request.seeds[position])
                 geometry = dataset.transform.draw_geometry(*self._cropped_shapes.get(position, fields[-2:]))
                 if position in self._cropped_shapes:
-                    geometry = CropGeometry(0, 0, *self._crop.size, *self._crop.size)
+                    geometry = crop_steps.CropGeometry(0, 0, *self._crop.size, *self._crop.size)
                 self._descriptors[position] = fields + geometry
                 target = reader.targets.of(fields[2], {})
                 targets.append(target if target_transform is None else target_transform(target))
@@ -133,7 +134,7 @@ class EncodedBatchWriter:
         self._cropped_shapes[position] = pixels.shape[:2]
         seed_torch(self._request.seeds[position])
         planes = np.empty((3, *crop.size), np.uint8)
-        crop.render(crop.draw(pixels), planes)
+        crop_steps.render(crop, crop_steps.draw(crop, pixels), planes)
         return planes.transpose(1, 2, 0)
 
 

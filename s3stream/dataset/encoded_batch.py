@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from s3stream.transforms.crops import CropGeometry
+from s3stream.transforms.crop_steps import CropGeometry
 
 JPEG, PIXELS, ON_GPU = range(3)
 """Where a sample's image is: in the batch's JPEGs, in the batch's pixels, or already in the GPU tier."""

@@ -8,6 +8,7 @@ import torch
 
 from s3stream.dataset.routing import DatasetRowsInBatch
 from s3stream.generators import seed_torch
+from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop, as_crop
 
 Allocate = Callable[[int], torch.Tensor]
@@ -84,8 +85,8 @@ class CroppedBatchWriter:
 
         def write(position: int, row: int) -> None:
             seed_torch(self._seeds[position])
-            row, (pending_crop, partners) = reader.read(row, read_image)
-            crop.render(pending_crop, images[position])
+            row, (drawn, partners) = reader.read(row, read_image)
+            crop_steps.render(crop, drawn, images[position])
             self._targets[position] = reader.targets.of(row, partners)
 
         return write

@@ -36,6 +36,7 @@ from s3stream.index.rows import ObjectLocations
 from s3stream.stages import stage
 from s3stream.stats import SharedCounters, Stats
 from s3stream.store import S3Options, StoreFactory
+from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop, as_crop
 
 _SERIAL_READS_TO_WARN = 4
@@ -176,7 +177,8 @@ class S3ImageDataset(BatchedDataset):
         _refuse_crop_without_partner(reader.targets, transform)
         column = reader.images
         if crop := as_crop(transform):  # The plan is chosen for each read, as `transform` can be assigned.
-            plan, transform = column.preprocessor.crop_plan(crop, column.caches_pixels), crop.to_tensor
+            plan = column.preprocessor.crop_plan(crop, column.caches_pixels)
+            transform = partial(crop_steps.to_tensor, crop)
         else:
             plan = column.preprocessor.sample_plan(column.caches_pixels)
         row, (image, partners) = reader.read(row, partial(column.read, plan))

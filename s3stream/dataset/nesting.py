@@ -1,4 +1,4 @@
-"""How datasets nest in `Subset`, `ConcatDataset` and users' wrappers. No other module unwraps them."""
+"""How datasets nest in `Subset`, `ConcatDataset` and users' wrappers."""
 
 import bisect
 import itertools

@@ -22,6 +22,7 @@ from s3stream.images.short_side import decode_to_short_side, shrink_image, shrin
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.reading import DecodePlan
 from s3stream.stats import SharedCounters
+from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop, as_crop
 
 # Raise this number whenever the same settings start to give other pixels, or another serialized layout.
@@ -96,11 +97,12 @@ class Preprocessor:
         """Return the plan that gives pixels with a drawn crop. If it can, it decodes only the crop."""
         if caches_pixels and crop.reduced_decode:
             raise UsageError(_REDUCED_DECODE_ERROR)
+        draw = partial(crop_steps.draw, crop)
         if caches_pixels or self.short_side or self.runs_user_code:
-            return self._plan(crop.draw, caches_pixels)
+            return self._plan(draw, caches_pixels)
         # A reduced scale depends on a random draw, so then nothing can be decoded early.
         decode = None if crop.reduced_decode else self._decoder.pixels
-        return DecodePlan(decode, crop.draw, fused=partial(crop.decode_and_draw, self._decoder))
+        return DecodePlan(decode, draw, fused=partial(crop_steps.decode_and_draw, crop, self._decoder))
 
     def device_plan(self, sends_jpegs: bool, caches_pixels: bool) -> DecodePlan:
         """Return the plan whose value is an RGB array at `short_side`, or a JPEG for the device to decode."""

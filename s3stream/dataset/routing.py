@@ -39,12 +39,11 @@ def route(
             pending += _step_inside(dataset, items, wrappers)
         elif hasattr(type(dataset), "prefetch"):
             group = groups.setdefault(id(dataset), DatasetRowsInBatch(dataset, reader_of(dataset)))
-            # A subclass may claim more rows than its index has.
-            row_count = len(group.reader.images.rows) if group.reader else len(dataset)
-            for position, row in _valid_rows(items, len(dataset)):
-                if row < row_count:
-                    group.positions.append(position)
-                    group.rows.append(row)
+            # Our `__getitem__` counts the index's rows, whatever length a subclass claims.
+            length = len(group.reader.images.rows) if group.reader else len(dataset)
+            for position, row in _valid_rows(items, length):
+                group.positions.append(position)
+                group.rows.append(row)
     return list(groups.values())
 
 

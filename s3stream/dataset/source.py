@@ -65,7 +65,11 @@ class SampleSource:
     def read(self, request: BatchRequest, form: SampleListBatchForm) -> ImagesAndTargets | list[Any]:
         """Read one batch in the given form, or as a list of samples if that form does not suit the batch."""
         groups = route(self.dataset, request.indices, self._wrappers)
-        is_direct = self._runs_only_our_code and 0 < sum(len(g.rows) for g in groups) == len(request.indices)
+        is_direct = (
+            self._runs_only_our_code
+            and 0 < sum(len(group.rows) for group in groups) == len(request.indices)
+            and all(is_plain_s3_dataset(group.dataset) for group in groups)  # A `Subset` can be changed.
+        )
         to_fetch = self._to_fetch(groups, form)
         with announce(to_fetch):
             if is_direct and (writer := form.new_writer(groups, request)):

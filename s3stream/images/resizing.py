@@ -46,7 +46,8 @@ def resize(pixels: Pixels, size: tuple[int, int], interpolation: str, box: Box |
         return pixels
     if box is None and interpolation in _TORCH_FILTERS:
         # torch is slower on a strided view, and refuses negative strides, so such views are copied first.
-        batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+        packed = pixels.copy() if min(pixels.strides) < 0 else np.require(pixels, requirements=["C", "W"])
+        batch = torch.from_numpy(packed)[None].permute(0, 3, 1, 2)
         resized: Pixels = interpolate(batch, size, mode=interpolation, antialias=True).numpy()[0]
         return resized.transpose(1, 2, 0)
     corners = box and (box.left, box.top, box.left + box.width, box.top + box.height)

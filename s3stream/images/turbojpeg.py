@@ -6,6 +6,7 @@ The library is called through ctypes, because no Python package exposes its part
 import contextlib
 import ctypes
 import functools
+import logging
 import os
 import sys
 from ctypes import c_int, c_size_t, c_void_p
@@ -13,9 +14,13 @@ from ctypes import c_int, c_size_t, c_void_p
 import numpy as np
 from numpy.typing import NDArray
 
+from s3stream.errors import printable
+
+log = logging.getLogger("s3stream")
+
 INSTALL_HINT = (
     "Install libturbojpeg 3 or later, for example with `conda install -c conda-forge libjpeg-turbo`. "
-    "If it is in an unusual folder, set S3STREAM_TURBOJPEG to the library's path."
+    "If it is in an unusual folder, set S3STREAM_TURBOJPEG to the path of the file libturbojpeg.so.0."
 )
 
 _FILE_NAMES = {"darwin": "libturbojpeg.0.dylib", "win32": "turbojpeg.dll"}
@@ -70,7 +75,11 @@ def _load_library(setting: str | None) -> ctypes.CDLL | None:
             library.tj3SetCroppingRegion.argtypes = [c_void_p, _TurboJpegRegion]
             library.tj3Decompress8.argtypes = [c_void_p, c_void_p, c_size_t, c_void_p, c_int, c_int]
             library.tj3Destroy.argtypes = [c_void_p]
+            log.info("Crops are decoded with %s.", printable(path))
             return library
+    if setting:
+        message = "S3STREAM_TURBOJPEG is %s, which is not a file of libturbojpeg 3, so it is ignored."
+        log.warning(message, printable(setting))
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from s3stream.loading.order import CHUNK_POSITIONS, Nodes, SampleOrder
-from s3stream.loading.sampler import Sampler, agree_with_other_ranks, order_of
+from s3stream.loading.sampler import Sampler, order_of, shared_seed_of
 
 
 class SamplerStateSnapshot(NamedTuple):
@@ -62,9 +62,8 @@ class BuiltinBatchSampler:
         return LoaderPosition(epoch)
 
     def agree(self, start: LoaderPosition) -> Nodes:
-        return agree_with_other_ranks(
-            self.sampler, (start.epoch, start.done, self._batch_size, self._drop_last)
-        )
+        must_match = start.epoch, start.done, self._batch_size, self._drop_last
+        return shared_seed_of(self.sampler).agree(self.sampler, must_match)
 
     def from_position(self, start: LoaderPosition) -> Iterator[BatchIndices]:
         nodes = self.agree(start)

@@ -19,7 +19,7 @@ from s3stream.loading.batches import BuiltinBatchSampler
 from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
 from s3stream.loading.device.copier import usable_device
 from s3stream.loading.runtime import EpochIterator, LoaderRuntime
-from s3stream.loading.sampler import Sampler, UnshardedSampler, whole_number
+from s3stream.loading.sampler import Sampler, UnshardedSampler, shared_seed_of, whole_number
 from s3stream.stats import Stats
 
 
@@ -88,7 +88,10 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
         if decode not in ("cpu", "cuda", "device"):
             raise UsageError(f'decode must be "cpu", "cuda" or "device", not {decode!r}.')
         if crop not in ("auto", "cpu", "device"):
-            raise UsageError(f'crop must be "auto", "cpu" or "device", not {crop!r}.')
+            raise UsageError(
+                f'crop must be "auto", "cpu" or "device", not {crop!r}. To crop on the GPU, pass '
+                'crop="device" and device="cuda". The crop itself is the dataset\'s transform.'
+            )
         if batch_transform is not None and not callable(batch_transform):
             raise UsageError("batch_transform must be one callable.")
         if shuffle and (sampler is not None or batch_sampler is not None):
@@ -110,7 +113,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
             device = "cuda"
         self.seed = None if seed is None else whole_number(seed, "seed")
         self.device = None if device is None else usable_device(device)
-        self.decode, self.crop = decode, crop
+        self.decode = decode
+        if not hasattr(self, "crop"):  # A subclass that is older than this argument may use the name.
+            self.crop = crop
         self.batch_transform, self.distributed = batch_transform, distributed
         is_ours = batch_sampler is None and (sampler is None or type(sampler).__iter__ is Sampler.__iter__)
         seeded = self._seeded_sampler(dataset, sampler, is_ours, bool(shuffle), generator)
@@ -148,7 +153,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
             batches = UserSamplerAdapter(
                 internals.index_sampler(self), is_batched, given, distributed is False
             )
-        self._runtime = LoaderRuntime(self, batches, seeded, keeps_workers=persistent_workers is not False)
+        self._runtime = LoaderRuntime(self, batches, seeded, persistent_workers is not False, decode, crop)
         self._digest_and_length = "", -1
 
     @property
@@ -232,9 +237,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
         """Return the `Sampler` that holds the loader's seed: the given one, or else a new one."""
         if isinstance(given, Sampler):
             sampler = given
-            if len({self.seed, given.shuffle_seed.given_seed} - {None}) > 1:
+            if len({self.seed, shared_seed_of(given).given_seed} - {None}) > 1:
                 raise UsageError("The loader and its sampler have different seeds. Give one.")
-            if self.distributed is False and given.shuffle_seed.shard is None:
+            if self.distributed is False and shared_seed_of(given).shard is None:
                 raise UsageError(
                     "distributed=False, but s3stream.Sampler shards. Remove one of them, or give the sampler "
                     "num_replicas and rank."
@@ -244,13 +249,13 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
         else:
             world_size, rank = (1, 0) if self.distributed is False or not is_ours else (None, None)
             sampler = Sampler(dataset, world_size, rank, shuffle)
-        agreement = sampler.shuffle_seed
+        shared_seed = shared_seed_of(sampler)
         if self.seed is not None:
             sampler.seed = self.seed
         elif generator is not None:
             drawn = torch.randint(1 << 53, (), generator=generator, device=generator.device)
-            agreement.drawn_seed = agreement.fallback_seed = int(drawn)
-        self._given_seed = agreement.given_seed
+            shared_seed.drawn_seed = shared_seed.fallback_seed = int(drawn)
+        self._given_seed = shared_seed.given_seed
         return sampler
 
     def _rebuild_error(self) -> str:

@@ -30,27 +30,27 @@ class GPUPrefetcher:
     ) -> None:
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be one callable, not a {type(transform).__name__}.")
-        self.iterable, self.device, self.transform = iterable, usable_device(device), transform
+        self._iterable, self._device, self._transform = iterable, usable_device(device), transform
         self._idle_copiers: list[DeviceCopier] = []
         """They are kept between epochs, as each new stream takes memory of its own from torch's allocator."""
 
     @property
     def dataset(self) -> Any:
         """The wrapped loader's dataset."""
-        return self.iterable.dataset  # type: ignore[attr-defined]
+        return self._iterable.dataset  # type: ignore[attr-defined]
 
     @property
     def sampler(self) -> Any:
         """The wrapped loader's sampler."""
-        return self.iterable.sampler  # type: ignore[attr-defined]
+        return self._iterable.sampler  # type: ignore[attr-defined]
 
     def __len__(self) -> int:
-        return len(self.iterable)  # type: ignore[arg-type]
+        return len(self._iterable)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
         # The iterable is read on the caller's thread: it may draw from the generators that the model uses.
-        batches = iter(self.iterable)
-        copier = self._idle_copiers.pop() if self._idle_copiers else DeviceCopier(self.device)
+        batches = iter(self._iterable)
+        copier = self._idle_copiers.pop() if self._idle_copiers else DeviceCopier(self._device)
         try:
             with ThreadPoolExecutor(1, "s3stream-prefetch") as thread:
                 upcoming = _send_next(batches, copier, thread)
@@ -58,9 +58,14 @@ class GPUPrefetcher:
                     with stage("copy"):
                         batch = copier.receive(upcoming.result())
                     upcoming = _send_next(batches, copier, thread)
-                    yield batch if self.transform is None else apply_batch_transform(self.transform, batch)
+                    yield batch if self._transform is None else apply_batch_transform(self._transform, batch)
         finally:
             self._idle_copiers.append(copier)
+
+
+def arguments_of(prefetcher: GPUPrefetcher) -> tuple[Any, torch.device, Callable[[Any], Any] | None]:
+    """Return the iterable, the device and the transform of a prefetcher, for the profiling code."""
+    return prefetcher._iterable, prefetcher._device, prefetcher._transform  # noqa: SLF001
 
 
 def _send_next(

@@ -9,10 +9,12 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from s3stream.loading.shared_block import SharedMemoryBlock
 from s3stream.loading.tensors import is_plain_tensor, map_tensors
@@ -24,6 +26,8 @@ _FREE, _LENT, _RETIRED = range(3)
 
 _receivers: "weakref.WeakValueDictionary[int, RingBufferReceiver]" = weakref.WeakValueDictionary()
 _receiver_ids = itertools.count()
+_leases: dict[int, object] = {}
+"""A weak reference to the array of each lent slot, whose callback frees the slot."""
 _forks = 0
 
 
@@ -81,7 +85,7 @@ class WorkerRingBuffer:
         self._batch_number += 1
         lent = {slot.batch_number for slot in self._slots if slot.block.memory[0] == _LENT}
         must_copy = len(lent) >= self._max_lent_batches
-        return map_tensors(lambda tensor: self._export_tensor(tensor, must_copy), batch)
+        return map_tensors(lambda tensor: self._export_tensor(tensor, must_copy), batch, exact_types=True)
 
     def _export_tensor(self, tensor: torch.Tensor, must_copy: bool) -> Any:
         if not (is_plain_tensor(tensor) and tensor.is_contiguous()):
@@ -141,21 +145,30 @@ def _receive(
             receiver.on_new_block(new_block)
     block = receiver.blocks[key]
     array = np.frombuffer(block.memory, np.uint8, size, _HEADER_BYTES)
-    # Every view and numpy array of the tensor keeps its storage alive, and the storage keeps `array`.
-    weakref.finalize(array, _release, block, os.getpid(), _forks).atexit = False
-    return torch.from_numpy(array.copy() if must_copy else array).view(dtype).view(shape)
+    # `weakref.finalize` would not do: at exit it fails if another thread adds to its registry.
+    _leases[id(array)] = weakref.ref(array, partial(_release, id(array), block, os.getpid(), _forks))
+    return _as_tensor(array.copy() if must_copy else array, dtype, shape)
 
 
-def _release(block: SharedMemoryBlock, owner: int, forks_before: int) -> None:
+def _release(key: int, block: SharedMemoryBlock, owner: int, forks_before: int, _reference: object) -> None:
+    del _leases[key]
     if owner == os.getpid():
         # A child that was forked meanwhile may still read the batch, so that slot is never written again.
         block.memory[0] = _FREE if _forks == forks_before else _RETIRED
 
 
 def _from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    tensor.view(-1).view(torch.uint8).numpy().data[:] = data
-    return tensor
+    if not data:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return _as_tensor(np.frombuffer(data, np.uint8).copy(), dtype, shape)
+
+
+def _as_tensor(array: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    # Every view and numpy array of the tensor keeps its storage alive. The storage must keep `array` even
+    # if `share_memory_` moves its data, because older numpy arrays still point into it.
+    tensor.untyped_storage().original_memory = array  # type: ignore[attr-defined]
+    return tensor.view(dtype).view(shape)
 
 
 def _count_fork() -> None:

@@ -37,7 +37,9 @@ class LoaderRuntime:
     seed, whether or not it also gives the order.
     """
 
-    def __init__(self, loader: Any, batches: Batches, sampler: Sampler, keeps_workers: bool) -> None:
+    def __init__(
+        self, loader: Any, batches: Batches, sampler: Sampler, keeps_workers: bool, decode: str, crop: str
+    ) -> None:
         self.cursor, self.sampler, self.keeps_workers = EpochCursor(batches), sampler, keeps_workers
         self.timer: TimerFactory | None = None
         self.loop_number = 0
@@ -47,7 +49,7 @@ class LoaderRuntime:
         self.pipeline: ProcessLocal[WorkerPipeline] = ProcessLocal()
         self._copier: ProcessLocal[DeviceCopier] = ProcessLocal()
         self._scheduled_order: object = None
-        self._decode, self._crop = loader.decode, loader.crop
+        self.decode, self.crop = decode, crop
         self._readers: list[SampleReader] = []
         self.check_device_settings(loader)
         self.is_filling_cache = any(reader.images.cache or reader.gpu_cache for reader in self._readers)
@@ -55,10 +57,8 @@ class LoaderRuntime:
     def check_device_settings(self, loader: Any) -> None:
         """Decide whether the device crops, and raise if the dataset does not allow that."""
         source = SampleSource(loader.dataset)
-        self.crops_on_device = crops_on_device(loader, source, self._decode, self._crop)
-        self._readers = [
-            reader if self._decode == "cpu" else reader.bytes_only() for reader in source.readers
-        ]
+        self.crops_on_device = crops_on_device(loader, source, self.decode, self.crop)
+        self._readers = [reader if self.decode == "cpu" else reader.bytes_only() for reader in source.readers]
 
     def prepare(self, loader: Any, start: LoaderPosition) -> WorkerPipeline:
         """Have the workers make the batches from `start` on, unless they already do. Return the pipeline."""
@@ -103,6 +103,7 @@ class LoaderRuntime:
     def close(self) -> None:
         self.cancel_loop()
         self.pipeline.close()
+        self._readers = []  # A bytes-only view of the cache ends here. The next loop opens it again.
 
     def _is_order_unchanged(self) -> bool:
         batches = self.cursor.batches
@@ -119,7 +120,7 @@ class LoaderRuntime:
         form: SampleListBatchForm
         copier: DeviceCopier | None
         if self.crops_on_device:
-            sends_jpegs = self._decode != "cpu"
+            sends_jpegs = self.decode != "cpu"
             copier = self._copier.get(lambda: DeviceDecodeAndCropStage(device, source.readers, sends_jpegs))
             assert isinstance(copier, DeviceDecodeAndCropStage)
             gpu_shapes = [partition.shapes if partition else None for partition in copier.partitions]

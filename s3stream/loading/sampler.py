@@ -1,5 +1,6 @@
 """The public sampler, which gives an `SampleOrder` the interface of torch's `DistributedSampler`."""
 
+import copy
 from collections.abc import Iterator, Sized
 from numbers import Integral
 from typing import Any, Literal
@@ -7,7 +8,8 @@ from typing import Any, Literal
 from torch.utils.data import DistributedSampler
 
 from s3stream.errors import UsageError
-from s3stream.loading.order import CHUNK_POSITIONS, Nodes, SampleOrder
+from s3stream.loading import ranks
+from s3stream.loading.order import CHUNK_POSITIONS, SampleOrder
 from s3stream.loading.shuffle_seed import SharedShuffleSeed
 
 
@@ -52,23 +54,23 @@ class Sampler(DistributedSampler[int]):
         self.shuffle, self.drop_last, self.pad, self.locality = bool(shuffle), drop_last, pad, locality
         self.epoch = self.set_epoch_calls = 0
         shard = None if num_replicas is None or rank is None else (num_replicas, rank)
-        self.shuffle_seed = SharedShuffleSeed(None if seed is None else whole_number(seed, "seed"), shard)
+        self._shared_seed = SharedShuffleSeed(None if seed is None else whole_number(seed, "seed"), shard)
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self.shuffle_seed.layout()[0]
+        return shard[0] if (shard := self._shared_seed.shard) else ranks.world_size()
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self.shuffle_seed.layout()[1]
+        return shard[1] if (shard := self._shared_seed.shard) else ranks.rank()
 
     @property
     def seed(self) -> int:
-        return self.shuffle_seed.seed(self.shuffle)
+        return self._shared_seed.seed(self)
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self.shuffle_seed.given_seed = whole_number(seed, "seed")
+        self._shared_seed.given_seed = whole_number(seed, "seed")
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -82,6 +84,11 @@ class Sampler(DistributedSampler[int]):
         """Choose the epoch of the next loop. torch's loader needs this call, and ours advances by itself."""
         self.epoch = whole_number(epoch, "The epoch")
         self.set_epoch_calls += 1
+
+    def __copy__(self) -> "Sampler":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _shared_seed=copy.copy(self._shared_seed))
+        return other
 
     def __len__(self) -> int:
         return len(order_of(self).positions())
@@ -123,8 +130,8 @@ def order_of(sampler: Sampler) -> SampleOrder:
     return SampleOrder(length, sampler.shuffle, sampler.seed, *layout, sampler.pad, sampler.drop_last)
 
 
-def agree_with_other_ranks(sampler: Sampler, start: object = None) -> Nodes:
-    return sampler.shuffle_seed.reach(sampler.dataset, sampler.shuffle, bool(sampler.locality), start)
+def shared_seed_of(sampler: Sampler) -> SharedShuffleSeed:
+    return sampler._shared_seed  # noqa: SLF001
 
 
 def whole_number(value: object, name: str) -> int:
@@ -134,7 +141,7 @@ def whole_number(value: object, name: str) -> int:
 
 
 def _rows_at(sampler: Sampler, positions: range, epoch: int) -> Iterator[int]:
-    nodes = agree_with_other_ranks(sampler)
+    nodes = shared_seed_of(sampler).agree(sampler)
     order = order_of(sampler)  # This comes second, as the agreement may change the seed.
     for start in range(0, len(positions), CHUNK_POSITIONS):
         yield from order.rows(positions[start : start + CHUNK_POSITIONS], epoch, nodes)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from typing import Any
 
 import torch
 import xxhash
@@ -22,7 +23,7 @@ _seeds_drawn: Counter[str] = Counter()
 
 
 class SharedShuffleSeed:
-    """What the ranks of a job must agree on before they shuffle: the seed, and each rank's machine.
+    """Owns a sampler's seed, and shares it among the ranks of a job before they shuffle.
 
     `shard` is the `(num_replicas, rank)` that the user gave. Without it, the process group says.
     """
@@ -35,24 +36,19 @@ class SharedShuffleSeed:
         self.nodes: Nodes | None = None
         """It is None until the ranks have agreed."""
 
-    def layout(self) -> tuple[int, int]:
-        """Return the number of ranks, and this process's rank."""
-        return self.shard or (ranks.world_size(), ranks.rank())
-
-    def seed(self, shuffle: bool) -> int:
+    def seed(self, sampler: Any) -> int:
         if self.given_seed is not None:
             return self.given_seed
-        is_isolated = self.layout()[0] > 1 and not self._communicates(shuffle)
+        is_isolated = sampler.num_replicas > 1 and not _communicates(sampler)
         return self.fallback_seed if is_isolated else self.drawn_seed
 
-    def reach(self, dataset: object, shuffle: bool, keeps_locality: bool, start: object) -> Nodes:
+    def agree(self, sampler: Any, start: object = None) -> Nodes:
         """Share rank 0's seed, and raise if the ranks' datasets or `start` differ. Return their machines."""
         if self.nodes is not None:
             return self.nodes
-        num_replicas, rank = self.layout()
-        if self._communicates(shuffle):
-            must_match = self.given_seed, SampleSource(dataset).digest(), start
-            gathered = ranks.gather((self.seed(shuffle), ranks.node_of(rank), *must_match))
+        if _communicates(sampler):
+            must_match = self.given_seed, SampleSource(sampler.dataset).digest(), start
+            gathered = ranks.gather((sampler.seed, ranks.node_of(sampler.rank), *must_match))
             seeds, names, *compared = zip(*gathered, strict=True)
             for values, difference in zip(compared, _DIFFERENCES, strict=True):
                 if len(set(values)) > 1:
@@ -70,15 +66,18 @@ class SharedShuffleSeed:
                     S3StreamWarning,
                     stacklevel=2,
                 )
-            if num_replicas == 1:
+            if sampler.num_replicas == 1:
                 return ()  # Nothing is recorded, because a process group may yet be started.
-            names = tuple(map(ranks.node_of, range(num_replicas)))
+            names = tuple(map(ranks.node_of, range(sampler.num_replicas)))
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        self.nodes = tuple(numbers[name] for name in names) if keeps_locality and len(numbers) > 1 else ()
+        self.nodes = tuple(numbers[name] for name in names) if sampler.locality and len(numbers) > 1 else ()
         return self.nodes
 
-    def _communicates(self, shuffle: bool) -> bool:
-        return shuffle and ranks.world_size() > 1 and self.layout() == (ranks.world_size(), ranks.rank())
+
+def _communicates(sampler: Any) -> bool:
+    """Return whether the sampler shuffles and shards exactly over the process group."""
+    is_whole_group = (sampler.num_replicas, sampler.rank) == (ranks.world_size(), ranks.rank())
+    return bool(sampler.shuffle and ranks.world_size() > 1 and is_whole_group)
 
 
 def _draw_seed() -> int:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +12,29 @@ from torch.nn.utils.rnn import PackedSequence
 from s3stream.stages import stage
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Return a copy of `value` in which `function` has replaced every tensor."""
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any, exact_types: bool = False) -> Any:
+    """Return a copy of `value` in which `function` has replaced every tensor.
+
+    A read-only mapping becomes a dict, unless `exact_types` says that its type can be built from one.
+    """
     if isinstance(value, torch.Tensor):
         return function(value)
+    inner = partial(map_tensors, function, exact_types=exact_types)
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-        return PackedSequence(function(value.data), value.batch_sizes, *map_tensors(function, value[2:]))
+        return PackedSequence(function(value.data), value.batch_sizes, *inner(value[2:]))
     if isinstance(value, tuple | list):
-        return _same_type(value, [map_tensors(function, item) for item in value])
+        return _same_type(value, [inner(item) for item in value])
     if isinstance(value, Mapping):
-        items = {name: map_tensors(function, item) for name, item in value.items()}
+        items = {name: inner(item) for name, item in value.items()}
         if not isinstance(value, MutableMapping):
-            return items
+            return type(value)(items) if exact_types else items  # type: ignore[call-arg]
         mapping = copy.copy(value)
         mapping.update(items)
         return mapping
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, map_tensors(function, getattr(value, field.name)))
+            object.__setattr__(record, field.name, inner(getattr(value, field.name)))
         return record
     return value
 

@@ -14,7 +14,7 @@ from s3stream.images import ImageDecoder
 from s3stream.images.short_side import decode_to_short_side
 from s3stream.profiling.bottleneck import short_side_for
 from s3stream.profiling.measurements import DecodeTimings
-from s3stream.transforms import RandomResizedCrop
+from s3stream.transforms import RandomResizedCrop, crop_steps
 
 _USUAL_CROP, _SIZING_SECONDS, _TIMING_SECONDS = 224, 1.0, 3.0
 
@@ -59,7 +59,7 @@ def _time(body: bytes, side: int) -> tuple[tuple[int, int], tuple[float, ...]]:
     decoder, crop = ImageDecoder(), RandomResizedCrop(side, flip=True)
     size, pillow = _timed(_crop_as_torchvision_does, body, crop)
     pixels, shrinking = _timed(decode_to_short_side, body, decoder, short_side_for(side))
-    fused = _timed(lambda: crop.to_tensor(crop.decode_and_draw(decoder, body)))[1]
+    fused = _timed(lambda: crop_steps.to_tensor(crop, crop_steps.decode_and_draw(crop, decoder, body)))[1]
     from_pixels = _timed(crop, pixels)[1]
     return size, (pillow, fused, shrinking + from_pixels, from_pixels, pixels.nbytes)
 

@@ -17,6 +17,7 @@ from s3stream.errors import UsageError
 from s3stream.generators import preserved_generators
 from s3stream.loading import DataLoader, GPUPrefetcher
 from s3stream.loading.loader import runtime_of
+from s3stream.loading.prefetcher import arguments_of
 from s3stream.loading.ranks import workers_per_rank, world_size
 from s3stream.loading.tensors import map_tensors, tensors_in
 from s3stream.profiling.advice import LoaderSetupFacts, TrainingLoopTimings, make_diagnosis
@@ -53,7 +54,7 @@ def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = Non
         batches = _DISTRIBUTED_BATCHES  # The ranks' steps wait for each other, so all must take as many.
     prefetch_device = prefetch_transform = None
     if isinstance(loader, GPUPrefetcher):
-        loader, prefetch_device, prefetch_transform = loader.iterable, loader.device, loader.transform
+        loader, prefetch_device, prefetch_transform = arguments_of(loader)
     epochs, timings = timed_epochs(loader), list[BatchTiming]()
     hits_before, reads_before = _hits_and_reads(loader.dataset)
     with contextlib.ExitStack() as restore_generators:

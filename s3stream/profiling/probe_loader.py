@@ -15,6 +15,7 @@ from s3stream.errors import UsageError
 from s3stream.loading import DataLoader
 from s3stream.loading.loader import copy_with_runtime, runtime_of
 from s3stream.loading.runtime import LoaderRuntime
+from s3stream.loading.sampler import shared_seed_of
 from s3stream.profiling.batch_timer import BatchTimer
 from s3stream.profiling.timing import TimedEpoch
 from s3stream.stages import StageStopwatch, stage
@@ -48,8 +49,8 @@ def _epochs_of_our_loader(loader: DataLoader) -> Generator[TimedEpoch, None, Non
     # The copy gets a new seed, so that it reads other rows. With locality the ranks must agree on the
     # order, or a cache would get other machines' rows.
     if not sampler.locality:
-        sampler.seed, sampler.shuffle_seed.nodes = secrets.randbits(53), ()
-    runtime = LoaderRuntime(loader, batches, sampler, original.keeps_workers)
+        sampler.seed, shared_seed_of(sampler).nodes = secrets.randbits(53), ()
+    runtime = LoaderRuntime(loader, batches, sampler, original.keeps_workers, original.decode, original.crop)
     runtime.timer, runtime.is_filling_cache = BatchTimer(loader.dataset), original.is_filling_cache
     with copy_with_runtime(loader, runtime) as timed_loader:
         while True:

@@ -123,6 +123,13 @@ def _notes(measured: DoctorMeasurements, settings: RecommendedSettings, cold_rat
     if host.disk is None or (host.disk.room and not settings.disk and not data.without_etag):
         why = host.why_no_disk or "S3 is faster than that disk"
         yield f"There is no disk tier in {host.cache_dir}, because {why}. Choose another folder with --dir."
+    # Each worker has two batches in flight, and the training loop holds one.
+    batches_bytes = (2 * settings.workers + 1) * settings.batch_size * measured.sample_bytes
+    if host.free_shm is not None and host.free_shm < batches_bytes:
+        yield (
+            f"/dev/shm has only {format_size(host.free_shm)} free. The code below does not need more, but "
+            "torch's DataLoader or a collate_fn would. In Docker, raise --shm-size."
+        )
     if images is None:
         yield "The objects are not images, so decoding was not measured. Replace `bytes` with your decoder."
     if images and not host.has_turbo:

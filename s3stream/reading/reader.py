@@ -13,7 +13,7 @@ from typing import Any
 from PIL import Image
 
 from s3stream.cache import CacheSession
-from s3stream.errors import DecodeError
+from s3stream.errors import DecodeError, S3StreamError
 from s3stream.index.rows import ObjectLocations
 from s3stream.reading.decode_plan import DecodePlan
 from s3stream.reading.window import InFlightReadWindow, PendingRead
@@ -159,7 +159,10 @@ class ObjectReader:
         if read.future:
             if not read.has_arrived:
                 self._wait_for(read, read.future, plan)
-            read.future.result()
+            if isinstance(error := read.future.exception(), S3StreamError):
+                # The stored error is in a reference cycle. If it were raised here, its traceback would keep
+                # the batch's memory until a garbage collection.
+                raise type(error)(*error.args) from error.__cause__
         if read.row in self._window.needed:
             with self._lock:
                 self._window.keep_for_repeat(read)

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from s3stream.store.failure import AttemptFailure
 from s3stream.store.future import LightFuture
 from s3stream.store.retry import RetryPolicy
 
@@ -86,5 +87,7 @@ class RequestAttempt:
         self.on_cancel = task.cancel
 
     def _on_step_done(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
+        if task.cancelled():  # If we cancelled the step ourselves, the attempt has ended and ignores this.
+            self.fail(AttemptFailure("the call was cancelled", max_attempts=3))
+        elif error := task.exception():
             self.fail(error)

@@ -53,9 +53,7 @@ class Retrier(Generic[Client]):
     """
 
     def __init__(self, client: Client, options: S3Options, counters: SharedCounters) -> None:
-        counters.add(
-            "requests", 0
-        )  # Opens this process's counters here, so that the loop never blocks on it.
+        counters.add("requests", 0)  # This opens the counters' file, so that the loop never blocks on it.
         self.client, self._retry_for, self._counters = client, options.retry_for, counters
         self._hedging = HedgingPolicy()
         self._timer = DeadlineTimer(self._check_due_requests)
@@ -109,8 +107,22 @@ class Retrier(Generic[Client]):
         # The slot is kept during pauses, so that a struggling store gets fewer requests and no new ones.
         self._running[request] = None
         request.policy, request.check_at = RetryPolicy(self._retry_for, time.monotonic()), math.inf
-        if not request.outcome:
-            self._start_attempt(request)
+        self._advance(request, is_first=True)
+
+    def _advance(self, request: StoreRequest[Any], is_first: bool = False) -> None:
+        """Start the request's next attempt, or check on its running one. Any error ends only this request."""
+        try:
+            if request.outcome:
+                self._stop(request)
+            elif request.attempt:
+                self._check_slow_attempt(request.attempt, time.monotonic())
+            else:
+                if not is_first:
+                    self._counters.add("retries")
+                self._start_attempt(request)
+        except Exception as error:
+            request.complete(None, error)
+            self._stop(request)
 
     def _start_attempt(self, request: StoreRequest[Any]) -> None:
         attempt = request.attempt = RequestAttempt(request, self._on_attempt_end)
@@ -130,7 +142,6 @@ class Retrier(Generic[Client]):
             if request.policy is self._warned_about:
                 waited = time.monotonic() - request.policy.started
                 log.warning("Managed to %s after %.0f s.", printable(request.describe()), waited)
-
         elif isinstance(error, AttemptFailure):
             try:
                 self._schedule_retry(request, error)
@@ -170,13 +181,7 @@ class Retrier(Generic[Client]):
     def _check_due_requests(self) -> None:
         now = time.monotonic()
         for request in [request for request in self._running if request.check_at <= now]:
-            if request.outcome:
-                request.check_at = math.inf
-            elif request.attempt:
-                self._check_slow_attempt(request.attempt, now)
-            else:
-                self._counters.add("retries")
-                self._start_attempt(request)
+            self._advance(request)
         self._timer.call_by(min((request.check_at for request in self._running), default=math.inf))
 
     def _check_slow_attempt(self, attempt: RequestAttempt, now: float) -> None:

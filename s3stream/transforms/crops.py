@@ -5,49 +5,20 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
-from s3stream.errors import DecodeError, UsageError
+from s3stream.errors import UsageError
 from s3stream.images import (
-    Box,
-    ImageDecoder,
     Pixels,
-    copy_to_planes,
     filter_name,
-    pixels_of,
-    resize,
-    resize_into,
 )
-from s3stream.images.jpeg import largest_reduction
-from s3stream.stages import stage
+from s3stream.transforms.crop_steps import CropGeometry, draw, to_tensor
 
 Size = int | Sequence[int]
 Then = Callable[[torch.Tensor], Any] | None
-
-
-class CropGeometry(NamedTuple):
-    """Where a crop lies: a window of the image is resized, and the output starts at `top`, `left` in that."""
-
-    window_top: int
-    window_left: int
-    window_height: int
-    window_width: int
-    resized_height: int
-    resized_width: int
-    top: int = 0
-    left: int = 0
-    flip: bool = False
-
-
-class PixelsWithCropGeometry(NamedTuple):
-    """Decoded pixels together with the crop that was drawn for them, before any resizing."""
-
-    pixels: Pixels
-    geometry: CropGeometry
 
 
 class BaseCrop(abc.ABC):
@@ -66,66 +37,11 @@ class BaseCrop(abc.ABC):
 
     def __call__(self, image: Image.Image | torch.Tensor | Pixels) -> Any:
         """Crop a PIL image, a uint8 CHW tensor or a uint8 HWC array, and return a uint8 CHW tensor."""
-        return self.to_tensor(self.draw(image))
+        return to_tensor(self, draw(self, image))
 
     @abc.abstractmethod
     def draw_geometry(self, height: int, width: int) -> CropGeometry:
-        """Choose the crop for an image of this shape. No other method draws random numbers."""
-
-    def draw(self, image: Image.Image | torch.Tensor | Pixels) -> PixelsWithCropGeometry:
-        with stage("transform"):
-            pixels = _as_pixels(image)
-            return PixelsWithCropGeometry(pixels, self.draw_geometry(*pixels.shape[:2]))
-
-    def decode_and_draw(self, decoder: ImageDecoder, data: bytes) -> PixelsWithCropGeometry:
-        """Draw the crop from a JPEG's header, and then decode only as much of the image as it needs."""
-        jpeg = decoder.open_jpeg(data)
-        if jpeg is None:
-            return self.draw(decoder.pixels(data))
-        generator_state = torch.get_rng_state()
-        geometry = self.draw_geometry(*jpeg.shape)
-        top, left, height, width = geometry[:4]
-        # This is the smallest scale at which the window still has the output's resolution.
-        surplus = min(height / geometry.resized_height, width / geometry.resized_width)
-        if self.reduced_decode and (reduction := largest_reduction(surplus)) > 1:
-            if (pixels := jpeg.decode(reduction)) is not None:
-                y_scale, x_scale = pixels.shape[0] / jpeg.shape[0], pixels.shape[1] / jpeg.shape[1]
-                rows = slice(round(top * y_scale), round((top + height) * y_scale))
-                pixels = pixels[rows, round(left * x_scale) : round((left + width) * x_scale)]
-        else:
-            pixels = jpeg.decode_region(top, left, height, width)
-        if pixels is not None:
-            return PixelsWithCropGeometry(
-                pixels, CropGeometry._make((0, 0, *pixels.shape[:2], *geometry[4:]))
-            )
-        try:
-            return PixelsWithCropGeometry(pixels_of(decoder.image(data)), geometry)
-        except DecodeError:
-            torch.set_rng_state(generator_state)  # A substitute must get the same crop on every path.
-            raise
-
-    def render(self, crop: PixelsWithCropGeometry, out: Pixels) -> None:
-        """Resize a drawn crop into `out`, a contiguous CHW array."""
-        window_top, window_left, height, width, rows, columns, top, left, flip = crop.geometry
-        window = crop.pixels[window_top : window_top + height, window_left : window_left + width]
-        out_height, out_width = out.shape[1:]
-        with stage("transform"):
-            if (rows, columns) == (out_height, out_width):
-                resize_into(window, out, self.interpolation, flip)
-            elif rows * columns <= 8 * out_height * out_width:
-                resized = resize(window, (rows, columns), self.interpolation)
-                copy_to_planes(resized[top : top + out_height, left : left + out_width], out)
-            else:  # A long strip could take gigabytes if all of it were resized.
-                y_scale, x_scale = height / rows, width / columns
-                box = Box(top * y_scale, left * x_scale, out_height * y_scale, out_width * x_scale)
-                copy_to_planes(resize(window, (out_height, out_width), self.interpolation, box), out)
-
-    def to_tensor(self, crop: PixelsWithCropGeometry) -> Any:
-        """Render a drawn crop into a new tensor, and apply `then`."""
-        out = np.empty((crop.pixels.shape[2], *self.size), np.uint8)
-        self.render(crop, out)
-        with stage("transform"):
-            return torch.from_numpy(out) if self.then is None else self.then(torch.from_numpy(out))
+        """Choose the crop for an image of this shape. No other step draws random numbers."""
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -238,18 +154,3 @@ def _as_range(bounds: Sequence[float], name: str, *, may_be_zero: bool) -> tuple
     if not (0 <= low <= high < math.inf and (low > 0 or may_be_zero)):
         raise UsageError(f"{name} must be two positive numbers, the smaller first, not {bounds!r}.")
     return low, high
-
-
-def _as_pixels(image: object) -> Pixels:
-    if isinstance(image, np.ndarray):
-        if image.dtype == np.uint8 and image.ndim in (2, 3) and image.size:
-            return image if image.ndim == 3 else image[..., None]
-    elif isinstance(image, Image.Image):
-        return pixels_of(image)
-    elif isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.ndim == 3 and image.is_cpu:
-        return _as_pixels(image.numpy().transpose(1, 2, 0))
-    found = " ".join(str(getattr(image, name)) for name in ("dtype", "shape") if hasattr(image, name))
-    raise UsageError(
-        f"A crop takes a PIL image, a uint8 CHW tensor on the CPU or a uint8 HWC array, not a "
-        f"{f'{type(image).__name__} {found}'.strip()}. Put the crop first, and later steps in `then`."
-    )

@@ -2,8 +2,8 @@
 
 import logging
 import os
+import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -17,24 +17,26 @@ _PORTABLE = 1  # With cudaHostRegisterPortable, the memory counts as pinned in e
 def page_lock(block: SharedMemoryBlock, device: torch.device) -> bool:
     """Pin a block for as long as it lives. Return False if CUDA refuses."""
     # CUDA keeps each thread's last error, and torch would raise it at that thread's next kernel launch.
-    with ThreadPoolExecutor(1, "s3stream-register") as thread:
-        outcome = thread.submit(_register, block, device)
-    if problem := outcome.exception() or outcome.result():
-        log.info(
-            "CUDA cannot pin shared memory (%s), so batches are copied to pinned buffers first.", problem
-        )
+    problems: list[object] = []
+    thread = threading.Thread(target=_register, args=(block, device, problems), name="s3stream-register")
+    thread.start()
+    thread.join()
+    if problems:
+        log.info("CUDA cannot pin shared memory (%s), so batches are copied to pinned buffers.", *problems)
         return False
     # The finalizer holds the memory, so that it is unmapped only after it has been unregistered.
     weakref.finalize(block, _unregister, block.address, block.memory, device, os.getpid()).atexit = False
     return True
 
 
-def _register(block: SharedMemoryBlock, device: torch.device) -> str:
-    """Return "" on success, or else CUDA's error."""
-    with torch.cuda.device(device):
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-        code = int(runtime.cudaHostRegister(block.address, len(block.memory), _PORTABLE))
-    return f"error {code}" if code else ""
+def _register(block: SharedMemoryBlock, device: torch.device, problems: list[object]) -> None:
+    try:
+        with torch.cuda.device(device):
+            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            if code := int(runtime.cudaHostRegister(block.address, len(block.memory), _PORTABLE)):
+                problems.append(f"error {code}")
+    except Exception as error:
+        problems.append(repr(error))
 
 
 def _unregister(address: int, _memory: memoryview, device: torch.device, owner: int) -> None:

@@ -8,7 +8,7 @@ from torch.utils.data import default_collate
 from s3stream.dataset import SampleSource
 from s3stream.dataset.nesting import leaf_datasets
 from s3stream.dataset.source import is_plain_s3_dataset
-from s3stream.errors import UsageError
+from s3stream.errors import UsageError, printable
 from s3stream.images.device_decoder import import_decode_jpeg
 from s3stream.images.resampling import FILTERS
 from s3stream.transforms.crops import as_crop
@@ -25,12 +25,13 @@ def crops_on_device(loader: Any, source: SampleSource, decode: str, crop: str) -
     else:
         return False
     if crop == "cpu":
-        raise UsageError(f'With {reason} images are cropped on the device. Remove it, or remove crop="cpu".')
+        raise UsageError(f'{reason} crops on the device. Remove either {reason} or crop="cpu".')
     device_types = ("cuda",) if decode == "cuda" else ("cuda", "cpu")
     if loader.device is None or loader.device.type not in device_types:
         choices = " or ".join(f'"{name}"' for name in device_types)
         raise UsageError(
-            f"{reason} needs the loader's device={choices}, not {loader.device}. Pass that, or remove it."
+            f"{reason} needs the loader's device={choices}, not {loader.device}. "
+            f"Pass such a device, or remove {reason}."
         )
     if remedy := next(_unmet_requirements(loader), None):
         raise UsageError(
@@ -48,16 +49,26 @@ def _unmet_requirements(loader: Any) -> Iterator[str]:
     crops = set()
     for dataset in leaf_datasets(loader.dataset):
         if not is_plain_s3_dataset(dataset):
-            yield f"A {type(dataset).__name__} would get no image to work on. Pass the S3ImageDataset itself"
+            yield (
+                f"A {type(dataset).__name__} has its own way of reading items, which would get no image. "
+                "Pass a plain S3ImageDataset"
+            )
             continue
         reader = dataset.__sample_reader__()
-        if not reader.images.preprocessor.gives_plain_rgb or reader.partners or dataset.transforms:
-            yield 'Use mode="RGB" with no decoder, preprocess, transforms or pair'
-        elif (crop := as_crop(dataset.transform)) is None or crop.then is not None:
+        if not reader.images.preprocessor.gives_plain_rgb:
+            settings = printable("; ".join(reader.images.preprocessor.describe()))
+            yield f'The dataset has {settings}. Use mode="RGB" with no decoder or preprocess'
+        elif reader.partners or dataset.transforms:
+            yield "Give the dataset no `transforms`, and no pair as its target"
+        elif (crop := as_crop(dataset.transform)) is None:
+            found = type(dataset.transform)
+            name = "None" if dataset.transform is None else f"a {found.__module__}.{found.__qualname__}"
             yield (
-                "Make the dataset's transform a RandomResizedCrop or CenterCrop of s3stream.transforms, with "
-                "no `then`, and move further steps to batch_transform, which gets the whole batch"
+                f"The dataset's transform is {name}. Make it the RandomResizedCrop or CenterCrop of "
+                "s3stream.transforms and move further steps to batch_transform"
             )
+        elif crop.then is not None:
+            yield "Move the crop's `then` to batch_transform, which gets the whole batch"
         elif crop.interpolation not in FILTERS:
             yield f"Use the interpolation {' or '.join(FILTERS)}"
         else:

@@ -39,6 +39,8 @@ class DeviceDecodeAndCropStage(DeviceCopier):
             images = torch.empty(shape, dtype=torch.uint8, device=self.device)
             _DeviceBatchCropper(self, encoded, images.view(-1)).run(copied.batch[0])
             ready = self.record_event()
+        if ready is not None and len(encoded.jpegs):
+            ready.synchronize()  # The decoder reads the JPEGs from a slot, which is freed when this returns.
         return BatchInTransit([images, copied.batch[1]], [images, *copied.device_tensors[1:]], ready)
 
     def close(self) -> None:

@@ -66,6 +66,12 @@ class HttpConnector:
             raise AttemptFailure(cause, first_contact_seconds=3) from None
         return connection
 
+    def forget_tls_sessions(self) -> None:
+        """Use a full handshake next time, in case the server or a middlebox rejects resumed ones."""
+        for context in (self._first_hop_tls, self._tunnel_tls):
+            if context:
+                context.session = None
+
     def timeout_failure(self) -> AttemptFailure:
         return AttemptFailure(f"{self.peer} was silent for too long", immediate_retries=1, kind="timeout")
 

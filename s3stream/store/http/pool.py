@@ -62,16 +62,21 @@ class ConnectionPool:
     async def _connect_and_send(
         self, request: bytes, attempt: RequestAttempt, handler: HttpResponseHandler
     ) -> None:
+        def on_timeout() -> None:
+            self._connector.forget_tls_sessions()
+            attempt.abort(self._connector.timeout_failure())
+
         # `wait_for` is not used, because before Python 3.12 it can swallow a cancellation.
         timeout = handler.read_timeout
-        timer = asyncio.get_running_loop().call_later(
-            timeout, attempt.abort, self._connector.timeout_failure()
-        )
+        timer = asyncio.get_running_loop().call_later(timeout, on_timeout)
         try:
             connection = await self._connector.connect(HttpConnection(self._buffer, self._on_change), timeout)
         except NotHttpError as error:  # The proxy's answer to CONNECT.
             handler.on_error(error)
             return
+        except AttemptFailure:
+            self._connector.forget_tls_sessions()
+            raise
         finally:
             timer.cancel()
         if connection.is_open:

@@ -2,12 +2,17 @@
 
 import asyncio
 import functools
+import math
 import os
 import ssl
+import time
 from typing import Any
 
 from s3stream.errors import UsageError
 from s3stream.store.failure import AttemptFailure
+
+# Older Pythons, such as 3.11, leak about 7 KB each time that a connection's session is read.
+_SECONDS_BETWEEN_SAVES = 60
 
 
 class SessionReusingTlsContext(ssl.SSLContext):
@@ -19,14 +24,17 @@ class SessionReusingTlsContext(ssl.SSLContext):
     """
 
     verifier: ssl.SSLContext
-    _session: ssl.SSLSession | None = None
+    session: ssl.SSLSession | None = None
+    _saved_at = -math.inf
 
     def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
-        return self.verifier.wrap_bio(*args, **{**kwargs, "session": self._session})
+        return self.verifier.wrap_bio(*args, **{**kwargs, "session": self.session})
 
     def save_session(self, transport: asyncio.BaseTransport) -> None:
         """Keep a connection's session. Call it after a response, because TLS 1.3 sends its tickets late."""
-        self._session = transport.get_extra_info("ssl_object").session
+        connection, now = transport.get_extra_info("ssl_object"), time.monotonic()
+        if not connection.session_reused and now > self._saved_at + _SECONDS_BETWEEN_SAVES:
+            self.session, self._saved_at = connection.session, now
 
 
 def tls_context(host: str | None, port: int, ca_bundle: str) -> SessionReusingTlsContext:
