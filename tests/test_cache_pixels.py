@@ -14,7 +14,7 @@ from PIL import Image
 from torchvision import transforms
 
 from s3stream import Cache, S3ImageDataset, S3StreamWarning, build_index
-from s3stream.cache import CachedPixelSpec, CacheEntryBody, DatasetCache
+from s3stream.cache import CachedPixelSpec, CacheEntryWriteParts, DatasetCache
 from s3stream.errors import UsageError
 from s3stream.images import serialization
 from s3stream.index.addresses import RowCacheIdentities
@@ -130,7 +130,7 @@ def test_pixels_are_read_into_the_callers_memory_and_the_cache_keeps_no_referenc
     cache, session = open_cache(disk="9MB")
     key, other = session.keys([1, 0])
     with FileLock(on_disk(tmp_path).path / "lock"):  # This keeps the entry in the write queue.
-        session.add(key, b"encoded", lambda: CacheEntryBody(b"head", b"pixels"))
+        session.add(key, b"encoded", lambda: CacheEntryWriteParts(b"head", b"pixels"))
         assert session.expects_hit(key) and read(session, key) is None
     cache.close()
 

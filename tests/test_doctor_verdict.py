@@ -16,7 +16,7 @@ from s3stream.profiling.measurements import (
     DecodeTimings,
     DoctorMeasurements,
     GpuCopySpeeds,
-    HostInfo,
+    MachineInfo,
     NetworkTimings,
     ThroughputAtConcurrency,
     TrialRunResult,
@@ -28,7 +28,7 @@ from s3stream.profiling.verdict import make_verdict
 GB = 10**9
 PHOTO = DecodeTimings(500, 375, 224, 256, 0.0044, 0.0025, 0.0033, 0.0005, 262_000, 0)
 HUGE = DecodeTimings(4000, 3000, 224, 256, 0.1, 0.06, 0.025, 0.0005, 262_000, 0)
-HOST = HostInfo(
+HOST = MachineInfo(
     cores=8,
     workers=8,
     pillow="13.0.0",

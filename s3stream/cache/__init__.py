@@ -2,13 +2,13 @@
 
 from s3stream.cache.dataset_cache import DatasetCache, resolve_budgets
 from s3stream.cache.dataset_entries import CachedPixelSpec
-from s3stream.cache.entry import CacheEntryBody, CacheKey
+from s3stream.cache.entry import CacheEntryWriteParts, CacheKey
 from s3stream.cache.options import Cache
 from s3stream.cache.session import CacheHit, CacheSession
 
 __all__ = [
     "Cache",
-    "CacheEntryBody",
+    "CacheEntryWriteParts",
     "CacheHit",
     "CacheKey",
     "CacheSession",

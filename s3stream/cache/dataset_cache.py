@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from s3stream.cache import capacity, maintenance, policy
-from s3stream.cache.dataset_entries import CacheableRowsProtocol, CachedPixelSpec, DatasetCachePlan
+from s3stream.cache.dataset_entries import CacheableRowsProtocol, CachedPixelSpec, DatasetCacheEntrySpec
 from s3stream.cache.folder import CacheTierFolder
 from s3stream.cache.options import Cache, format_size, resolve_dir
 from s3stream.cache.session import CacheSession
@@ -41,7 +41,7 @@ class DatasetCache:
                 "were overwritten. Build the index with `s3stream index`."
             )
             warnings.warn(message, S3StreamWarning, stacklevel=3)
-        self._entries = DatasetCachePlan(objects, cache.store, pixels)
+        self._entries = DatasetCacheEntrySpec(objects, cache.store, pixels)
         self._session: ProcessLocal[CacheSession] = ProcessLocal()
         self._lease_holder: tuple[int, list[bool]] | None = None  # Its pid, and which tiers it has leased.
 

@@ -38,7 +38,7 @@ class CachedPixelSpec(NamedTuple):
     typical_bytes: int  # The expected size of one image's pixels, or 0 if that is unknown.
 
 
-class DatasetCachePlan:
+class DatasetCacheEntrySpec:
     """The cache entries that one dataset can have: their keys, their forms and the space that they need."""
 
     def __init__(self, rows: CacheableRowsProtocol, store: Form, pixels: CachedPixelSpec | None) -> None:

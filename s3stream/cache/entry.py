@@ -35,7 +35,7 @@ class CorruptCacheEntryError(Exception):
     """An entry's file does not match its checksum."""
 
 
-class CacheEntryBody:
+class CacheEntryWriteParts:
     """The content of an entry to write. It stays in parts, so pixels are not copied to join their header."""
 
     def __init__(self, *parts: Buffer) -> None:
@@ -124,7 +124,7 @@ def reserve(path: str, body_bytes: int, *, allocate_blocks: bool) -> None:
         os.close(file)
 
 
-def publish(path: str, key: CacheKey, body: CacheEntryBody) -> None:
+def publish(path: str, key: CacheKey, body: CacheEntryWriteParts) -> None:
     """Fill a reserved file. This never creates one, so it cannot bring back an entry that was evicted."""
     file = os.open(path, _WRITE_FLAGS)
     try:

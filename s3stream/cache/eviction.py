@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 
 from s3stream.cache import entry, manifest, policy
 from s3stream.cache.entry import SHARDS
-from s3stream.cache.metadata import CacheTierMetadata
+from s3stream.cache.metadata import LockedCacheTier
 
 
-def step(metadata: CacheTierMetadata, target_bytes: int, is_redundant: Callable[[str], bool] | None) -> bool:
+def step(metadata: LockedCacheTier, target_bytes: int, is_redundant: Callable[[str], bool] | None) -> bool:
     """Take one step towards `target_bytes`, or return False if nothing more may be evicted.
 
     Without `is_redundant`, redundant copies stay.
@@ -37,7 +37,7 @@ def step(metadata: CacheTierMetadata, target_bytes: int, is_redundant: Callable[
     return True
 
 
-def _unused_entries(metadata: CacheTierMetadata, shard: str) -> Iterable[str]:
+def _unused_entries(metadata: LockedCacheTier, shard: str) -> Iterable[str]:
     names = metadata.folder.entry_names(shard)
     if len(names) != metadata.entries_in(shard):
         metadata.recount_later(shard)
@@ -54,7 +54,7 @@ def _unused_entries(metadata: CacheTierMetadata, shard: str) -> Iterable[str]:
     return itertools.compress(names, policy.unused(entry.parse_names(names), opened, closed))
 
 
-def _delete(metadata: CacheTierMetadata, names: Iterable[str], target_bytes: int) -> bool:
+def _delete(metadata: LockedCacheTier, names: Iterable[str], target_bytes: int) -> bool:
     """Delete entries until the tier has shrunk to `target_bytes`, and return whether all were deleted."""
     for name in names:
         if metadata.used_bytes <= target_bytes:

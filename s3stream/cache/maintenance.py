@@ -9,7 +9,7 @@ import numpy as np
 
 from s3stream.cache import entry, manifest, policy
 from s3stream.cache.folder import LOCK_TIMEOUT, CacheTierFolder
-from s3stream.cache.metadata import CacheTierMetadata, lock_tier
+from s3stream.cache.metadata import LockedCacheTier, lock_tier
 
 log = logging.getLogger("s3stream")
 
@@ -117,7 +117,7 @@ def _remove_if_unused(folder: CacheTierFolder, timeout: float) -> None:
 
 
 @contextlib.contextmanager
-def _lock_and_count(folder: CacheTierFolder) -> Iterator[CacheTierMetadata]:
+def _lock_and_count(folder: CacheTierFolder) -> Iterator[LockedCacheTier]:
     """Yield a tier's metadata once every shard is counted. The lock is released between shards."""
     while True:
         with lock_tier(folder) as metadata:

@@ -45,7 +45,7 @@ class CacheShardUsage:
     stamp: int = 0
 
 
-class CacheTierMetadata:
+class LockedCacheTier:
     """The state of a cache tier while its lock is held. Entries are created and deleted only through it."""
 
     def __init__(self, folder: CacheTierFolder, file: BinaryIO) -> None:
@@ -201,10 +201,10 @@ class CacheTierMetadata:
 
 
 @contextlib.contextmanager
-def lock_tier(folder: CacheTierFolder, timeout: float = LOCK_TIMEOUT) -> Iterator[CacheTierMetadata]:
+def lock_tier(folder: CacheTierFolder, timeout: float = LOCK_TIMEOUT) -> Iterator[LockedCacheTier]:
     """Lock a tier and yield its metadata, which is saved at the end."""
     with folder.locked(timeout) as file:
-        metadata = CacheTierMetadata(folder, file)
+        metadata = LockedCacheTier(folder, file)
         try:
             yield metadata
         except OSError:

@@ -12,11 +12,11 @@ import numpy as np
 from filelock import Timeout
 
 from s3stream.cache import entry, maintenance, policy
-from s3stream.cache.dataset_entries import DatasetCachePlan
-from s3stream.cache.entry import Allocator, Buffer, CacheEntryBody, CacheKey
+from s3stream.cache.dataset_entries import DatasetCacheEntrySpec
+from s3stream.cache.entry import Allocator, Buffer, CacheEntryWriteParts, CacheKey
 from s3stream.cache.folder import CacheTierFolder
 from s3stream.cache.options import Cache
-from s3stream.cache.tier import CacheTier
+from s3stream.cache.tier import CacheTierWriter
 from s3stream.cache.writer import BackgroundCacheWriter, CacheWriteRequest
 from s3stream.errors import S3StreamWarning, printable
 from s3stream.stats import SharedCounters
@@ -24,7 +24,7 @@ from s3stream.stats import SharedCounters
 log = logging.getLogger("s3stream")
 
 # Returns the entry body of an object's decoded pixels, or None if they cannot be serialized.
-PixelSerializer = Callable[[], CacheEntryBody | None]
+PixelSerializer = Callable[[], CacheEntryWriteParts | None]
 
 RECENT_WRITES_TIMEOUT = 0.25
 _FLUSH_TIMEOUT = 30.0
@@ -37,23 +37,23 @@ class CacheHit:
 
     body: Buffer  # Writable memory for pixels, and `bytes` for an object as it is stored.
     is_pixels: bool
-    tier: CacheTier | None  # None if the entry still waits to be written.
+    tier: CacheTierWriter | None  # None if the entry still waits to be written.
     needs_repair: bool = False  # Another entry of the same object was corrupt.
 
 
 class CacheSession:
     """One process's access to the cache for one dataset. Any cache problem is a miss and one warning."""
 
-    def __init__(self, cache: Cache, dataset: DatasetCachePlan, counters: SharedCounters) -> None:
+    def __init__(self, cache: Cache, dataset: DatasetCacheEntrySpec, counters: SharedCounters) -> None:
         self._dataset, self._counters = dataset, counters
         self.keys = dataset.keys
         self.rejected = 0  # The number of objects that this process fetched and found no room for.
         self._smallest_pixels = 0  # The size of the smallest pixel entry that this process has made.
         self.ram = self.disk = None
         if cache.disk:
-            self.disk = CacheTier(CacheTierFolder.on_disk(cache.dir), cache.disk, dataset, self._warn)
+            self.disk = CacheTierWriter(CacheTierFolder.on_disk(cache.dir), cache.disk, dataset, self._warn)
         if cache.ram:
-            self.ram = CacheTier(CacheTierFolder.in_ram(cache.dir), cache.ram, dataset, self._warn)
+            self.ram = CacheTierWriter(CacheTierFolder.in_ram(cache.dir), cache.ram, dataset, self._warn)
             self.ram.is_ram, self.ram.backing = True, self.disk.folder if self.disk else None
         self.tiers = [tier for tier in (self.ram, self.disk) if tier]
         self._update_search_order()
@@ -107,7 +107,7 @@ class CacheSession:
         if hit.tier and (hit.needs_repair or self._should_copy(keys, hit.tier, hit.is_pixels)):
             body = bytes(hit.body)
             pixels, data = (
-                (CacheEntryBody(body), None) if hit.is_pixels else (serialize and serialize(), body)
+                (CacheEntryWriteParts(body), None) if hit.is_pixels else (serialize and serialize(), body)
             )
             self._enqueue(CacheWriteRequest(keys, pixels, data, overwrite=hit.needs_repair))
 
@@ -148,13 +148,13 @@ class CacheSession:
             maintenance.free_unused_ram(leased_ram)
 
     def _update_search_order(self) -> None:
-        """List where to look for an object, as (tier, whether to fall back from its pixels to its bytes)."""
+        """Set where reads look: in every tier for the dataset's own form, and then for the plain bytes."""
         trusted = [tier for tier in self.tiers if tier.folder.is_private()]
         # Reading pixels from the disk is quicker than decoding bytes from RAM.
         fallbacks = (False, True) if self._dataset.keeps_pixels else (False,)
         self._search_order = [(tier, is_fallback) for is_fallback in fallbacks for tier in trusted]
 
-    def _should_copy(self, keys: CacheKey, source: CacheTier, is_pixels: bool) -> bool:
+    def _should_copy(self, keys: CacheKey, source: CacheTierWriter, is_pixels: bool) -> bool:
         """Return whether a tier lacks an entry that was found in `source`, or has room for its pixels."""
         for tier in self.tiers:
             wants_pixels = (
@@ -191,7 +191,7 @@ class CacheSession:
                 tier.reopen_if_needed()
 
     @contextlib.contextmanager
-    def _errors_as_warnings(self, tier: CacheTier) -> Iterator[None]:
+    def _errors_as_warnings(self, tier: CacheTierWriter) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple
 
 from s3stream.cache import entry, eviction, manifest, policy
 from s3stream.cache.capacity import usable_disk_bytes
-from s3stream.cache.dataset_entries import DatasetCachePlan
-from s3stream.cache.entry import CacheEntryBody, CacheKey, ObjectIds
+from s3stream.cache.dataset_entries import DatasetCacheEntrySpec
+from s3stream.cache.entry import CacheEntryWriteParts, CacheKey, ObjectIds
 from s3stream.cache.folder import LOCK_TIMEOUT, CacheTierFolder
 from s3stream.cache.leases import CacheLease, CacheLeaseInfo
-from s3stream.cache.metadata import EMPTY_TIER_BYTES, CacheTierMetadata, lock_tier
+from s3stream.cache.metadata import EMPTY_TIER_BYTES, LockedCacheTier, lock_tier
 from s3stream.cache.options import format_size
 from s3stream.cache.writer import CacheWriteRequest
 
@@ -22,7 +22,7 @@ _MAX_SECONDS_LOCKED = 0.2
 _SECONDS_ASSUMED_FULL = 10.0
 _MAX_CLOSED_MANIFESTS = 64
 
-_NewEntry = tuple[CacheKey, CacheEntryBody]
+_NewEntry = tuple[CacheKey, CacheEntryWriteParts]
 
 
 class _FullTierSnapshot(NamedTuple):
@@ -33,7 +33,7 @@ class _FullTierSnapshot(NamedTuple):
     folder_mtime: int  # It changes when a dataset opens or closes, and when the cache is cleared.
 
 
-class CacheTier:
+class CacheTierWriter:
     """Holds one dataset's lease on the RAM or disk tier, and writes its entries there. Reads need neither.
 
     Its methods can raise OSError. `warn` is called with the folder and a description of a problem.
@@ -43,7 +43,7 @@ class CacheTier:
         self,
         folder: CacheTierFolder,
         budget: int,
-        dataset: DatasetCachePlan,
+        dataset: DatasetCacheEntrySpec,
         warn: Callable[[CacheTierFolder, str], None],
     ) -> None:
         self.folder, self._dataset, self._warn = folder, dataset, warn
@@ -127,7 +127,7 @@ class CacheTier:
         return rejected
 
     def _admit_some(
-        self, metadata: CacheTierMetadata, waiting: deque[CacheWriteRequest]
+        self, metadata: LockedCacheTier, waiting: deque[CacheWriteRequest]
     ) -> tuple[list[_NewEntry], int]:
         """Reserve files for the first requests. Return the entries to publish, and the number rejected."""
         deadline = time.monotonic() + _MAX_SECONDS_LOCKED
@@ -165,10 +165,10 @@ class CacheTier:
             limit = self._dataset.max_pixel_bytes(key.size, self.headroom)
             if policy.footprint(request.pixels.size) <= limit or self._is_backed(key.name):
                 return key, request.pixels
-        return None if request.data is None else (key.data, CacheEntryBody(request.data))
+        return None if request.data is None else (key.data, CacheEntryWriteParts(request.data))
 
     def _reserve(
-        self, metadata: CacheTierMetadata, key: CacheKey, body: CacheEntryBody, limit: int
+        self, metadata: LockedCacheTier, key: CacheKey, body: CacheEntryWriteParts, limit: int
     ) -> Literal["created", "exists", "retry", "rejected"]:
         """Reserve a file for an entry, find one that is reserved, or take one step of eviction."""
         if self._has_reusable_file(metadata, key.name, body.size + entry.TRAILER_BYTES):
@@ -206,7 +206,7 @@ class CacheTier:
         self.last_rejection = time.monotonic()
         return "rejected"
 
-    def _has_reusable_file(self, metadata: CacheTierMetadata, name: str, size: int) -> bool:
+    def _has_reusable_file(self, metadata: LockedCacheTier, name: str, size: int) -> bool:
         """Return whether the entry's file exists with the right size. A file of another size is deleted."""
         try:
             if os.lstat(self.folder.entry_path(name)).st_size == size:
@@ -240,14 +240,14 @@ class CacheTier:
         """Return whether every open dataset reads the same form of pixels as this one."""
         return self._dataset.keeps_pixels and self.headroom.recipes == 1
 
-    def _update_limit(self, metadata: CacheTierMetadata) -> int:
+    def _update_limit(self, metadata: LockedCacheTier) -> int:
         """Update `headroom`, and return the tier's size limit: its budget, or less if the disk is smaller."""
         limit = max(min(metadata.budget, metadata.used_bytes + usable_disk_bytes(self.folder.path)), 0)
         spaces = {lease.manifest_name: lease.space for lease in metadata.leases.values()}
         self.headroom = policy.headroom(limit, spaces.values(), len(set(map(manifest.forms_hash, spaces))))
         return limit
 
-    def _ensure_registered(self, metadata: CacheTierMetadata) -> None:
+    def _ensure_registered(self, metadata: LockedCacheTier) -> None:
         """Restore the lease and the manifest if they are gone. Until then a worker uses its parent's."""
         metadata.check_leases(force=False)
         if self._lease_info not in metadata.leases.values():
@@ -260,7 +260,7 @@ class CacheTier:
         if self._dataset.manifest_name not in metadata.manifests:
             self._write_manifest(metadata, self._object_ids())
 
-    def _take_lease(self, metadata: CacheTierMetadata) -> None:
+    def _take_lease(self, metadata: LockedCacheTier) -> None:
         self.release_lease()
         self.lease, self.expects_lease = CacheLease(self.folder.path, self._lease_info), True
         metadata.leases[self.lease.path.name] = self._lease_info
@@ -271,7 +271,7 @@ class CacheTier:
         fits = 8 * self._dataset.manifest.rows <= self._lease_info.budget // 4
         return self._dataset.sorted_object_ids() if fits else None
 
-    def _write_manifest(self, metadata: CacheTierMetadata, ids: ObjectIds | None) -> None:
+    def _write_manifest(self, metadata: LockedCacheTier, ids: ObjectIds | None) -> None:
         room = budget = metadata.budget
         # Closed datasets make room at the first write, but only if this manifest has its IDs.
         if not metadata.closed_manifests:

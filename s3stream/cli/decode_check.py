@@ -12,7 +12,7 @@ from s3stream.index import Index
 from s3stream.index.checks import IndexCheckReport, has_image_extension
 from s3stream.index.rows import ObjectLocations, rows_by_pair
 from s3stream.machine import usable_cores
-from s3stream.reading import DecodePlan, ObjectReader
+from s3stream.reading import DecodeSteps, ObjectReader
 from s3stream.stats import SharedCounters
 from s3stream.store import StoreFactory
 
@@ -49,7 +49,7 @@ def _decode(
 ) -> None:
     def error_of(row: int) -> Exception | None:
         try:
-            reader.read(DecodePlan(None, fused=decode), row)
+            reader.read(DecodeSteps(None, fused=decode), row)
         except (BadSampleError, ChangedObjectError) as error:
             return error
         return None

@@ -12,7 +12,7 @@ from s3stream.errors import DecodeError, UsageError, printable
 from s3stream.index.addresses import RowCacheIdentities
 from s3stream.index.rows import ObjectLocations
 from s3stream.process import ProcessLocal
-from s3stream.reading import DecodePlan, ObjectReader
+from s3stream.reading import DecodeSteps, ObjectReader
 from s3stream.stats import SharedCounters
 from s3stream.store import ObjectStore
 
@@ -47,7 +47,7 @@ class ObjectColumnReader:
             self.rows, self.preprocessor, self._make_store, self._budgets, None, self._counters
         )
 
-    def read(self, plan: DecodePlan, row: int) -> Any:
+    def read(self, plan: DecodeSteps, row: int) -> Any:
         try:
             return self.open_reader().read(plan, row)
         except DecodeError as error:

@@ -10,10 +10,10 @@ import torch
 from s3stream.dataset.encoded_batch import DESCRIPTOR, JPEG, MAX_GPU_CACHE_SIDE, ON_GPU, PIXELS, EncodedBatch
 from s3stream.dataset.forms import (
     Allocate,
-    BatchRequest,
+    BatchReadContext,
     BatchWriter,
     ImagesAndTargets,
-    SampleListBatchForm,
+    ReadAsSampleList,
     plain_crop,
 )
 from s3stream.dataset.routing import DatasetRowsInBatch
@@ -32,7 +32,7 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class DeviceCropBatchForm(SampleListBatchForm):
+class ReadForDeviceCrop(ReadAsSampleList):
     """Hands over an `EncodedBatch`: whole pixels, or with `sends_jpegs` JPEG bytes, for a device to crop."""
 
     datasets: list[Any]
@@ -50,7 +50,7 @@ class DeviceCropBatchForm(SampleListBatchForm):
             rows = np.asarray(rows, np.int64)[shapes.numpy()[rows] == 0].tolist()
         return replace(group, reader=self.readers[number], rows=rows)
 
-    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchRequest) -> BatchWriter | None:
+    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchReadContext) -> BatchWriter | None:
         crops = [plain_crop(group) for group in groups]
         return EncodedBatchWriter(self, request, crops[0]) if crops[0] and all(crops) else None
 
@@ -58,7 +58,7 @@ class DeviceCropBatchForm(SampleListBatchForm):
 class EncodedBatchWriter:
     """Copies each image into the batch's buffers as it arrives, and then draws all the crops together."""
 
-    def __init__(self, form: DeviceCropBatchForm, request: BatchRequest, crop: BaseCrop) -> None:
+    def __init__(self, form: ReadForDeviceCrop, request: BatchReadContext, crop: BaseCrop) -> None:
         self._form, self._request, self._crop = form, request, crop
         self._buffers = {
             kind: _AppendBuffer(request.allocate, size) for kind, size in form.capacities.items()

@@ -15,7 +15,7 @@ Allocate = Callable[[int], torch.Tensor]
 """A function that returns an uninitialised, flat uint8 tensor of the given size."""
 
 
-class BatchRequest(NamedTuple):
+class BatchReadContext(NamedTuple):
     """The indices of one batch, with everything that is needed to read it."""
 
     indices: Sequence[Any]
@@ -45,22 +45,22 @@ class BatchWriter(Protocol):
     def finish(self) -> ImagesAndTargets: ...
 
 
-class SampleListBatchForm:
+class ReadAsSampleList:
     """Hands over a list of the dataset's own items. It suits any dataset, transform and `collate_fn`."""
 
     def rows_to_fetch(self, group: DatasetRowsInBatch) -> DatasetRowsInBatch:
         """Return the rows that must come from a cache or the store, with the reader that gets them."""
         return group
 
-    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchRequest) -> BatchWriter | None:
+    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchReadContext) -> BatchWriter | None:
         """Return a writer for this batch, or None if it must be read item by item."""
         return None
 
 
-class CpuCropBatchForm(SampleListBatchForm):
+class ReadAsCpuCrops(ReadAsSampleList):
     """Hands over one tensor of images cropped on the CPU, provided that no user code runs on them."""
 
-    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchRequest) -> BatchWriter | None:
+    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchReadContext) -> BatchWriter | None:
         crops = [plain_crop(group) for group in groups]
         if not all(crops) or any(group.dataset.target_transform is not None for group in groups):
             return None
@@ -71,7 +71,7 @@ class CpuCropBatchForm(SampleListBatchForm):
 class CroppedBatchWriter:
     """Resizes each image's crop directly into its place in the batch's tensor."""
 
-    def __init__(self, request: BatchRequest, size: tuple[int, int]) -> None:
+    def __init__(self, request: BatchReadContext, size: tuple[int, int]) -> None:
         shape = torch.Size((len(request.indices), 3, *size))
         self._images = request.allocate(shape.numel()).view(shape)
         self._targets: list[Any] = [None] * len(request.indices)

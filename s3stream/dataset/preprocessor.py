@@ -15,12 +15,12 @@ import simplejpeg
 import torch
 from PIL import Image
 
-from s3stream.cache import Cache, CachedPixelSpec, CacheEntryBody
+from s3stream.cache import Cache, CachedPixelSpec, CacheEntryWriteParts
 from s3stream.errors import DecodeError, UsageError
 from s3stream.images import ImageDecoder, pixels_of, serialization
 from s3stream.images.short_side import decode_to_short_side, shrink_image, shrink_mask
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
-from s3stream.reading import DecodePlan
+from s3stream.reading import DecodeSteps
 from s3stream.stats import SharedCounters
 from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop, as_crop
@@ -89,11 +89,11 @@ class Preprocessor:
         decoder = ImageDecoder() if custom else ImageDecoder(None, self._decoder.exif_transpose)
         return Preprocessor(decoder, custom, self.short_side, None, name, self._counters, is_partner=True)
 
-    def sample_plan(self, caches_pixels: bool) -> DecodePlan:
+    def sample_plan(self, caches_pixels: bool) -> DecodeSteps:
         """Return the plan whose value is what a user's transform expects: usually a PIL image."""
         return self._plan(Image.fromarray if self._gives_array else None, caches_pixels)
 
-    def crop_plan(self, crop: BaseCrop, caches_pixels: bool) -> DecodePlan:
+    def crop_plan(self, crop: BaseCrop, caches_pixels: bool) -> DecodeSteps:
         """Return the plan that gives pixels with a drawn crop. If it can, it decodes only the crop."""
         if caches_pixels and crop.reduced_decode:
             raise UsageError(_REDUCED_DECODE_ERROR)
@@ -102,13 +102,13 @@ class Preprocessor:
             return self._plan(draw, caches_pixels)
         # A reduced scale depends on a random draw, so then nothing can be decoded early.
         decode = None if crop.reduced_decode else self._decoder.pixels
-        return DecodePlan(decode, draw, fused=partial(crop_steps.decode_and_draw, crop, self._decoder))
+        return DecodeSteps(decode, draw, fused=partial(crop_steps.decode_and_draw, crop, self._decoder))
 
-    def device_plan(self, sends_jpegs: bool, caches_pixels: bool) -> DecodePlan:
+    def device_plan(self, sends_jpegs: bool, caches_pixels: bool) -> DecodeSteps:
         """Return the plan whose value is an RGB array at `short_side`, or a JPEG for the device to decode."""
         if caches_pixels:
             return self._plan(None if self._gives_array else pixels_of, caches_pixels)
-        return DecodePlan(self._jpeg_or_rgb if sends_jpegs else self._rgb)
+        return DecodeSteps(self._jpeg_or_rgb if sends_jpegs else self._rgb)
 
     def pixel_form(self, cache: Cache, transform: object) -> CachedPixelSpec | None:
         """Describe the pixels that the cache is to keep. Return None if it is to keep only bytes."""
@@ -155,10 +155,10 @@ class Preprocessor:
         }
         return lines + [f"{name}: {value!r}" for name, value in settings.items() if value]
 
-    def _plan(self, finish: Callable[[Any], Any] | None, caches_pixels: bool) -> DecodePlan:
+    def _plan(self, finish: Callable[[Any], Any] | None, caches_pixels: bool) -> DecodeSteps:
         if caches_pixels:
-            return DecodePlan(self, finish, None, self._serialize, serialization.unpack)
-        return DecodePlan(self, finish)
+            return DecodeSteps(self, finish, None, self._serialize, serialization.unpack)
+        return DecodeSteps(self, finish)
 
     def _rgb(self, data: bytes) -> Any:
         return self(data) if self.short_side else self._decoder.pixels(data)
@@ -181,11 +181,11 @@ class Preprocessor:
             )
         return result
 
-    def _serialize(self, value: Any) -> CacheEntryBody | None:
+    def _serialize(self, value: Any) -> CacheEntryWriteParts | None:
         if self._gives_array:  # No copy is needed, because no code that gets this array writes to it.
-            return CacheEntryBody(*serialization.pack_without_copy(value))
+            return CacheEntryWriteParts(*serialization.pack_without_copy(value))
         try:
-            return CacheEntryBody(serialization.pack(value))
+            return CacheEntryWriteParts(serialization.pack(value))
         except serialization.NotSerializableError as kind:
             self._counters.warn_once(
                 "unpackable",

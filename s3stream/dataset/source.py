@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from s3stream.dataset import nesting
-from s3stream.dataset.forms import BatchRequest, BatchWriter, ImagesAndTargets, SampleListBatchForm
+from s3stream.dataset.forms import BatchReadContext, BatchWriter, ImagesAndTargets, ReadAsSampleList
 from s3stream.dataset.image_dataset import S3ImageDataset
 from s3stream.dataset.routing import DatasetRowsInBatch, announce, route
 from s3stream.dataset.sample_reader import SampleReader, reader_of
@@ -51,7 +51,7 @@ class SampleSource:
         """How long this process has waited for the store with nothing to decode."""
         return sum(reader.seconds_waited for reader in self._object_readers())
 
-    def prefetch(self, indices: Sequence[Any], form: SampleListBatchForm) -> set[tuple[int, int]]:
+    def prefetch(self, indices: Sequence[Any], form: ReadAsSampleList) -> set[tuple[int, int]]:
         """Start fetching a later batch. Return the rows that were requested, each with its dataset's `id`."""
         requested: set[tuple[int, int]] = set()
         for group in self._to_fetch(route(self.dataset, indices, self._wrappers), form):
@@ -62,7 +62,7 @@ class SampleSource:
             requested.update((id(group.dataset), row) for row in group.rows)
         return requested
 
-    def read(self, request: BatchRequest, form: SampleListBatchForm) -> ImagesAndTargets | list[Any]:
+    def read(self, request: BatchReadContext, form: ReadAsSampleList) -> ImagesAndTargets | list[Any]:
         """Read one batch in the given form, or as a list of samples if that form does not suit the batch."""
         groups = route(self.dataset, request.indices, self._wrappers)
         is_direct = (
@@ -87,7 +87,7 @@ class SampleSource:
             for column in (*reader.columns, (reader.bytes_only_in_use() or reader).images):
                 column.reader.close()
 
-    def _read_samples(self, request: BatchRequest) -> list[Any]:
+    def _read_samples(self, request: BatchReadContext) -> list[Any]:
         """Read the items in order through the dataset's own methods, so that the user's code runs."""
         if self.has_custom_getitems and request.is_batched:
             if request.seeds:
@@ -103,9 +103,7 @@ class SampleSource:
             self.cancel_requests()
         return samples
 
-    def _to_fetch(
-        self, groups: list[DatasetRowsInBatch], form: SampleListBatchForm
-    ) -> list[DatasetRowsInBatch]:
+    def _to_fetch(self, groups: list[DatasetRowsInBatch], form: ReadAsSampleList) -> list[DatasetRowsInBatch]:
         groups = [form.rows_to_fetch(group) for group in groups]
         self._in_use |= {group.reader: None for group in groups if group.reader}
         return groups
@@ -126,7 +124,7 @@ def is_plain_s3_dataset(dataset: object) -> bool:
 
 
 def _write_group(
-    writer: BatchWriter, group: DatasetRowsInBatch, fetched: DatasetRowsInBatch, request: BatchRequest
+    writer: BatchWriter, group: DatasetRowsInBatch, fetched: DatasetRowsInBatch, request: BatchReadContext
 ) -> None:
     """Write one dataset's samples in the order in which their objects arrive."""
     assert fetched.reader is not None

@@ -14,7 +14,7 @@ from s3stream.cache import CacheSession
 from s3stream.dataset.column import ObjectColumnReader
 from s3stream.errors import BadSampleError, UsageError
 from s3stream.machine import usable_cores
-from s3stream.reading import DecodePlan
+from s3stream.reading import DecodeSteps
 
 _CHUNK_ROWS = 128
 
@@ -77,7 +77,7 @@ class _CacheWarmingDataset(Dataset[Warmed]):
         present, bad = len(self._rows(chunk)) - len(missing), 0
         if rejected > self._rejected_at_start:
             return Warmed(already_there=present, left_out=len(missing))
-        plan = DecodePlan(len)
+        plan = DecodeSteps(len)
         if column.caches_pixels:
             plan = column.preprocessor.sample_plan(caches_pixels=True)._replace(finish=None)
         with reader.batch(missing):

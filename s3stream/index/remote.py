@@ -61,7 +61,7 @@ def local_file(location: Location, stores: StoreFactory, subject: str) -> Iterat
 
 @contextlib.contextmanager
 def cached_download(url: str, stores: StoreFactory) -> Iterator[Path]:
-    """Yield this machine's download of a remote index, which is repeated only if the index has changed.
+    """Yield the path of a local copy of a remote index. It is downloaded again only if it changed.
 
     No other process replaces the download until the block ends.
     """

@@ -19,7 +19,7 @@ from s3stream.loading.batches import BuiltinBatchSampler
 from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
 from s3stream.loading.device.copier import usable_device
 from s3stream.loading.runtime import EpochIterator, LoaderRuntime
-from s3stream.loading.sampler import Sampler, UnshardedSampler, shared_seed_of, whole_number
+from s3stream.loading.sampler import Sampler, SamplerForAccelerate, shared_seed_of, whole_number
 from s3stream.stats import Stats
 
 
@@ -144,7 +144,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
             batches = BuiltinBatchSampler(seeded, batch_size or 1, drop_last)
             if self.batch_sampler is not None:
                 # This bypasses `__setattr__`, which Lightning records and would replay on its own sampler.
-                vars(self.batch_sampler)["sampler"] = UnshardedSampler(seeded, self._rebuild_error())
+                vars(self.batch_sampler)["sampler"] = SamplerForAccelerate(seeded, self._rebuild_error())
         else:
             is_batched, given = (
                 self.batch_sampler is not None,
@@ -195,7 +195,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
         return LoaderStats(**vars(SampleSource(self.dataset).stats()), wait_fraction=wait_fraction)
 
     def close(self) -> None:
-        """End the workers, the requests and the threads. The next loop starts new ones."""
+        """End the workers, the requests and the threads. Iterating again starts new ones."""
         self._runtime.close()
         if not self.num_workers:
             SampleSource(self.dataset).close_connections()
@@ -222,7 +222,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
     def _before_accelerate_prepare(self) -> None:
         if message := self._rebuild_error():
             raise UsageError(message)
-        if isinstance(sampler := getattr(self.batch_sampler, "sampler", None), UnshardedSampler):
+        if isinstance(sampler := getattr(self.batch_sampler, "sampler", None), SamplerForAccelerate):
             sampler.will_be_sharded = True
 
     def _dataset_identity(self) -> tuple[str, int]:

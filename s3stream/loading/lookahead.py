@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from s3stream.dataset import SampleSource
-from s3stream.dataset.forms import SampleListBatchForm
+from s3stream.dataset.forms import ReadAsSampleList
 from s3stream.loading.schedule import BatchTask
 
 _FIRST_TARGET_ROWS, _MAX_TARGET_ROWS = 32, 1 << 20
 
 
-class _PrefetchedBatch(NamedTuple):
+class _LookaheadBatch(NamedTuple):
     """A later batch whose rows have been requested."""
 
     number: int
@@ -24,7 +24,7 @@ class _PrefetchedBatch(NamedTuple):
 class LookaheadPrefetcher:
     """Keeps a number of rows prefetched, and doubles that number whenever a batch has to wait."""
 
-    def __init__(self, source: SampleSource, form: SampleListBatchForm) -> None:
+    def __init__(self, source: SampleSource, form: ReadAsSampleList) -> None:
         self._source, self._form = source, form
         self._target_rows = _FIRST_TARGET_ROWS
         self.reset()
@@ -32,7 +32,7 @@ class LookaheadPrefetcher:
     def reset(self) -> None:
         """Forget the later batches. Another thread may call this while `around` works on the old ones."""
         self._upcoming: deque[tuple[int, list[Any]]] = deque()
-        self._prefetched: deque[_PrefetchedBatch] = deque()
+        self._prefetched: deque[_LookaheadBatch] = deque()
         self._is_first_batch = True
 
     @contextlib.contextmanager
@@ -48,7 +48,7 @@ class LookaheadPrefetcher:
         while upcoming and (rows_ahead < self._target_rows or upcoming[0][0] <= task.number):
             number, indices = upcoming.popleft()
             if number > task.number:
-                prefetched.append(_PrefetchedBatch(number, indices, source.prefetch(indices, self._form)))
+                prefetched.append(_LookaheadBatch(number, indices, source.prefetch(indices, self._form)))
                 rows_ahead += len(prefetched[-1].rows)
         # A row that a later batch needs too belongs to that batch's prefetch, so reading it would make the
         # batches in between look stale, and would use up the later batch's request.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from s3stream import internals
-from s3stream.dataset.forms import SampleListBatchForm
+from s3stream.dataset.forms import ReadAsSampleList
 from s3stream.errors import S3StreamError
 from s3stream.loading.batches import LoaderPosition
 from s3stream.loading.custom_batches import Batches
@@ -30,13 +30,13 @@ _JOIN_SECONDS = 5.0
 _SECONDS_BETWEEN_WARNINGS = 30
 
 
-class WorkerPipeline:
+class LoaderWorkerPool:
     """The worker processes of one loader. It must not refer to the loader, whose collection closes it."""
 
     def __init__(
         self,
         loader: Any,
-        form: SampleListBatchForm,
+        form: ReadAsSampleList,
         copier: DeviceCopier | None,
         seed: int,
         timer: TimerFactory | None,

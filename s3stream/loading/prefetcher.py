@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from s3stream.errors import UsageError
-from s3stream.loading.device.copier import BatchInTransit, DeviceCopier, usable_device
+from s3stream.loading.device.copier import DeviceCopier, PendingDeviceCopy, usable_device
 from s3stream.loading.tensors import apply_batch_transform
 from s3stream.stages import stage
 
@@ -70,13 +70,13 @@ def arguments_of(prefetcher: GPUPrefetcher) -> tuple[Any, torch.device, Callable
 
 def _send_next(
     batches: Iterator[Any], copier: DeviceCopier, thread: ThreadPoolExecutor
-) -> Future[BatchInTransit] | None:
+) -> Future[PendingDeviceCopy] | None:
     try:
         with stage("wait"):
             return thread.submit(copier.send, next(batches))
     except StopIteration:
         return None
     except Exception as error:  # The error is raised only after the good batch before it.
-        failed: Future[BatchInTransit] = Future()
+        failed: Future[PendingDeviceCopy] = Future()
         failed.set_exception(error)
         return failed

@@ -51,7 +51,7 @@ class _RingBufferSlot:
 
 
 class WorkerRingBuffer:
-    """One worker's slots. It makes a new slot only if no idle one is large enough.
+    """One worker's pool of reusable shared memory. It makes a new slot only if no idle one is large enough.
 
     Once `max_lent_batches` are lent, the training process copies further batches out and returns their slots
     at once. So the ring stays small even if the user keeps every batch.

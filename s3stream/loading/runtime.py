@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from s3stream.dataset import SampleSource
-from s3stream.dataset.device_form import DeviceCropBatchForm
-from s3stream.dataset.forms import CpuCropBatchForm, SampleListBatchForm
+from s3stream.dataset.device_form import ReadForDeviceCrop
+from s3stream.dataset.forms import ReadAsCpuCrops, ReadAsSampleList
 from s3stream.dataset.sample_reader import SampleReader
 from s3stream.errors import UnreachableError, UsageError
 from s3stream.generators import preserved_generators
@@ -20,7 +20,7 @@ from s3stream.loading.custom_batches import Batches
 from s3stream.loading.device.copier import DeviceCopier
 from s3stream.loading.device.requirements import crops_on_device
 from s3stream.loading.device.stage import DeviceDecodeAndCropStage
-from s3stream.loading.pipeline import WorkerPipeline
+from s3stream.loading.pipeline import LoaderWorkerPool
 from s3stream.loading.sampler import Sampler, order_of
 from s3stream.loading.schedule import BatchScheduler
 from s3stream.loading.shuffling import key_of
@@ -46,7 +46,7 @@ class LoaderRuntime:
         """The number of the one iterator that may deliver batches."""
         self.has_delivered = False
         self.seconds_waiting = self.seconds_training = 0.0
-        self.pipeline: ProcessLocal[WorkerPipeline] = ProcessLocal()
+        self.pipeline: ProcessLocal[LoaderWorkerPool] = ProcessLocal()
         self._copier: ProcessLocal[DeviceCopier] = ProcessLocal()
         self._scheduled_order: object = None
         self.decode, self.crop = decode, crop
@@ -60,7 +60,7 @@ class LoaderRuntime:
         self.crops_on_device = crops_on_device(loader, source, self.decode, self.crop)
         self._readers = [reader if self.decode == "cpu" else reader.bytes_only() for reader in source.readers]
 
-    def prepare(self, loader: Any, start: LoaderPosition) -> WorkerPipeline:
+    def prepare(self, loader: Any, start: LoaderPosition) -> LoaderWorkerPool:
         """Have the workers make the batches from `start` on, unless they already do. Return the pipeline."""
         if (old := self.pipeline.peek()) and old.is_broken():
             self.pipeline.close()
@@ -111,28 +111,28 @@ class LoaderRuntime:
             batches.sampler
         )
 
-    def _make_pipeline(self, loader: Any) -> WorkerPipeline:
+    def _make_pipeline(self, loader: Any) -> LoaderWorkerPool:
         source, device = SampleSource(loader.dataset), loader.device
         # If the dataset was closed, this process takes the cache's lease again, so that its workers need not.
         for reader in {*source.readers, *self._readers}:
             for column in reader.columns:
                 column.open_cache()
-        form: SampleListBatchForm
+        form: ReadAsSampleList
         copier: DeviceCopier | None
         if self.crops_on_device:
             sends_jpegs = self.decode != "cpu"
             copier = self._copier.get(lambda: DeviceDecodeAndCropStage(device, source.readers, sends_jpegs))
             assert isinstance(copier, DeviceDecodeAndCropStage)
             gpu_shapes = [partition.shapes if partition else None for partition in copier.partitions]
-            form = DeviceCropBatchForm(source.s3_datasets, self._readers, sends_jpegs, gpu_shapes)
+            form = ReadForDeviceCrop(source.s3_datasets, self._readers, sends_jpegs, gpu_shapes)
         else:
             copier = None if device is None else self._copier.get(lambda: DeviceCopier(device))
             is_default = (
                 loader.batch_sampler is not None and loader.collate_fn is torch.utils.data.default_collate
             )
-            form = CpuCropBatchForm() if is_default else SampleListBatchForm()
+            form = ReadAsCpuCrops() if is_default else ReadAsSampleList()
         worker_seed = key_of("workers", self.sampler.seed, ranks.rank(), self.cursor.next_start().epoch)
-        return WorkerPipeline(loader, form, copier, worker_seed, self.timer)
+        return LoaderWorkerPool(loader, form, copier, worker_seed, self.timer)
 
 
 class EpochIterator(Iterator[Any]):

@@ -97,7 +97,7 @@ class Sampler(DistributedSampler[int]):
         return _rows_at(self, order_of(self).positions(), self.epoch)
 
 
-class UnshardedSampler:
+class SamplerForAccelerate:
     """The whole job's order, which a framework finds in `loader.batch_sampler` to build its own loader on.
 
     Accelerate's `prepare` shards it. With several ranks no one else may read it, because they might not.

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from s3stream import internals
 from s3stream.dataset import SampleSource
-from s3stream.dataset.forms import Allocate, BatchRequest, ImagesAndTargets, SampleListBatchForm
+from s3stream.dataset.forms import Allocate, BatchReadContext, ImagesAndTargets, ReadAsSampleList
 from s3stream.generators import preserved_generators, seed_all
 from s3stream.loading import shuffling
 from s3stream.loading.lookahead import LookaheadPrefetcher
@@ -49,7 +49,7 @@ class BatchWorker(Dataset[BatchResult]):
     def __init__(
         self,
         loader: Any,
-        form: SampleListBatchForm,
+        form: ReadAsSampleList,
         ring: WorkerRingBuffer,
         current_run: Any,
         timer: TimerFactory | None,
@@ -116,7 +116,7 @@ class BatchWorker(Dataset[BatchResult]):
         batch_seed = shuffling.key_of("batch", key, task.positions.start)
         allocate = self._ring.allocate if self._in_worker else _allocate_private
         with contextlib.nullcontext(seed_all) if self._in_worker else preserved_generators() as seed:
-            request = BatchRequest(
+            request = BatchReadContext(
                 task.indices, self._is_batched, seeds, seed, allocate, self._raise_if_cancelled
             )
             with self._lookahead.around(task):

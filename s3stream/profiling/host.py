@@ -16,15 +16,15 @@ from s3stream.cache.folder import CacheTierFolder
 from s3stream.images import turbojpeg
 from s3stream.loading.ranks import workers_per_rank
 from s3stream.machine import free_memory, usable_cores
-from s3stream.profiling.measurements import CacheDiskInfo, GpuCopySpeeds, HostInfo
+from s3stream.profiling.measurements import CacheDiskInfo, GpuCopySpeeds, MachineInfo
 
 _FILE_BYTES, _MAX_FILES, _FILES_PER_GROUP, _DISK_SECONDS = 1 << 18, 512, 64, 1.0
 _COPY_BYTES, _COPIES = 64 << 20, 4
 
 
-def measure_host(cache_dir: Path) -> HostInfo:
+def measure_host(cache_dir: Path) -> MachineInfo:
     disk, why_no_disk = _measure_disk(cache_dir)
-    return HostInfo(
+    return MachineInfo(
         cores=usable_cores(),
         workers=workers_per_rank(),
         pillow=PIL.__version__,

@@ -93,7 +93,7 @@ class GpuCopySpeeds:
 
 
 @dataclass(frozen=True)
-class HostInfo:
+class MachineInfo:
     """The cores, JPEG libraries, memory, disk and GPU of this machine."""
 
     cores: int
@@ -118,7 +118,7 @@ class DoctorMeasurements:
     data: DatasetSizeTotals
     network: NetworkTimings
     decoding: DecodeTimings | None  # None if the objects are not images.
-    host: HostInfo
+    host: MachineInfo
 
     @property
     def sample_bytes(self) -> float:

@@ -15,13 +15,13 @@ from PIL import Image
 from s3stream.cache import CacheSession
 from s3stream.errors import DecodeError, S3StreamError
 from s3stream.index.rows import ObjectLocations
-from s3stream.reading.decode_plan import DecodePlan
+from s3stream.reading.decode_plan import DecodeSteps
 from s3stream.reading.window import InFlightReadWindow, PendingRead
 from s3stream.stages import stage
 from s3stream.store import ObjectStore
 
 
-class _CacheMiss(Exception):
+class _UnreadableCacheEntry(Exception):
     """The cache seemed to hold an object, but its entry is gone, unfinished or damaged."""
 
 
@@ -88,7 +88,7 @@ class ObjectReader:
                     yield late.pop(0)
             pending = late
 
-    def read(self, plan: DecodePlan, row: int) -> Any:
+    def read(self, plan: DecodeSteps, row: int) -> Any:
         """Return the row's decoded object. While it waits, it decodes the batch's rows that have arrived."""
         window = self._window
         with self._lock:
@@ -98,7 +98,7 @@ class ObjectReader:
         try:
             try:
                 return self._result(read, plan)
-            except _CacheMiss:
+            except _UnreadableCacheEntry:
                 read = self._request_again(read)
                 self._check_cached_rows()
             return self._result(read, plan)
@@ -155,7 +155,7 @@ class ObjectReader:
             self._arrivals += 1
             self._arrival.notify_all()
 
-    def _result(self, read: PendingRead, plan: DecodePlan) -> Any:
+    def _result(self, read: PendingRead, plan: DecodeSteps) -> Any:
         if read.future:
             if not read.has_arrived:
                 self._wait_for(read, read.future, plan)
@@ -175,7 +175,7 @@ class ObjectReader:
             value = self._decode(read, plan.decode, plan)
         return plan.finish(value) if plan.finish else value
 
-    def _decode(self, read: PendingRead, decode: Callable[[bytes], Any], plan: DecodePlan) -> Any:
+    def _decode(self, read: PendingRead, decode: Callable[[bytes], Any], plan: DecodeSteps) -> Any:
         """Decode an object, and then offer it to the cache before any transform can write to it."""
         cache, keys = self._cache, read.keys
         if read.future:
@@ -188,7 +188,7 @@ class ObjectReader:
             return value
         with stage("cache"):
             if not cache or not keys or (hit := cache.read(keys, plan.allocate)) is None:
-                raise _CacheMiss
+                raise _UnreadableCacheEntry
             if hit.is_pixels and plan.deserialize:
                 value = plan.deserialize(hit.body)
             else:
@@ -213,7 +213,7 @@ class ObjectReader:
                         lost.append(read)
             self._request(lost)
 
-    def _wait_for(self, read: PendingRead, future: Future[bytes], plan: DecodePlan) -> None:
+    def _wait_for(self, read: PendingRead, future: Future[bytes], plan: DecodeSteps) -> None:
         try:
             with self._lock:
                 self._awaited.add(future)
@@ -238,11 +238,11 @@ class ObjectReader:
                 self._arrival.wait(timeout=1)  # Windows delivers Ctrl-C only between waits.
         self.seconds_waited += time.perf_counter() - started
 
-    def _decode_early(self, read: PendingRead, plan: DecodePlan) -> None:
+    def _decode_early(self, read: PendingRead, plan: DecodeSteps) -> None:
         assert plan.decode is not None
         try:
             value = self._decode(read, plan.decode, plan._replace(allocate=None))
-        except (DecodeError, _CacheMiss):
+        except (DecodeError, _UnreadableCacheEntry):
             return  # The error comes up again when the row is read.
         with self._lock:
             self._window.keep_decoded(read, plan.decode, value, _size_in_memory(value))

@@ -19,8 +19,8 @@ THREAD_NAME = "s3stream"
 _WAIT_SECONDS = 3.0
 
 
-class EventLoopUser(Protocol):
-    """An object that has work on the event loop."""
+class SupportsLoopShutdown(Protocol):
+    """An object with work on the event loop, which is told to shut down if the loop ends."""
 
     async def shut_down(self, reason: str) -> None:
         """End all work, because the user was released or the loop has died."""
@@ -32,7 +32,7 @@ class EventLoopThread:
     def __init__(self) -> None:
         self.user_count = 0
         self.has_ended = False
-        self._users: set[EventLoopUser] = set()
+        self._users: set[SupportsLoopShutdown] = set()
         """Those that have not been shut down yet, which includes some that were just released."""
         self._loop: asyncio.AbstractEventLoop = new_event_loop()
         self._limiters: dict[int, ConcurrencyLimiter] = {}
@@ -49,11 +49,11 @@ class EventLoopThread:
             with contextlib.suppress(RuntimeError):  # The loop has just closed.
                 self._loop.call_soon_threadsafe(callback, *args)
 
-    def add_user(self, user: EventLoopUser) -> None:
+    def add_user(self, user: SupportsLoopShutdown) -> None:
         self.user_count += 1
         self._users.add(user)
 
-    def release(self, user: EventLoopUser) -> None:
+    def release(self, user: SupportsLoopShutdown) -> None:
         """Shut the user down. After the last user, end the thread."""
         with _lock:
             self.user_count -= 1
@@ -110,7 +110,7 @@ _fork_done = threading.Event()
 _inherited: list[EventLoopThread | None] = []
 
 
-def acquire_loop_thread(user: EventLoopUser) -> EventLoopThread:
+def acquire_loop_thread(user: SupportsLoopShutdown) -> EventLoopThread:
     global _current
     with _lock:
         if _current is None or _current.has_ended or not _current.user_count:

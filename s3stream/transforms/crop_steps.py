@@ -42,14 +42,14 @@ class PixelsWithCropGeometry(NamedTuple):
 
 
 def draw(crop: BaseCrop, image: Image.Image | torch.Tensor | Pixels) -> PixelsWithCropGeometry:
-    """Draw the crop for an image that has been decoded."""
+    """Choose the crop for an image that has been decoded."""
     with stage("transform"):
         pixels = _as_pixels(image)
         return PixelsWithCropGeometry(pixels, crop.draw_geometry(*pixels.shape[:2]))
 
 
 def decode_and_draw(crop: BaseCrop, decoder: ImageDecoder, data: bytes) -> PixelsWithCropGeometry:
-    """Draw the crop from a JPEG's header, and then decode only as much of the image as it needs."""
+    """Choose the crop from the size in a JPEG's header, and decode only the part that it needs."""
     jpeg = decoder.open_jpeg(data)
     if jpeg is None:
         return draw(crop, decoder.pixels(data))

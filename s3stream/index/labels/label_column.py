@@ -16,7 +16,7 @@ from s3stream.index.schema import MAX_CLASSES, IntArray
 
 
 @dataclass
-class LabelColumn:
+class LabelColumnParser:
     """The column of a label file that holds the labels. It reads them, and warns about likely mistakes."""
 
     table: LabelFileTable

@@ -13,7 +13,7 @@ from s3stream.index.building.templates import KeyTemplate
 from s3stream.index.labels import column_roles
 from s3stream.index.labels.formats import read_labels
 from s3stream.index.labels.keys import NO_MATCH, match_keys, suggest_template
-from s3stream.index.labels.label_column import LabelColumn, to_index_columns
+from s3stream.index.labels.label_column import LabelColumnParser, to_index_columns
 from s3stream.index.labels.table import as_text
 from s3stream.index.schema import IntArray
 from s3stream.store import StoreFactory
@@ -71,7 +71,7 @@ class LabelFile:
             note, classes = ("classes from the folders", None) if self._wants_labels else ("no labels", [])
         else:
             note = f"labels from '{label}'"
-            labels, classes = LabelColumn(table, label, self._separator, summary).read(rows, classes)
+            labels, classes = LabelColumnParser(table, label, self._separator, summary).read(rows, classes)
             if labels.null_count == len(rows):
                 raise table.error(f"'{label}' is empty. Pass another --label-column, or --label-column none.")
             if labels.null_count:

@@ -18,7 +18,7 @@ _STAGING_BUFFERS = 3
 _ALIGNMENT = 256
 
 
-class BatchInTransit(NamedTuple):
+class PendingDeviceCopy(NamedTuple):
     """A batch whose copies to the device have been queued, and may not have finished."""
 
     batch: Any
@@ -82,7 +82,7 @@ class DeviceCopier:
         if self._can_page_lock:
             self._direct_blocks.add(block)
 
-    def send(self, batch: Any) -> BatchInTransit:
+    def send(self, batch: Any) -> PendingDeviceCopy:
         """Queue the copies of the batch's tensors on the side stream."""
         self._buffers.rotate()
         buffer, offset = self._buffers[0], 0
@@ -120,9 +120,9 @@ class DeviceCopier:
                 buffer.copied = self.record_event()
                 if direct and buffer.copied is not None:
                     buffer.copied.synchronize()  # A worker may overwrite a slot once its tensor is dropped.
-        return BatchInTransit(moved, sent, buffer.copied)
+        return PendingDeviceCopy(moved, sent, buffer.copied)
 
-    def receive(self, sent: BatchInTransit) -> Any:
+    def receive(self, sent: PendingDeviceCopy) -> Any:
         """Return the batch, and make the training thread's stream wait for it. The thread does not wait."""
         if self._on_cuda:
             stream = torch.cuda.current_stream(self.device)

@@ -12,7 +12,7 @@ from s3stream.dataset.sample_reader import SampleReader
 from s3stream.errors import S3StreamError
 from s3stream.images.device_decoder import DeviceDecoder
 from s3stream.images.resampling import JOB, Jobs, resampler_for
-from s3stream.loading.device.copier import BatchInTransit, DeviceCopier
+from s3stream.loading.device.copier import DeviceCopier, PendingDeviceCopy
 from s3stream.loading.device.gpu_cache import partition_for
 
 Integers = NDArray[np.int64]
@@ -22,7 +22,7 @@ MAX_DECODED_BYTES = 256 << 20
 
 
 class DeviceDecodeAndCropStage(DeviceCopier):
-    """A copier that also turns a worker's `EncodedBatch` into cropped images, on its side stream."""
+    """Copies a worker's uncropped images to the device, and decodes and crops them there."""
 
     def __init__(self, device: torch.device, readers: list[SampleReader], decodes_jpegs: bool) -> None:
         super().__init__(device)
@@ -30,7 +30,7 @@ class DeviceDecodeAndCropStage(DeviceCopier):
         self.decoder = DeviceDecoder(self.device) if decodes_jpegs else None
         self.partitions = [partition_for(reader, self.device) for reader in readers]
 
-    def send(self, batch: Any) -> BatchInTransit:
+    def send(self, batch: Any) -> PendingDeviceCopy:
         if not (isinstance(batch, list) and batch and isinstance(encoded := batch[0], EncodedBatch)):
             return super().send(batch)
         copied = super().send([encoded.pixels, batch[1]])
@@ -41,7 +41,7 @@ class DeviceDecodeAndCropStage(DeviceCopier):
             ready = self.record_event()
         if ready is not None and len(encoded.jpegs):
             ready.synchronize()  # The decoder reads the JPEGs from a slot, which is freed when this returns.
-        return BatchInTransit([images, copied.batch[1]], [images, *copied.device_tensors[1:]], ready)
+        return PendingDeviceCopy([images, copied.batch[1]], [images, *copied.device_tensors[1:]], ready)
 
     def close(self) -> None:
         super().close()

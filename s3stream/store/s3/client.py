@@ -24,7 +24,7 @@ from s3stream.store.s3.status import BucketReachability
 T = TypeVar("T")
 
 
-class S3Client:
+class S3AttemptSender:
     """Signs and sends attempts, and corrects the region, the clock and the credentials from S3's errors."""
 
     first_contact_timeout = FIRST_CONTACT_SECONDS
@@ -105,7 +105,7 @@ class S3Request(StoreRequest[T]):
     query: Mapping[str, str] = {}
     read_timeout_factor = 1
 
-    def __init__(self, client: S3Client, key: str, size: int = 0) -> None:
+    def __init__(self, client: S3AttemptSender, key: str, size: int = 0) -> None:
         super().__init__(size)
         self.client, self.key, self.max_body_bytes = client, key, size
 

@@ -27,7 +27,7 @@ logging.getLogger("aiobotocore.credentials").addFilter(
 )
 
 
-class AwsIdentity(NamedTuple):
+class KeysAndSdkSession(NamedTuple):
     """Access keys, and the SDK session that found them."""
 
     session: Any
@@ -43,22 +43,22 @@ class CredentialChain:
 
     def __init__(self, profile: str | None, region: str) -> None:
         self._profile, self._region = profile, region
-        self._identity: AwsIdentity | None = None
-        self._task: asyncio.Task[AwsIdentity | AttemptFailure] | None = None
+        self._identity: KeysAndSdkSession | None = None
+        self._task: asyncio.Task[KeysAndSdkSession | AttemptFailure] | None = None
         self._read_at = self._found_at = 0.0
 
     @property
     def is_blocking_requests(self) -> bool:
         return self._identity is None and self._task is not None and not self._task.done()
 
-    def current(self) -> AwsIdentity | None:
+    def current(self) -> KeysAndSdkSession | None:
         """Return the credentials if they are loaded. Start to load or refresh them if that is due."""
         interval = _REFRESH_INTERVAL if self._identity else _RETRY_INTERVAL
         if self._task is None or (time.monotonic() > self._read_at + interval and self._task.done()):
             self._task = asyncio.ensure_future(self._read())
         return self._identity
 
-    async def load(self) -> AwsIdentity:
+    async def load(self) -> KeysAndSdkSession:
         """Return the credentials, and wait for them if they are not loaded yet."""
         if identity := self.current():
             return identity
@@ -78,7 +78,7 @@ class CredentialChain:
             self._task.cancel()
         self._identity = self._task = None
 
-    async def _read(self) -> AwsIdentity | AttemptFailure:
+    async def _read(self) -> KeysAndSdkSession | AttemptFailure:
         try:
             identity = await asyncio.wait_for(self._ask_sdk(), _READ_TIMEOUT)
         except AttemptFailure as failure:
@@ -97,7 +97,7 @@ class CredentialChain:
         self._identity = identity
         return identity
 
-    async def _ask_sdk(self) -> AwsIdentity:
+    async def _ask_sdk(self) -> KeysAndSdkSession:
         session = self._identity.session if self._identity else self._new_session()
         credentials = await session.get_credentials()
         if credentials is None:
@@ -108,7 +108,7 @@ class CredentialChain:
             raise AttemptFailure(
                 "the AWS credentials hold a line break", "Remove it", CredentialsError, max_attempts=1
             )
-        return AwsIdentity(session, keys)
+        return KeysAndSdkSession(session, keys)
 
     def _new_session(self) -> Any:
         session = AioSession(profile=self._profile)

@@ -9,7 +9,7 @@ from s3stream.store.failure import CHECK_NETWORK
 from s3stream.store.protocol import ObjectRef, TimedDownload
 from s3stream.store.request import RequestAttempt
 from s3stream.store.s3 import responses
-from s3stream.store.s3.client import S3Client, S3Request
+from s3stream.store.s3.client import S3AttemptSender, S3Request
 from s3stream.store.s3.pages import ListingPage, parse_page
 
 _MAX_PAGE_BYTES = 32 << 20
@@ -20,7 +20,7 @@ class GetObjectRequest(S3Request[Any]):
 
     may_hedge = True
 
-    def __init__(self, client: S3Client, prefix: str, ref: ObjectRef) -> None:
+    def __init__(self, client: S3AttemptSender, prefix: str, ref: ObjectRef) -> None:
         super().__init__(client, prefix + ref.key, ref.size)
         self._ref = ref
 
@@ -72,7 +72,7 @@ class ListObjectsRequest(S3Request[ListingPage]):
 
     read_timeout_factor = 3  # A server needs far longer for a page than for an object.
 
-    def __init__(self, client: S3Client, prefix: str, token: str | None, after: str | None) -> None:
+    def __init__(self, client: S3AttemptSender, prefix: str, token: str | None, after: str | None) -> None:
         super().__init__(client, key="")
         self._prefix, self.max_body_bytes = prefix, _MAX_PAGE_BYTES
         self.query = query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}

@@ -60,9 +60,9 @@ def parse_page(body: bytes, prefix: str, route: BucketEndpoint) -> ListingPage:
 
 
 def _extract_columns(body: bytes) -> tuple[bytes | str, list[list[str]] | None]:
-    """Return the XML without its entries, and their four fields as columns, if regexes can read them all.
+    """Split a listing page into its outer XML and the columns Key, Size, ETag and StorageClass.
 
-    Otherwise return the whole XML and None. An XML parser is five times slower, and would limit a listing.
+    If regexes cannot read every entry, return the whole XML and None. A parser is five times slower.
     """
     text = body.decode(errors="replace")
     start, end, count = text.find("<Contents>"), text.rfind("</Contents>"), text.count("<Contents>")

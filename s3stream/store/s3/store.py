@@ -14,7 +14,7 @@ from s3stream.store.options import S3Options
 from s3stream.store.protocol import ListedObject, ObjectRef, RestartListing, TimedDownload
 from s3stream.store.retrier import Retrier, live_retrier
 from s3stream.store.s3 import transfer
-from s3stream.store.s3.client import S3Client
+from s3stream.store.s3.client import S3AttemptSender
 from s3stream.store.s3.listing import list_in_parallel
 from s3stream.store.s3.operations import (
     GetObjectRequest,
@@ -45,7 +45,7 @@ class S3Store:
         self._status = BucketReachability(route, self._options, since or time.time())
         # A directory bucket lists its keys in no order, so its listing cannot be split into ranges.
         self._listers = 1 if route.is_directory_bucket else min(MAX_LISTERS, self._options.concurrency)
-        self._retrier: ProcessLocal[Retrier[S3Client]] = ProcessLocal()
+        self._retrier: ProcessLocal[Retrier[S3AttemptSender]] = ProcessLocal()
         if route.scheme == "https":
             with contextlib.suppress(OSError):  # The first request reports it.
                 load_certificates(route.ca_bundle)  # Forked workers then inherit them.
@@ -94,8 +94,10 @@ class S3Store:
     def close(self) -> None:
         self._retrier.close()
 
-    def _open(self) -> Retrier[S3Client]:
+    def _open(self) -> Retrier[S3AttemptSender]:
         return live_retrier(self._retrier, self._make_retrier)
 
-    def _make_retrier(self) -> Retrier[S3Client]:
-        return Retrier(S3Client(self._status, self._options, self._counters), self._options, self._counters)
+    def _make_retrier(self) -> Retrier[S3AttemptSender]:
+        return Retrier(
+            S3AttemptSender(self._status, self._options, self._counters), self._options, self._counters
+        )
