@@ -17,7 +17,7 @@ nav:
       - Labels: labels.md
       - Cache: cache.md
       - Loading: loading.md
-      - Decoding on the GPU: gpu.md
+      - Work on the GPU: gpu.md
       - Connecting: connecting.md
       - Finding the bottleneck: tuning.md
       - Troubleshooting: troubleshooting.md
