@@ -21,7 +21,10 @@ def check_error_policy(on_error: str, max_bad: float) -> None:
 
 
 class BadSamplePolicy:
-    """Raises for a bad sample or reads a substitute, and records the bad rows that any process finds."""
+    """Applies `on_error` to a missing or undecodable sample: raises, or reads another row in its place.
+
+    It also records the bad rows that any process finds.
+    """
 
     def __init__(self, on_error: str, max_bad: float, length: int, counters: SharedCounters) -> None:
         self._replace = on_error == "replace"
@@ -34,7 +37,7 @@ class BadSamplePolicy:
             self._stride += 1
 
     def read(self, wanted: int, read_row: Callable[[int], T]) -> tuple[int, T]:
-        """Read the row `wanted`, or a substitute that depends only on it. Return that row and its result."""
+        """Return `(row, read_row(row))` for `wanted` or, if that row is bad, for a fixed substitute."""
         row = wanted
         while True:
             try:

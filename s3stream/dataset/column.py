@@ -17,8 +17,8 @@ from s3stream.stats import SharedCounters
 from s3stream.store import ObjectStore
 
 
-class ObjectColumnReader:
-    """A dataset's images, or the partner files of one pair. Each column has its own reader and cache."""
+class DatasetFileSource:
+    """Reads one file per row of a dataset, with its own cache: the image, or a paired file such as a mask."""
 
     def __init__(
         self,
@@ -39,11 +39,11 @@ class ObjectColumnReader:
             self.cache = DatasetCache(budgets, addresses, pixel_form, counters)
             self.open_cache()
 
-    def caching_bytes(self) -> "ObjectColumnReader":
-        """Return a column of the same objects that keeps only their bytes in the cache."""
+    def caching_bytes(self) -> "DatasetFileSource":
+        """Return a `DatasetFileSource` for the same files that caches their bytes, never decoded pixels."""
         if self._budgets and self._budgets.store == "pixels":
             raise UsageError('To decode on the device, the cache must keep bytes. Remove its store="pixels".')
-        return ObjectColumnReader(
+        return DatasetFileSource(
             self.rows, self.preprocessor, self._make_store, self._budgets, None, self._counters
         )
 

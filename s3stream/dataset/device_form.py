@@ -10,10 +10,10 @@ import torch
 from s3stream.dataset.encoded_batch import DESCRIPTOR, JPEG, MAX_GPU_CACHE_SIDE, ON_GPU, PIXELS, EncodedBatch
 from s3stream.dataset.forms import (
     Allocate,
+    BatchForm,
     BatchReadContext,
     BatchWriter,
     ImagesAndTargets,
-    ReadAsSampleList,
     plain_crop,
 )
 from s3stream.dataset.routing import DatasetRowsInBatch
@@ -32,8 +32,8 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class ReadForDeviceCrop(ReadAsSampleList):
-    """Hands over an `EncodedBatch`: whole pixels, or with `sends_jpegs` JPEG bytes, for a device to crop."""
+class DeviceCropBatchForm(BatchForm):
+    """Hands over an `EncodedBatch` for the device to crop: uncropped pixels, or JPEGs if `sends_jpegs`."""
 
     datasets: list[Any]
     readers: list[SampleReader]
@@ -56,9 +56,9 @@ class ReadForDeviceCrop(ReadAsSampleList):
 
 
 class EncodedBatchWriter:
-    """Copies each image into the batch's buffers as it arrives, and then draws all the crops together."""
+    """Builds an `EncodedBatch`: copies in each image as it arrives, then chooses all crop boxes together."""
 
-    def __init__(self, form: ReadForDeviceCrop, request: BatchReadContext, crop: BaseCrop) -> None:
+    def __init__(self, form: DeviceCropBatchForm, request: BatchReadContext, crop: BaseCrop) -> None:
         self._form, self._request, self._crop = form, request, crop
         self._buffers = {
             kind: _AppendBuffer(request.allocate, size) for kind, size in form.capacities.items()
@@ -122,7 +122,7 @@ class EncodedBatchWriter:
         )
 
     def _add_jpeg(self, jpeg: StrippedJpeg, short_side: int | None) -> tuple[int, ...]:
-        """Append a JPEG to its buffer, and return its descriptor's fields from `start` to `width`."""
+        """Append a JPEG to the JPEG buffer. Return its `SampleDescriptors` fields from `start` to `width`."""
         header, buffer = jpeg.original, self._buffers[JPEG]
         start = buffer.append(jpeg.parts)
         reduction = largest_reduction(min(header.shape) / short_side) if short_side else 1
@@ -148,7 +148,10 @@ class _AppendBuffer:
         self.size = 0
 
     def reserve(self, size: int) -> memoryview:
-        """Return free memory after the data, into which the cache can read. `append_array` then keeps it."""
+        """Return a view of the next `size` free bytes, growing the buffer if needed. Nothing is appended.
+
+        The cache can read pixels into the view, which `append_array` then appends without a copy.
+        """
         start = self.size + -self.size % _ALIGNMENT
         if start + size > len(self._memory):
             filled = self._tensor[: self.size]
@@ -158,7 +161,7 @@ class _AppendBuffer:
         return self._memory[start : start + size]
 
     def append(self, parts: Sequence[bytes | memoryview]) -> int:
-        """Append the parts end to end, and return where they start."""
+        """Append `parts` to the buffer with no gaps, and return the byte offset of the first."""
         self.reserve(sum(map(len, parts)))
         start = self.size = self.size + -self.size % _ALIGNMENT
         for part in parts:

@@ -27,7 +27,7 @@ MAX_GPU_CACHE_SIDE = 1 << 15
 
 @dataclass
 class EncodedBatch:
-    """A batch's uncropped images, as JPEG bytes and as pixels, with a descriptor for each sample."""
+    """A batch's uncropped images, each as JPEG bytes or as pixels, with a record of where each one lies."""
 
     descriptors: SampleDescriptors
     jpegs: torch.Tensor

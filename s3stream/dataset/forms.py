@@ -40,25 +40,28 @@ class BatchWriter(Protocol):
     """Writes the images of one batch straight into the batch's memory, in any order."""
 
     def start(self, group: DatasetRowsInBatch) -> Callable[[int, int], None]:
-        """Return the function that reads one of the group's rows into a position of the batch."""
+        """Return `write(position, row)`, which reads a row of `group` into that position of the batch."""
 
     def finish(self) -> ImagesAndTargets: ...
 
 
-class ReadAsSampleList:
-    """Hands over a list of the dataset's own items. It suits any dataset, transform and `collate_fn`."""
+class BatchForm:
+    """The base class of the ways in which a worker hands over a batch.
+
+    By itself it hands over a list of samples, which suits any dataset, transform and `collate_fn`.
+    """
 
     def rows_to_fetch(self, group: DatasetRowsInBatch) -> DatasetRowsInBatch:
-        """Return the rows that must come from a cache or the store, with the reader that gets them."""
+        """Return `group` with only the rows to fetch (not those cached on the GPU), and their reader."""
         return group
 
     def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchReadContext) -> BatchWriter | None:
-        """Return a writer for this batch, or None if it must be read item by item."""
+        """Return a `BatchWriter` for this batch, or None if the batch must be read as a list of samples."""
         return None
 
 
-class ReadAsCpuCrops(ReadAsSampleList):
-    """Hands over one tensor of images cropped on the CPU, provided that no user code runs on them."""
+class CpuCropsBatchForm(BatchForm):
+    """Hands over a batch as one tensor of images cropped on the CPU, if no user code runs on its samples."""
 
     def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchReadContext) -> BatchWriter | None:
         crops = [plain_crop(group) for group in groups]
@@ -96,7 +99,7 @@ class CroppedBatchWriter:
 
 
 def plain_crop(group: DatasetRowsInBatch) -> BaseCrop | None:
-    """Return the dataset's crop, if its images go from plain RGB decoding to that crop and nowhere else."""
+    """Return the dataset's crop transform if RGB decoding and that crop are its only steps, else None."""
     reader, dataset = group.reader, group.dataset
     if not (reader and reader.images.preprocessor.gives_plain_rgb) or reader.partners or dataset.transforms:
         return None

@@ -19,7 +19,7 @@ from s3stream.cache.options import format_size
 from s3stream.dataset import pairs, preview
 from s3stream.dataset.bad_samples import BadSamplePolicy, check_error_policy
 from s3stream.dataset.batched import BatchedDataset
-from s3stream.dataset.column import ObjectColumnReader
+from s3stream.dataset.column import DatasetFileSource
 from s3stream.dataset.preprocessor import Preprocessor
 from s3stream.dataset.routing import announce, route
 from s3stream.dataset.sample_reader import SampleReader
@@ -116,14 +116,14 @@ class S3ImageDataset(BatchedDataset):
         if warning := pairs.check_pair_usage(self._index, targets, transform, transforms):
             warnings.warn(warning, S3StreamWarning, stacklevel=2)
         images, partners = (
-            ObjectColumnReader(self._rows, preprocessor, make_store, budgets, pixel_form, counters),
+            DatasetFileSource(self._rows, preprocessor, make_store, budgets, pixel_form, counters),
             {},
         )
         for name in targets.pairs:
             rows = ObjectLocations(self._index, name)
             for_partners = preprocessor.for_partners(rows.keys[0].as_py() if len(rows) else "")
             pixel_form = for_partners.pixel_form(budgets, None) if budgets else None
-            partners[name] = ObjectColumnReader(rows, for_partners, make_store, budgets, pixel_form, counters)
+            partners[name] = DatasetFileSource(rows, for_partners, make_store, budgets, pixel_form, counters)
         bad_samples = BadSamplePolicy(on_error, max_bad, len(self._index), counters)
         self._sample_reader = SampleReader(images, partners, targets, bad_samples, counters, gpu_cache)
         self._serial_reads = 0
@@ -192,7 +192,7 @@ class S3ImageDataset(BatchedDataset):
             return sample if self.transforms is None else self.transforms(*sample)
 
     def __sample_reader__(self) -> SampleReader:
-        """Return the reader, for `SampleSource`. No attribute of a subclass can clash with this name."""
+        """Return the dataset's `SampleReader`. The dunder name cannot clash with a subclass's attributes."""
         return self._sample_reader
 
     def prefetch(self, rows: Iterable[SupportsIndex]) -> None:

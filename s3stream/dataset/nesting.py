@@ -97,7 +97,7 @@ def guess_wrappers(dataset: Any, ancestors: tuple[object, ...] = ()) -> dict[int
 
 
 def digest(dataset: object, ancestors: tuple[object, ...] = ()) -> str:
-    """Return a digest of which sample each index gives. Saved states hold it, so it must never change."""
+    """Return a hash of which sample each index gives. Saved states hold it, so never change the formula."""
     result = xxhash.xxh3_128(b"%d;" % _length(dataset))
     if reader := reader_of(dataset):
         result.update(reader.images.rows.fingerprint().encode())

@@ -26,7 +26,7 @@ def as_mask_for(transforms: object, name: str, partner: object) -> object:
 
 
 def size_mismatch(image: object, name: str, partner: object) -> str:
-    """Return a warning if a partner's aspect ratio, or a mask's size, differs from its image's. Else ""."""
+    """Return a warning if a paired file's aspect ratio, or a mask's size, is not its image's. Else ""."""
     if (
         not (isinstance(image, Image.Image) and isinstance(partner, Image.Image))
         or image.size == partner.size

@@ -81,7 +81,10 @@ class Preprocessor:
         return value if self._preprocess is None else self._run_preprocess(self._preprocess, value)
 
     def for_partners(self, key: str) -> "Preprocessor":
-        """Return the preprocessor for partner files like `key`. It never blends their values."""
+        """Return the `Preprocessor` for paired files (such as masks) of the same file type as `key`.
+
+        Its resizing never interpolates between their values.
+        """
         custom = None if key.lower().endswith(IMAGE_EXTENSIONS) else self.custom_decoder
         name = self._key if custom else None
         if custom is None and key.lower().endswith(".npy"):
@@ -90,11 +93,11 @@ class Preprocessor:
         return Preprocessor(decoder, custom, self.short_side, None, name, self._counters, is_partner=True)
 
     def sample_plan(self, caches_pixels: bool) -> DecodeSteps:
-        """Return the plan whose value is what a user's transform expects: usually a PIL image."""
+        """Return the decoding steps that give the input of the user's transform: usually a PIL image."""
         return self._plan(Image.fromarray if self._gives_array else None, caches_pixels)
 
     def crop_plan(self, crop: BaseCrop, caches_pixels: bool) -> DecodeSteps:
-        """Return the plan that gives pixels with a drawn crop. If it can, it decodes only the crop."""
+        """Return the steps that decode an image (only the crop, if possible) and choose its crop box."""
         if caches_pixels and crop.reduced_decode:
             raise UsageError(_REDUCED_DECODE_ERROR)
         draw = partial(crop_steps.draw, crop)
@@ -105,13 +108,13 @@ class Preprocessor:
         return DecodeSteps(decode, draw, fused=partial(crop_steps.decode_and_draw, crop, self._decoder))
 
     def device_plan(self, sends_jpegs: bool, caches_pixels: bool) -> DecodeSteps:
-        """Return the plan whose value is an RGB array at `short_side`, or a JPEG for the device to decode."""
+        """Return the decoding steps that give an RGB array at `short_side`, or a JPEG for the device."""
         if caches_pixels:
             return self._plan(None if self._gives_array else pixels_of, caches_pixels)
         return DecodeSteps(self._jpeg_or_rgb if sends_jpegs else self._rgb)
 
     def pixel_form(self, cache: Cache, transform: object) -> CachedPixelSpec | None:
-        """Describe the pixels that the cache is to keep. Return None if it is to keep only bytes."""
+        """Return the settings that identify the cached pixels, or None to cache only file bytes."""
         crop, is_required = as_crop(transform), cache.store == "pixels"
         if cache.store == "bytes":
             return None
@@ -205,7 +208,7 @@ def _run_decoder(decoder: Callable[[bytes], Any], data: bytes) -> Any:
 
 
 def _array_in(data: bytes) -> Any:
-    """Load a `.npy` file. This function's name is part of cache keys, so it must not change."""
+    """Parse the bytes of a `.npy` file. This function's name is part of cache keys, so do not rename it."""
     return np.load(io.BytesIO(data))
 
 

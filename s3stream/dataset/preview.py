@@ -47,7 +47,7 @@ def _cell(image: Any, target: Any, classes: Sequence[str]) -> Image.Image:
 
 
 def _pictures(value: Any) -> Iterator[NDArray[Any]]:
-    """Yield every picture nested in `value`, as an array of height, width and channels."""
+    """Yield every image nested in `value`, as an array of shape (height, width, channels)."""
     if isinstance(value, tuple | list | dict):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _pictures(part)

@@ -27,7 +27,7 @@ class DatasetRowsInBatch:
 def route(
     dataset: Any, indices: Sequence[Any], wrappers: Mapping[int, Any] | None = None
 ) -> list[DatasetRowsInBatch]:
-    """Group indices by the dataset that can fetch them: one of ours, or a wrapper that has a `prefetch`.
+    """Group a batch's indices by the nested dataset that fetches them: any that has a `prefetch` method.
 
     `wrappers` is the result of `guess_wrappers`. Invalid indices are left out, for `__getitem__` to handle.
     """
@@ -49,7 +49,7 @@ def route(
 
 @contextlib.contextmanager
 def announce(groups: Iterable[DatasetRowsInBatch]) -> Iterator[None]:
-    """Request the rows that the block is about to read."""
+    """Request the rows of all `groups` on entering a `with` block, in which the caller reads them."""
     with contextlib.ExitStack() as stack:
         for group in groups:
             if group.reader:
@@ -62,7 +62,10 @@ def announce(groups: Iterable[DatasetRowsInBatch]) -> Iterator[None]:
 def _step_inside(
     dataset: Any, items: list[tuple[int, Any]], wrappers: Mapping[int, Any]
 ) -> list[tuple[Any, list[tuple[int, Any]]]]:
-    """Return each dataset one level inside `dataset`, with the positions and indices that lead to it."""
+    """Return `(child, items)` for each child dataset that `items` reach, with the indices mapped to it.
+
+    An item is a pair: a position in the batch, and an index into the dataset.
+    """
     if not isinstance(dataset, Subset | ConcatDataset):
         return [(wrappers[id(dataset)], items)]
     inside: dict[int, tuple[Any, list[tuple[int, Any]]]] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 from s3stream.cache import Cache
 from s3stream.dataset.bad_samples import BadSamplePolicy
-from s3stream.dataset.column import ObjectColumnReader
+from s3stream.dataset.column import DatasetFileSource
 from s3stream.dataset.pairs import size_mismatch
 from s3stream.dataset.targets import TargetLookup
 from s3stream.errors import printable
@@ -27,8 +27,8 @@ class SampleReader:
     Every sample is read through `read`, whatever the loader and whatever the form of the batch.
     """
 
-    images: ObjectColumnReader
-    partners: dict[str, ObjectColumnReader]
+    images: DatasetFileSource
+    partners: dict[str, DatasetFileSource]
     targets: TargetLookup
     bad_samples: BadSamplePolicy
     counters: SharedCounters
@@ -37,11 +37,11 @@ class SampleReader:
     """The reader of which this is a bytes-only copy. Holding it keeps its `id` from being reused."""
 
     @property
-    def columns(self) -> list[ObjectColumnReader]:
+    def columns(self) -> list[DatasetFileSource]:
         return [self.images, *self.partners.values()]
 
     def read(self, row: int, read_image: Callable[[int], Any]) -> tuple[int, tuple[Any, dict[str, Any]]]:
-        """Return the row that was read, which may be a substitute, and its image and partners."""
+        """Return `(row, (image, paired_files))`. The returned row differs if a bad one was replaced."""
         return self.bad_samples.read(row, partial(self._read_objects, read_image))
 
     def prefetch(self, rows: list[int]) -> None:
@@ -50,7 +50,7 @@ class SampleReader:
 
     @contextlib.contextmanager
     def batch(self, rows: list[int]) -> Iterator[None]:
-        """Request all of `rows` at once, and cancel those that the block does not read."""
+        """Request the files of `rows` on entering a `with` block, and cancel the unread ones on exit."""
         with contextlib.ExitStack() as stack:
             for column in self.columns:
                 stack.enter_context(column.open_reader().batch(rows))
@@ -91,7 +91,7 @@ class SampleReader:
 
 
 def reader_of(dataset: object) -> SampleReader | None:
-    """Return the reader of an `S3ImageDataset`, or None for any other dataset."""
+    """Return the `SampleReader` of an `S3ImageDataset`, or None for any other dataset."""
     # The type is asked, because a wrapper may forward attributes to a dataset whose rows are not its own.
     method = getattr(type(dataset), "__sample_reader__", None)
     return None if method is None else method(dataset)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from s3stream.dataset import nesting
-from s3stream.dataset.forms import BatchReadContext, BatchWriter, ImagesAndTargets, ReadAsSampleList
+from s3stream.dataset.forms import BatchForm, BatchReadContext, BatchWriter, ImagesAndTargets
 from s3stream.dataset.image_dataset import S3ImageDataset
 from s3stream.dataset.routing import DatasetRowsInBatch, announce, route
 from s3stream.dataset.sample_reader import SampleReader, reader_of
@@ -36,7 +36,7 @@ class SampleSource:
         return len(self.dataset)
 
     def digest(self) -> str:
-        """Return a digest of which sample each index gives, by which a saved state knows its dataset."""
+        """Return a hash of which sample each index gives, to check that a saved state fits the dataset."""
         return nesting.digest(self.dataset)
 
     def stats(self) -> Stats:
@@ -51,8 +51,8 @@ class SampleSource:
         """How long this process has waited for the store with nothing to decode."""
         return sum(reader.seconds_waited for reader in self._object_readers())
 
-    def prefetch(self, indices: Sequence[Any], form: ReadAsSampleList) -> set[tuple[int, int]]:
-        """Start fetching a later batch. Return the rows that were requested, each with its dataset's `id`."""
+    def prefetch(self, indices: Sequence[Any], form: BatchForm) -> set[tuple[int, int]]:
+        """Start fetching a later batch. Return the requested rows as a set of `(id(dataset), row)` pairs."""
         requested: set[tuple[int, int]] = set()
         for group in self._to_fetch(route(self.dataset, indices, self._wrappers), form):
             if group.reader and type(group.dataset).prefetch is S3ImageDataset.prefetch:
@@ -62,8 +62,8 @@ class SampleSource:
             requested.update((id(group.dataset), row) for row in group.rows)
         return requested
 
-    def read(self, request: BatchReadContext, form: ReadAsSampleList) -> ImagesAndTargets | list[Any]:
-        """Read one batch in the given form, or as a list of samples if that form does not suit the batch."""
+    def read(self, request: BatchReadContext, form: BatchForm) -> ImagesAndTargets | list[Any]:
+        """Return one batch as `ImagesAndTargets` if `form` can write it so, or else as a list of samples."""
         groups = route(self.dataset, request.indices, self._wrappers)
         is_direct = (
             self._runs_only_our_code
@@ -103,7 +103,7 @@ class SampleSource:
             self.cancel_requests()
         return samples
 
-    def _to_fetch(self, groups: list[DatasetRowsInBatch], form: ReadAsSampleList) -> list[DatasetRowsInBatch]:
+    def _to_fetch(self, groups: list[DatasetRowsInBatch], form: BatchForm) -> list[DatasetRowsInBatch]:
         groups = [form.rows_to_fetch(group) for group in groups]
         self._in_use |= {group.reader: None for group in groups if group.reader}
         return groups
@@ -126,7 +126,7 @@ def is_plain_s3_dataset(dataset: object) -> bool:
 def _write_group(
     writer: BatchWriter, group: DatasetRowsInBatch, fetched: DatasetRowsInBatch, request: BatchReadContext
 ) -> None:
-    """Write one dataset's samples in the order in which their objects arrive."""
+    """Write one dataset's samples into the batch, in the order in which their images arrive."""
     assert fetched.reader is not None
     write = writer.start(group)
     for number in fetched.reader.images.open_reader().as_completed(group.rows):

@@ -11,7 +11,7 @@ from torch import Generator
 from torch.utils.data import DataLoader, Dataset
 
 from s3stream.cache import CacheSession
-from s3stream.dataset.column import ObjectColumnReader
+from s3stream.dataset.column import DatasetFileSource
 from s3stream.errors import BadSampleError, UsageError
 from s3stream.machine import usable_cores
 from s3stream.reading import DecodeSteps
@@ -32,7 +32,7 @@ class Warmed:
 
 
 def warm_column(
-    column: ObjectColumnReader, workers: int | None, on_bad_row: Callable[[int], object]
+    column: DatasetFileSource, workers: int | None, on_bad_row: Callable[[int], object]
 ) -> Warmed:
     """Read every object of a column that its cache lacks, with a progress bar."""
     chunks = -(-len(column.rows) // _CHUNK_ROWS)
@@ -62,7 +62,7 @@ def warm_column(
 class _CacheWarmingDataset(Dataset[Warmed]):
     """A dataset for torch's loader, in which reading item `n` caches the nth chunk of a column's rows."""
 
-    column: ObjectColumnReader
+    column: DatasetFileSource
     workers: int
     on_bad_row: Callable[[int], object]
     _rejected_at_start: int | None = None
@@ -105,7 +105,7 @@ class _CacheWarmingDataset(Dataset[Warmed]):
         ]
 
 
-def _session(column: ObjectColumnReader) -> CacheSession:
+def _session(column: DatasetFileSource) -> CacheSession:
     session = column.open_cache()
     assert session is not None
     return session

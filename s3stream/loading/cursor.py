@@ -41,7 +41,7 @@ class EpochCursor:
         self._next_start, self._delivered = position, None
 
     def begin_epoch(self) -> LoaderPosition:
-        """Return the position from which a loop starts. If it fails to start, the next one starts there."""
+        """Return the position at which a new iteration starts. It is used again until `confirm_epoch`."""
         start = self.next_start()
         if isinstance(
             self.batches, BuiltinBatchSampler

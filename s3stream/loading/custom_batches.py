@@ -90,8 +90,9 @@ class UserSamplerAdapter:
     def _skip_to(
         self, position: LoaderPosition
     ) -> tuple[tuple[SamplerStateSnapshot, ...], Iterator[list[Any]]]:
-        """Run the sampler from a snapshot up to `position`, without fetching anything.
+        """Restore the user's sampler from a saved state, and skip to `position` without fetching data.
 
+        Return the snapshot that worked, in a tuple, and an iterator over the remaining batches of indices.
         The snapshot from before the epoch suits a state that chooses the order, such as a generator's. The
         one from after the first batch suits a counter that is reset only when the epoch begins.
         """

@@ -166,7 +166,10 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
         self._runtime.cursor.set_epoch(whole_number(epoch, "The epoch"))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last delivered batch. It fits JSON, and suits every rank."""
+        """Return the state needed to resume after the last delivered batch.
+
+        The state is JSON-serialisable, and any rank can load it.
+        """
         batches, position = self._runtime.cursor.batches, self._runtime.cursor.position()
         is_within_epoch = position.done and not position.is_finished
         if isinstance(batches, UserSamplerAdapter) and is_within_epoch and not position.snapshots:
@@ -234,7 +237,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
     def _seeded_sampler(
         self, dataset: Any, given: object, is_ours: bool, shuffle: bool, generator: torch.Generator | None
     ) -> Sampler:
-        """Return the `Sampler` that holds the loader's seed: the given one, or else a new one."""
+        """Return the `Sampler` that holds the loader's seed: `given` if it is one, or else a new one."""
         if isinstance(given, Sampler):
             sampler = given
             if len({self.seed, shared_seed_of(given).given_seed} - {None}) > 1:
@@ -271,12 +274,12 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
 
 
 def runtime_of(loader: DataLoader) -> LoaderRuntime:
-    """Return the loader's runtime, for the profiling code."""
+    """Return the loader's private `LoaderRuntime`, for the profiling code."""
     return loader._runtime  # noqa: SLF001
 
 
 def copy_with_runtime(loader: DataLoader, runtime: LoaderRuntime) -> DataLoader:
-    """Return a loader with the same dataset and arguments, and with other workers and another position."""
+    """Return a shallow copy of `loader` that uses `runtime`, and so that runtime's workers and position."""
     other = copy.copy(loader)
     other._runtime = runtime  # noqa: SLF001
     return other

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from s3stream.dataset import SampleSource
-from s3stream.dataset.forms import ReadAsSampleList
+from s3stream.dataset.forms import BatchForm
 from s3stream.loading.schedule import BatchTask
 
 _FIRST_TARGET_ROWS, _MAX_TARGET_ROWS = 32, 1 << 20
 
 
 class _LookaheadBatch(NamedTuple):
-    """A later batch whose rows have been requested."""
+    """A worker's later batch whose rows, given as `(id(dataset), row)` pairs, have been requested."""
 
     number: int
     indices: list[Any]
@@ -22,22 +22,22 @@ class _LookaheadBatch(NamedTuple):
 
 
 class LookaheadPrefetcher:
-    """Keeps a number of rows prefetched, and doubles that number whenever a batch has to wait."""
+    """Prefetches the rows of a worker's later batches, twice as far ahead whenever a batch has to wait."""
 
-    def __init__(self, source: SampleSource, form: ReadAsSampleList) -> None:
+    def __init__(self, source: SampleSource, form: BatchForm) -> None:
         self._source, self._form = source, form
         self._target_rows = _FIRST_TARGET_ROWS
         self.reset()
 
     def reset(self) -> None:
-        """Forget the later batches. Another thread may call this while `around` works on the old ones."""
+        """Forget the upcoming and prefetched batches. This is safe while another thread is in `around`."""
         self._upcoming: deque[tuple[int, list[Any]]] = deque()
         self._prefetched: deque[_LookaheadBatch] = deque()
         self._is_first_batch = True
 
     @contextlib.contextmanager
     def around(self, task: BatchTask) -> Iterator[None]:
-        """Prefetch later batches before the block, which reads the task's own batch."""
+        """Prefetch this worker's later batches on entering a `with` block that reads `task`'s batch."""
         source, upcoming, prefetched = self._source, self._upcoming, self._prefetched
         if prefetched and prefetched[0].number == task.number:
             rows = prefetched.popleft().rows

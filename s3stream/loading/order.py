@@ -28,7 +28,7 @@ class SampleOrder(NamedTuple):
     drop_last: bool
 
     def positions(self, done: int = 0) -> range:
-        """Return this rank's positions, after the job has read the first `done` of the epoch."""
+        """Return this rank's positions in the epoch's order, once all ranks together have read `done`."""
         left = max(self.length - done, 0)
         if self.pad:
             left += -(left % self.num_replicas) if self.drop_last else -left % self.num_replicas

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from s3stream import internals
-from s3stream.dataset.forms import ReadAsSampleList
+from s3stream.dataset.forms import BatchForm
 from s3stream.errors import S3StreamError
 from s3stream.loading.batches import LoaderPosition
 from s3stream.loading.custom_batches import Batches
@@ -36,7 +36,7 @@ class LoaderWorkerPool:
     def __init__(
         self,
         loader: Any,
-        form: ReadAsSampleList,
+        form: BatchForm,
         copier: DeviceCopier | None,
         seed: int,
         timer: TimerFactory | None,
@@ -77,7 +77,7 @@ class LoaderWorkerPool:
         return not all(worker.is_alive() for worker in internals.worker_processes(self._results))
 
     def start(self, batches: Batches, start: LoaderPosition, seed: int, continues: bool) -> None:
-        """Start a new run of batches from `start` on. The run before it must have been cancelled."""
+        """Have the workers make batches from position `start` on. Cancel any earlier batches first."""
         schedule = BatchScheduler(batches, start, self._run.value, seed, self._workers, self.depth, continues)
         while self._receiver and not self._receiver.join(1):
             self._raise_if_broken()
@@ -87,7 +87,7 @@ class LoaderWorkerPool:
             self._receiver = BatchReceiverThread(self._results, self.copier)
 
     def receive(self) -> BatchResult:
-        """Return the schedule's upcoming batch, and move the schedule past it."""
+        """Wait for the next batch, return it, and advance the scheduler past it."""
         assert self.schedule is not None
         if self._receiver is None:
             result = send_to_device(next(self._results), self.copier)
@@ -105,7 +105,7 @@ class LoaderWorkerPool:
         return result._replace(batch=self.copier.receive(result.batch)) if self.copier else result
 
     def cancel(self) -> None:
-        """Cancel the current run without waiting. The workers stay."""
+        """Cancel the batches in progress without waiting. The worker processes keep running."""
         if self.schedule is not None and self._owner == os.getpid():
             self.schedule = None
             self._run.value += 1

@@ -33,7 +33,10 @@ def launched_size() -> int:
 
 
 def node_of(rank: int) -> str:
-    """Return a name for the machine of `rank`. It is right for this process, or if all machines are alike."""
+    """Return a name for the machine that runs `rank`.
+
+    For a rank other than this process's, it may be wrong unless all machines run equally many ranks.
+    """
     if in_group() and (node := os.environ.get("GROUP_RANK")):
         return node
     per_node = _from_environment("LOCAL_WORLD_SIZE")

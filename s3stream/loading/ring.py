@@ -33,7 +33,7 @@ _forks = 0
 
 @dataclass(eq=False)
 class _RingBufferSlot:
-    """A worker's record of one block of its ring."""
+    """One block of shared memory in a worker's `WorkerRingBuffer`, and whether it is in use."""
 
     block: SharedMemoryBlock
     array: Callable[[], object] = lambda: None
@@ -51,10 +51,11 @@ class _RingBufferSlot:
 
 
 class WorkerRingBuffer:
-    """One worker's pool of reusable shared memory. It makes a new slot only if no idle one is large enough.
+    """One worker's pool of reusable shared-memory blocks, in which it sends batches to the training process.
 
-    Once `max_lent_batches` are lent, the training process copies further batches out and returns their slots
-    at once. So the ring stays small even if the user keeps every batch.
+    It makes a new block only if no idle one is large enough. Once the training process holds
+    `max_lent_batches` batches, it copies further ones out and frees their blocks at once. So the pool stays
+    small even if the user keeps every batch.
     """
 
     def __init__(self, receiver_id: int, max_lent_batches: int) -> None:
@@ -81,7 +82,7 @@ class WorkerRingBuffer:
         return torch.from_numpy(array)
 
     def export(self, batch: Any) -> Any:
-        """Replace the batch's tensors by small handles, which unpickle as tensors in the training process."""
+        """Return `batch` with small shared-memory handles in place of tensors. They unpickle as tensors."""
         self._batch_number += 1
         lent = {slot.batch_number for slot in self._slots if slot.block.memory[0] == _LENT}
         must_copy = len(lent) >= self._max_lent_batches
@@ -104,9 +105,9 @@ class WorkerRingBuffer:
 
 
 class RingBufferReceiver:
-    """The training process's side of all the workers' rings: it keeps their blocks mapped.
+    """Keeps the shared-memory blocks of all workers' `WorkerRingBuffer`s mapped in the training process.
 
-    `on_new_block` is called once for each block, before any tensor of it is delivered.
+    `on_new_block` is called once for each block, before any tensor in it is delivered.
     """
 
     def __init__(self, on_new_block: Callable[[SharedMemoryBlock], None] | None) -> None:
@@ -136,7 +137,10 @@ def _receive(
     dtype: torch.dtype,
     shape: tuple[int, ...],
 ) -> torch.Tensor | None:
-    """Rebuild a tensor in its slot. Unpickling calls this, so even a discarded batch frees its slot."""
+    """Rebuild a worker's tensor from its shared-memory block. Return None if the loader has been closed.
+
+    Unpickling calls this, so even a discarded batch frees its block.
+    """
     if (receiver := _receivers.get(receiver_id)) is None:
         return None  # The loader has been closed, and nobody will read this batch.
     if new_block is not None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from s3stream.dataset import SampleSource
-from s3stream.dataset.device_form import ReadForDeviceCrop
-from s3stream.dataset.forms import ReadAsCpuCrops, ReadAsSampleList
+from s3stream.dataset.device_form import DeviceCropBatchForm
+from s3stream.dataset.forms import BatchForm, CpuCropsBatchForm
 from s3stream.dataset.sample_reader import SampleReader
 from s3stream.errors import UnreachableError, UsageError
 from s3stream.generators import preserved_generators
@@ -61,7 +61,7 @@ class LoaderRuntime:
         self._readers = [reader if self.decode == "cpu" else reader.bytes_only() for reader in source.readers]
 
     def prepare(self, loader: Any, start: LoaderPosition) -> LoaderWorkerPool:
-        """Have the workers make the batches from `start` on, unless they already do. Return the pipeline."""
+        """Have the workers make batches from `start` on, unless they already do. Return the worker pool."""
         if (old := self.pipeline.peek()) and old.is_broken():
             self.pipeline.close()
         pipeline, batches = self.pipeline.get(lambda: self._make_pipeline(loader)), self.cursor.batches
@@ -83,7 +83,10 @@ class LoaderRuntime:
         return pipeline
 
     def starts_next_epoch_early(self, start: LoaderPosition) -> bool:
-        """Return whether to begin the next epoch early. After a resume, that would fetch the skipped rows."""
+        """Return whether workers may begin the next epoch before this one ends. Not in a resumed epoch.
+
+        There, the next epoch would fetch the rows that resuming has skipped.
+        """
         return self.cursor.batches.is_known_in_advance and self.keeps_workers and not start.done
 
     def after_last_batch(self, loader: Any, start: LoaderPosition) -> None:
@@ -117,20 +120,20 @@ class LoaderRuntime:
         for reader in {*source.readers, *self._readers}:
             for column in reader.columns:
                 column.open_cache()
-        form: ReadAsSampleList
+        form: BatchForm
         copier: DeviceCopier | None
         if self.crops_on_device:
             sends_jpegs = self.decode != "cpu"
             copier = self._copier.get(lambda: DeviceDecodeAndCropStage(device, source.readers, sends_jpegs))
             assert isinstance(copier, DeviceDecodeAndCropStage)
             gpu_shapes = [partition.shapes if partition else None for partition in copier.partitions]
-            form = ReadForDeviceCrop(source.s3_datasets, self._readers, sends_jpegs, gpu_shapes)
+            form = DeviceCropBatchForm(source.s3_datasets, self._readers, sends_jpegs, gpu_shapes)
         else:
             copier = None if device is None else self._copier.get(lambda: DeviceCopier(device))
             is_default = (
                 loader.batch_sampler is not None and loader.collate_fn is torch.utils.data.default_collate
             )
-            form = ReadAsCpuCrops() if is_default else ReadAsSampleList()
+            form = CpuCropsBatchForm() if is_default else BatchForm()
         worker_seed = key_of("workers", self.sampler.seed, ranks.rank(), self.cursor.next_start().epoch)
         return LoaderWorkerPool(loader, form, copier, worker_seed, self.timer)
 
@@ -228,7 +231,7 @@ class EpochIterator(Iterator[Any]):
 
     @contextlib.contextmanager
     def _blocking_the_loop(self) -> Iterator[None]:
-        """Count the block as waiting time. Any error in it, Ctrl-C included, ends the workers."""
+        """Count the `with` block as time spent waiting for data. Any error, even Ctrl-C, ends the workers."""
         runtime, entered = self._runtime, time.perf_counter()
         try:
             yield

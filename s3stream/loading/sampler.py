@@ -98,9 +98,10 @@ class Sampler(DistributedSampler[int]):
 
 
 class SamplerForAccelerate:
-    """The whole job's order, which a framework finds in `loader.batch_sampler` to build its own loader on.
+    """The unsharded sampler inside `loader.batch_sampler`, on which Accelerate builds its own loader.
 
-    Accelerate's `prepare` shards it. With several ranks no one else may read it, because they might not.
+    Accelerate's `prepare` shards it. With several ranks, iterating it in any other way raises, because every
+    rank could then read the whole dataset.
     """
 
     def __init__(self, sampler: Sampler, refusal: str) -> None:
@@ -125,7 +126,7 @@ class SamplerForAccelerate:
 
 
 def order_of(sampler: Sampler) -> SampleOrder:
-    """Return the order that the sampler's settings, its dataset and the process group give right now."""
+    """Return the `SampleOrder` for the sampler's current settings, dataset length and process group."""
     layout, length = (sampler.num_replicas, sampler.rank), len(sampler.dataset)
     return SampleOrder(length, sampler.shuffle, sampler.seed, *layout, sampler.pad, sampler.drop_last)
 

@@ -26,9 +26,9 @@ class BatchTask(NamedTuple):
 
 
 class BatchScheduler:
-    """Turns the batches from `start` on into tasks, and keeps `depth` of them in progress at all times.
+    """Turns the batches from position `start` on into worker tasks, and keeps `depth` of them in progress.
 
-    With `continues`, it goes on into the next epoch, but by at most `depth` batches until that epoch begins.
+    If `continues` is true, it also starts up to `depth` batches of the next epoch before that epoch begins.
     It runs on the training thread.
     """
 
@@ -57,12 +57,12 @@ class BatchScheduler:
         self._issue_tasks()
 
     def tasks(self) -> Iterator[BatchTask]:
-        """Yield the tasks to torch, on any thread. It never asks for more than `depth` undelivered ones."""
+        """Yield the queued tasks to torch's loader, on any thread. torch takes at most `depth` in advance."""
         while self._tasks:
             yield self._tasks.popleft()
 
     def is_ready_for(self, start: LoaderPosition) -> bool:
-        """Return whether the batches in progress are the first ones of a loop that begins at `start`."""
+        """Return whether the batches in progress are the first of an iteration that begins at `start`."""
         return self._next_start == start and bool(self._undelivered) and self.upcoming() is None
 
     def begin_epoch(self) -> None:
@@ -73,7 +73,7 @@ class BatchScheduler:
         self._issue_tasks()
 
     def upcoming(self) -> BatchIndices | None:
-        """Return the next batch to deliver, or None at the end of the current epoch."""
+        """Return the indices of the next batch to deliver, or None at the end of the current epoch."""
         batch = self._undelivered[0] if self._undelivered else None
         return batch if batch and batch.end.epoch == self._current_epoch else None
 
@@ -105,7 +105,7 @@ class BatchScheduler:
             self._issued += 1
 
     def _batch(self, number: int) -> BatchIndices | None:
-        """Return the run's batch with this number, or None if there is none or it may not be drawn yet."""
+        """Return the batch with this number, or None if it is past the end or too far into the next epoch."""
         while number >= self._delivered + len(self._undelivered):
             current = self._next_start.epoch if self._current_epoch is None else self._current_epoch
             is_early = self._drawing_epoch > current

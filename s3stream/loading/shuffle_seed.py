@@ -43,7 +43,10 @@ class SharedShuffleSeed:
         return self.fallback_seed if is_isolated else self.drawn_seed
 
     def agree(self, sampler: Any, start: object = None) -> Nodes:
-        """Share rank 0's seed, and raise if the ranks' datasets or `start` differ. Return their machines."""
+        """Share rank 0's seed, and return which machine each rank is on.
+
+        Raise if the ranks differ in their given seed, their dataset or the position `start`.
+        """
         if self.nodes is not None:
             return self.nodes
         if _communicates(sampler):
@@ -75,7 +78,7 @@ class SharedShuffleSeed:
 
 
 def _communicates(sampler: Any) -> bool:
-    """Return whether the sampler shuffles and shards exactly over the process group."""
+    """Return whether the ranks must communicate: the sampler shuffles, and shards over the whole group."""
     is_whole_group = (sampler.num_replicas, sampler.rank) == (ranks.world_size(), ranks.rank())
     return bool(sampler.shuffle and ranks.world_size() > 1 and is_whole_group)
 

@@ -16,7 +16,7 @@ _ROUNDS = 10
 
 
 def key_of(*parts: int | str) -> int:
-    """Return a 64-bit hash of the parts."""
+    """Return a 64-bit hash of `parts`, for use as a seed or as the key of a shuffle."""
     return xxhash.xxh3_64_intdigest(" ".join(map(str, parts)).encode())
 
 
@@ -25,7 +25,7 @@ def as_array(positions: range) -> Integers:
 
 
 def seeds(key: int, positions: Integers) -> list[int]:
-    """Return the augmentation seed of each position."""
+    """Return an augmentation seed for each position in the epoch, derived from `key` and the position."""
     mixed: list[int] = _mix(positions.astype(np.uint64) + np.uint64(key)).tolist()
     return mixed
 

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from s3stream import internals
 from s3stream.dataset import SampleSource
-from s3stream.dataset.forms import Allocate, BatchReadContext, ImagesAndTargets, ReadAsSampleList
+from s3stream.dataset.forms import Allocate, BatchForm, BatchReadContext, ImagesAndTargets
 from s3stream.generators import preserved_generators, seed_all
 from s3stream.loading import shuffling
 from s3stream.loading.lookahead import LookaheadPrefetcher
@@ -41,15 +41,15 @@ class _BatchCancelled(Exception):
 
 
 class BatchWorker(Dataset[BatchResult]):
-    """Makes batches. To torch's loader it is a dataset, whose indices are tasks and whose items are batches.
+    """Reads and collates batches. torch's loader sees it as a dataset indexed by `BatchTask`.
 
-    `current_run` is a shared number, which the training process raises to cancel all earlier tasks.
+    `current_run` is a shared counter, which the training process increments to cancel all earlier tasks.
     """
 
     def __init__(
         self,
         loader: Any,
-        form: ReadAsSampleList,
+        form: BatchForm,
         ring: WorkerRingBuffer,
         current_run: Any,
         timer: TimerFactory | None,
@@ -99,7 +99,10 @@ class BatchWorker(Dataset[BatchResult]):
         return LookaheadPrefetcher(self._source, self._form)
 
     def _watch_for_cancellation(self) -> None:
-        """Cancel a run's requests from this thread, since the main one may be waiting for S3 or for torch."""
+        """Poll forever, and cancel this worker's requests once the training process cancels its tasks.
+
+        This runs on its own thread, since the worker's main thread may be waiting for S3 or for torch.
+        """
         while True:
             time.sleep(_CANCEL_POLL_SECONDS)
             with self._run_lock:

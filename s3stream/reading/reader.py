@@ -57,7 +57,7 @@ class ObjectReader:
 
     @contextlib.contextmanager
     def batch(self, rows: list[int]) -> Iterator[None]:
-        """Request `rows` ahead of any prefetched ones, and cancel those that the block does not read."""
+        """Request `rows` ahead of prefetched ones, and cancel the unread ones when the `with` block ends."""
         try:
             with self._lock:
                 self._window.add_batch(rows)
@@ -71,7 +71,7 @@ class ObjectReader:
                 self._window.end_batch(rows)
 
     def as_completed(self, rows: list[int]) -> Iterator[int]:
-        """Yield each position in `rows` once its object has arrived. The caller reads it before the next."""
+        """Yield indices into `rows` as their objects arrive. Read each row before asking for the next."""
         window, pending = self._window, list(range(len(rows)))
         while pending:
             arrivals, late = self._arrivals, []
@@ -89,7 +89,7 @@ class ObjectReader:
             pending = late
 
     def read(self, plan: DecodeSteps, row: int) -> Any:
-        """Return the row's decoded object. While it waits, it decodes the batch's rows that have arrived."""
+        """Return the row's decoded object. While waiting, decode the batch's rows that have arrived."""
         window = self._window
         with self._lock:
             self.unannounced_reads += row not in window
@@ -108,7 +108,7 @@ class ObjectReader:
         return self._result(self._request_again(read), plan)
 
     def cancel_requests(self, *, awaited_too: bool = False) -> None:
-        """Cancel the rows that nobody waits for, and with `awaited_too` the others as well."""
+        """Cancel queued and unread rows. With `awaited_too`, also those that a thread is waiting for."""
         with self._lock:
             self._window.cancel_all()
             for future in list(self._awaited) if awaited_too else ():
@@ -130,7 +130,7 @@ class ObjectReader:
             self._request(reads)
 
     def _request(self, reads: list[PendingRead]) -> None:
-        """Send the rows' requests, with one message to the event loop for each source."""
+        """Send the GETs for `reads`, with one message to the event loop for each source URL."""
         by_source = defaultdict(list)
         for read in reads:
             by_source[self._rows.source(read.row)].append(read)
@@ -198,7 +198,7 @@ class ObjectReader:
         return value
 
     def _check_cached_rows(self) -> None:
-        """Check the batch's other entries after one was bad. Otherwise they would be fetched one by one."""
+        """After one bad cache entry, check the batch's other entries and request all bad ones together."""
         with self._lock:
             reads = filter(None, map(self._window.started.get, self._window.needed))
             lost = []

@@ -40,10 +40,11 @@ class PendingRead:
 
 
 class InFlightReadWindow:
-    """The rows that a reader has started or queued, kept within a memory limit. Its caller holds a lock.
+    """Tracks the rows that an `ObjectReader` is fetching or has queued, within a memory limit.
 
-    The rows of a batch go before prefetched rows. Once a row of some `prefetch` call has been read, the
-    unread rows of earlier calls count as stale, and are dropped if their memory is needed.
+    The caller must hold the reader's lock. The rows of a batch go before prefetched rows. Once a row of some
+    `prefetch` call has been read, the unread rows of earlier calls count as stale, and are dropped if their
+    memory is needed.
     """
 
     def __init__(self, sizes: NDArray[np.int64]) -> None:
@@ -81,7 +82,10 @@ class InFlightReadWindow:
                 self._cancel(row)
 
     def admit(self) -> list[PendingRead]:
-        """Move queued rows into the window while there is memory, and return them to be started."""
+        """Reserve memory for as many queued rows as fit, and return their reads for the caller to start.
+
+        To make room, it may drop stale prefetched rows, or any prefetched row if a batch needs the memory.
+        """
         admitted = []
         while self._queued:
             row, number = next(iter(self._queued.items()))
@@ -97,7 +101,7 @@ class InFlightReadWindow:
         return [read for read in admitted if self.started.get(read.row) is read]
 
     def pop(self, row: int) -> tuple[PendingRead, bool]:
-        """Take a row out of the window. Return its read, and whether that has been started."""
+        """Stop tracking `row`. Return its `PendingRead`, and whether that read has been started."""
         started = self._usable(row)
         read = self._remove(row) if started else self._new_read(row, self._queued.pop(row, 0))
         self._stale_below = max(self._stale_below, read.prefetch_number)
@@ -108,12 +112,12 @@ class InFlightReadWindow:
         return read, started is not None
 
     def keep_for_repeat(self, read: PendingRead) -> None:
-        """Keep the bytes of a row that its batch reads again. Each reading decodes them for itself."""
+        """Keep the bytes of a row that occurs again in its batch. Each occurrence is decoded separately."""
         if read.row not in self:
             self._insert(PendingRead(read.row, read.size, keys=read.keys, future=read.future))
 
     def next_to_decode(self) -> PendingRead | None:
-        """Return the earliest row of the open batches that can be decoded early, if memory allows."""
+        """Return a current batch's next fetched row to decode early, or None if none is ready or fits."""
         if self._decoded_bytes < MAX_DECODED_BYTES:
             for row in self.needed:
                 read = self.started.get(row)
@@ -133,7 +137,7 @@ class InFlightReadWindow:
             self._cancel(row)
 
     def _usable(self, row: int) -> PendingRead | None:
-        """Return the row's started read. A failed prefetch is dropped, as its outage may be long over."""
+        """Return the row's started read, or None. A failed prefetch is dropped, so that it is tried again."""
         read = self.started.get(row)
         if read and read.future and read.has_arrived and row not in self.needed and read.future.exception():
             self._remove(row)
@@ -141,7 +145,10 @@ class InFlightReadWindow:
         return read
 
     def _evict_for(self, row: int) -> bool:
-        """Cancel the oldest prefetched row, if it is stale or `row` belongs to a batch."""
+        """Cancel the oldest prefetched row to make room for `row`. Return whether one was cancelled.
+
+        A row is cancelled only if it is stale, or if a current batch needs `row`.
+        """
         oldest = next((read for read in self.started.values() if read.row not in self.needed), None)
         if oldest is None or (row not in self.needed and oldest.prefetch_number >= self._stale_below):
             return False

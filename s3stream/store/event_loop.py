@@ -23,7 +23,7 @@ class SupportsLoopShutdown(Protocol):
     """An object with work on the event loop, which is told to shut down if the loop ends."""
 
     async def shut_down(self, reason: str) -> None:
-        """End all work, because the user was released or the loop has died."""
+        """End all of this object's work on the event loop, because it was released or the loop has died."""
 
 
 class EventLoopThread:
@@ -40,7 +40,7 @@ class EventLoopThread:
         self._thread.start()
 
     def limiter(self, concurrency: int) -> ConcurrencyLimiter:
-        """Return the limiter that all of this process's stores with this `concurrency` share."""
+        """Return the `ConcurrencyLimiter` shared by all of this process's stores with this `concurrency`."""
         return self._limiters.setdefault(concurrency, ConcurrencyLimiter(concurrency))
 
     def call(self, callback: Callable[..., object], *args: Any) -> None:
@@ -54,7 +54,7 @@ class EventLoopThread:
         self._users.add(user)
 
     def release(self, user: SupportsLoopShutdown) -> None:
-        """Shut the user down. After the last user, end the thread."""
+        """Shut down `user`'s work on the event loop, and stop the thread if nothing else uses it."""
         with _lock:
             self.user_count -= 1
             is_last = self.user_count == 0

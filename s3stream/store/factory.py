@@ -55,7 +55,7 @@ class StoreFactory:
         )
 
     def opened(self, source: str) -> contextlib.closing[ObjectStore]:
-        """Return a store with counters of its own, for use in a `with` block."""
+        """Return a context manager that gives a store for `source`, with its own counters, and closes it."""
         return contextlib.closing(self.store(source, SharedCounters()))
 
     @contextlib.contextmanager

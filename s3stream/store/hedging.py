@@ -11,7 +11,10 @@ _UPDATE_EVERY = 32
 
 
 class HedgingPolicy:
-    """Decides when to hedge. Each finished request earns a fraction of a hedge, which keeps hedges rare."""
+    """Decides when to hedge: to send a duplicate of a slow request, and use whichever answers first.
+
+    Each successful request adds a fraction of one hedge to a budget, which keeps hedges rare.
+    """
 
     def __init__(self) -> None:
         self._latencies: deque[float] = deque(maxlen=256)

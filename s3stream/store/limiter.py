@@ -10,7 +10,7 @@ _DECREASE_FACTOR, _INCREASE_STEP = 0.9, 0.25
 
 
 class ConcurrencyLimiter:
-    """Gives slots to requests in order, so that a batch arrives in about the order in which it is needed."""
+    """Limits the requests and bytes in flight. Waiting requests start in the order in which they came."""
 
     def __init__(self, concurrency: int, max_bytes: int = MAX_BYTES_IN_FLIGHT) -> None:
         self._concurrency, self._max_bytes = concurrency, max_bytes
@@ -20,7 +20,10 @@ class ConcurrencyLimiter:
         self._is_starting = False
 
     def try_acquire(self, size: int) -> bool:
-        """Take a slot if one is free. While nothing is in flight, an object of any size gets one."""
+        """Count a request of `size` bytes as in flight if the limits allow it. Return whether they did.
+
+        A request of any size is allowed while no other is in flight.
+        """
         if self._requests and (self._requests + 1 > self._limit or self._bytes + size > self._max_bytes):
             return False
         self._requests += 1
@@ -28,7 +31,7 @@ class ConcurrencyLimiter:
         return True
 
     def enqueue(self, request: object, size: int, start: Callable[[Any], None]) -> None:
-        """Call `start(request)` as soon as the request has a slot."""
+        """Call `start(request)` as soon as the limits on requests and bytes in flight allow it."""
         if not self._queue and self.try_acquire(size):
             start(request)
         else:

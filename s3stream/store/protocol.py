@@ -43,7 +43,7 @@ class ObjectStore(Protocol):
         """A prefix that, followed by a key, identifies one object among all stores."""
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
-        """Start fetching exactly that version of the object. Cancelling the future stops the request."""
+        """Start fetching the object version in `ref`. Return a cancellable future of its bytes."""
 
     def get_many(self, refs: Sequence[ObjectRef]) -> list[Future[bytes]]:
         """Start fetching several objects, with one message to the event loop. Return a future for each."""

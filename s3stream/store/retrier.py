@@ -26,7 +26,7 @@ _WARN_AFTER, _WARNING_INTERVAL = 10.0, 30.0
 
 
 class StoreClient(Protocol):
-    """One process's access to a store, as far as a `Retrier` needs to know it."""
+    """What a `Retrier` needs from one process's client of a store, such as S3 or an fsspec filesystem."""
 
     first_contact_timeout: float
     """Seconds after which a request is aborted if the store has never answered."""
@@ -35,7 +35,7 @@ class StoreClient(Protocol):
         """Return whether the store has given a good answer to any process of this job."""
 
     def adjust_to(self, failure: AttemptFailure) -> None:
-        """Correct whatever would make the next attempt fail in the same way."""
+        """Correct the cause of `failure` before the retry, such as a wrong region or old credentials."""
 
     def timeout_failure(self) -> AttemptFailure: ...
 
@@ -70,7 +70,7 @@ class Retrier(Generic[Client]):
         return self.submit_many([request])[0]
 
     def submit_many(self, requests: Sequence[StoreRequest[T]]) -> list[Future[T]]:
-        """Start the requests and return them. Each one ends, even if the event loop's thread dies."""
+        """Start the requests and return them as futures. Each completes, even if the event loop dies."""
         stop_soon = partial(self.thread.call, self._stop)
         for request in requests:
             request.on_cancel = stop_soon
@@ -185,7 +185,7 @@ class Retrier(Generic[Client]):
         self._timer.call_by(min((request.check_at for request in self._running), default=math.inf))
 
     def _check_slow_attempt(self, attempt: RequestAttempt, now: float) -> None:
-        """Abort the attempt if its time is up. Otherwise hedge it, if the budget allows that."""
+        """Abort the attempt if it has timed out. If it is only slow, send a duplicate when allowed."""
         request, policy, size = attempt.request, attempt.request.policy, attempt.request.size
         has_answered = self.client.has_answered()
         if not has_answered and now >= policy.started + self.client.first_contact_timeout:

@@ -48,7 +48,7 @@ class DaemonThreadPool:
 
 
 def wait_for_recent_calls() -> None:
-    """Wait for calls until they are two seconds old. An older one may never end, and must not block forks."""
+    """Wait for each thread-pool call until it ends or is 2 s old, so a hung one cannot block a fork."""
     for call, submitted in _submitted_at.copy().items():
         wait([call], submitted + _RECENT_SECONDS - time.monotonic())
 

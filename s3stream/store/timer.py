@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class DeadlineTimer:
-    """A timer that fires at the earliest deadline given. Its callback must set any later deadline again."""
+    """Runs a callback once, at the earliest deadline given to `call_by`. Later deadlines are forgotten."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback

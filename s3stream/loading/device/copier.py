@@ -29,7 +29,7 @@ class PendingDeviceCopy(NamedTuple):
 
 @dataclasses.dataclass
 class _StagingBuffer:
-    """Pinned memory for tensors that are not pinned, and the event that follows its last copy."""
+    """A pinned buffer for copying unpinned tensors to the GPU, with the CUDA event of its last copy."""
 
     memory: torch.Tensor
     copied: Any = None
@@ -76,7 +76,7 @@ class DeviceCopier:
         self._can_page_lock = True
 
     def adopt(self, block: SharedMemoryBlock) -> None:
-        """Copy straight from this block of the ring from now on, if the device allows it."""
+        """Pin a shared-memory block if CUDA needs and allows it, so its tensors need no staging buffer."""
         if self._on_cuda:
             self._can_page_lock = self._can_page_lock and page_lock(block, self.device)
         if self._can_page_lock:
@@ -134,7 +134,7 @@ class DeviceCopier:
 
     @contextlib.contextmanager
     def side_stream(self) -> Iterator[None]:
-        """Queue the block's GPU work on the copier's own stream."""
+        """Run the GPU work of a `with` block on the copier's own CUDA stream. Without CUDA, do nothing."""
         with contextlib.ExitStack() as stack:
             if self._on_cuda:
                 stack.enter_context(torch.cuda.device(self.device))  # Otherwise pinning would start GPU 0.
@@ -142,7 +142,7 @@ class DeviceCopier:
             yield
 
     def record_event(self) -> Any:
-        """Return an event that follows the side stream's work. A thread that waits for it uses no CPU."""
+        """Record a CUDA event on the copy stream and return it (None without CUDA). Waits use no CPU."""
         if self._stream is None:
             return None
         return self._stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]

@@ -21,7 +21,10 @@ _caches: "weakref.WeakValueDictionary[object, GpuCache]" = weakref.WeakValueDict
 
 
 class GpuCache:
-    """The GPU tier's memory. Loaders with the same device and `Cache` share it, and the last one frees it."""
+    """The GPU memory that caches decoded images. Loaders with the same device and `Cache` share it.
+
+    It is freed with the last of those loaders.
+    """
 
     def __init__(self, device: torch.device, budget: int) -> None:
         try:
@@ -38,7 +41,7 @@ class GpuCache:
         self._free: list[Span] = []
 
     def allocate(self, size: int) -> int | None:
-        """Return the offset of `size` free bytes, or None if the cache is full. The caller holds the lock."""
+        """Allocate `size` bytes and return their offset, or None if there is no room. Hold `self.lock`."""
         while self.released:
             spans, self._free = sorted(self._free + self.released.pop()), []
             if self.memory.is_cuda:
@@ -53,7 +56,7 @@ class GpuCache:
 
 
 class GpuCachePartition:
-    """One dataset's rows in the GPU tier. Its memory is released when its last loader is gone."""
+    """One dataset's images in the GPU cache. Their memory is released when its last loader is gone."""
 
     def __init__(self, reader: SampleReader, cache: GpuCache) -> None:
         self._reader, self._cache, self.memory = reader, cache, cache.memory
@@ -68,7 +71,7 @@ class GpuCachePartition:
         return np.asarray(self.shapes.numpy()[samples["row"]] != 0)
 
     def reserve(self, samples: SampleDescriptors) -> NDArray[np.bool_]:
-        """Allocate memory for the samples, and return which of them got some. No row gets it twice."""
+        """Allocate GPU cache memory for samples that have none. Return a mask of those that got some."""
         is_reserved = np.zeros(len(samples), bool)
         with self._cache.lock:
             for number, (row, height, width) in enumerate(samples[["row", "height", "width"]].tolist()):
@@ -80,12 +83,12 @@ class GpuCachePartition:
         return is_reserved
 
     def publish(self, samples: SampleDescriptors) -> None:
-        """Tell the workers that these rows are cached. Their pixels must have been written."""
+        """Mark the samples as in the GPU cache, so workers stop fetching them. Write their pixels first."""
         self.shapes.numpy()[samples["row"]] = samples["height"] * MAX_GPU_CACHE_SIDE + samples["width"]
 
 
 def partition_for(reader: SampleReader, device: torch.device) -> GpuCachePartition | None:
-    """Return the dataset's part of the GPU tier, or None if its `Cache` has no `gpu` budget."""
+    """Return the part of the GPU cache for `reader`'s dataset, or None if its `Cache` has no `gpu` budget."""
     if (options := reader.gpu_cache) is None:
         return None
     key = device, options.dir, options.gpu

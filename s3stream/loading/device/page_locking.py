@@ -15,7 +15,7 @@ _PORTABLE = 1  # With cudaHostRegisterPortable, the memory counts as pinned in e
 
 
 def page_lock(block: SharedMemoryBlock, device: torch.device) -> bool:
-    """Pin a block for as long as it lives. Return False if CUDA refuses."""
+    """Pin (page-lock) a shared-memory block until it is garbage collected. Return whether CUDA allowed it."""
     # CUDA keeps each thread's last error, and torch would raise it at that thread's next kernel launch.
     problems: list[object] = []
     thread = threading.Thread(target=_register, args=(block, device, problems), name="s3stream-register")

@@ -43,7 +43,7 @@ def crops_on_device(loader: Any, source: SampleSource, decode: str, crop: str) -
 
 
 def _unmet_requirements(loader: Any) -> Iterator[str]:
-    """Yield what the user has to change, as the start of a sentence."""
+    """Yield an instruction to the user for each setting that prevents cropping on the device."""
     if loader.batch_sampler is None or loader.collate_fn is not default_collate:
         yield "Give a batch_size and no collate_fn, whose work can go in batch_transform or your loop"
     crops = set()

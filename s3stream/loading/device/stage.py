@@ -112,7 +112,10 @@ class _DeviceBatchCropper:
         self._cache_or_crop(planes, _upright(sources, samples["orientation"]), positions)
 
     def _cache_or_crop(self, memory: torch.Tensor, sources: Jobs, positions: Integers) -> None:
-        """Put the images in the GPU tier where it has room. Crop the others, by way of `short_side` too."""
+        """Store the images in the GPU cache while it has room, and crop the others into the batch.
+
+        Either way, an image that is not yet at its `short_side` size is first resized to it.
+        """
         samples = self.batch.descriptors[positions]
         for partition, is_own in self._partitions:
             own = np.flatnonzero(is_own[positions])
@@ -160,7 +163,7 @@ class _DeviceBatchCropper:
 
 
 def _planar(starts: Integers, heights: Integers, widths: Integers) -> Jobs:
-    """Locate images that are stored one colour plane after another."""
+    """Return resampling jobs that locate source images in CHW layout, at the byte offsets `starts`."""
     sources = np.zeros(len(starts), JOB)
     sources["start"], sources["height"], sources["width"] = starts, heights, widths
     sources["plane_stride"], sources["row_stride"], sources["column_stride"] = heights * widths, widths, 1
@@ -168,14 +171,14 @@ def _planar(starts: Integers, heights: Integers, widths: Integers) -> Jobs:
 
 
 def _interleaved(samples: SampleDescriptors) -> Jobs:
-    """Locate images that are stored pixel by pixel, as workers send them."""
+    """Return resampling jobs that locate source images in HWC layout, as workers send them."""
     sources = _planar(samples["start"], samples["height"], samples["width"])
     sources["plane_stride"], sources["row_stride"], sources["column_stride"] = 1, 3 * samples["width"], 3
     return sources
 
 
 def _upright(stored: Jobs, orientations: Integers) -> Jobs:
-    """Apply EXIF orientations by changing the strides. No pixel moves."""
+    """Return resampling jobs whose strides apply each image's EXIF orientation. No pixel is copied."""
     sources, is_sideways = stored.copy(), orientations >= 5
     for first, second in (("height", "width"), ("row_stride", "column_stride")):
         sources[first][is_sideways] = stored[second][is_sideways]

@@ -71,7 +71,7 @@ class FsspecClient:
 
 
 class _FsspecRequest(StoreRequest[T]):
-    """A call of `function(filesystem)`. Without a `size`, it has no timeout."""
+    """A request that calls `function(filesystem)` through fsspec. With no `size`, it has no timeout."""
 
     def __init__(
         self, client: FsspecClient, action: str, function: Callable[[Any], T], size: int | None

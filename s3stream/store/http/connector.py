@@ -92,7 +92,7 @@ class HttpConnector:
                 raise
 
     async def _resolve(self) -> list[Any]:
-        """Return the first hop's addresses. One lookup serves all the connections that a batch opens."""
+        """Return the addresses of the proxy, or else of the server. Connections share a cached DNS lookup."""
         if self._lookup is None or time.monotonic() > self._looked_up_at + _DNS_CACHE_SECONDS:
             host, port = self._first_hop.hostname, _port_of(self._first_hop)
             lookup = asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)

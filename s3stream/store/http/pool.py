@@ -40,7 +40,7 @@ class ConnectionPool:
             attempt.run(self._connect_and_send(request, attempt, handler))
 
     def failure_for(self, error: OSError) -> AttemptFailure:
-        """Translate an error of an open connection."""
+        """Return the retryable `AttemptFailure` for a timeout or a break of an open connection."""
         if isinstance(error, TimeoutError):
             return self._connector.timeout_failure()
         # S3 closes connections that are idle or have served about a hundred requests.

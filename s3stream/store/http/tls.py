@@ -38,7 +38,7 @@ class SessionReusingTlsContext(ssl.SSLContext):
 
 
 def tls_context(host: str | None, port: int, ca_bundle: str) -> SessionReusingTlsContext:
-    """Return the context for an origin. No other origin, and no other CA bundle, gets its sessions."""
+    """Return the TLS context for this host, port and CA bundle. Each has its own saved TLS session."""
     try:
         return _origin_context(host, port, load_certificates(ca_bundle))
     except OSError as error:
@@ -47,7 +47,7 @@ def tls_context(host: str | None, port: int, ca_bundle: str) -> SessionReusingTl
 
 
 def load_certificates(ca_bundle: str) -> ssl.SSLContext:
-    """Return a context that trusts a CA file or folder. That takes 30 ms, so it is kept until they change."""
+    """Return an SSL context that trusts a CA file or folder. It is reused until that path changes."""
     status = os.stat(ca_bundle)
     return _verifier(ca_bundle, (status.st_ino, status.st_size, status.st_mtime_ns))
 

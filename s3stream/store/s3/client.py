@@ -47,7 +47,7 @@ class S3AttemptSender:
             attempt.run(self._sign_and_send(request, attempt, self.route))
 
     def record_answer(self) -> None:
-        """Tell the job's other processes that the bucket answers, and by which route."""
+        """Record for the job's other processes that the bucket has answered, and at which endpoint."""
         if self._recorded_route is not self.route:
             self._has_answered, self._recorded_route = True, self.route
             self._status.record_answer(self.route)

@@ -69,7 +69,7 @@ class CredentialChain:
         return outcome
 
     def invalidate(self) -> None:
-        """Make the next request read the chain from its start, since files and variables may have changed."""
+        """Make the next request look up the AWS credentials again, unless they were found only just now."""
         if self._identity and time.monotonic() > self._found_at + _RETRY_INTERVAL:
             self.close()
 

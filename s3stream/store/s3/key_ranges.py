@@ -46,7 +46,7 @@ class KeyRangeSplitter:
     def add_page(
         self, key_range: ListingKeyRange, keys: list[str], has_more: bool
     ) -> tuple[int, list[ListingKeyRange]]:
-        """Return how many of the page's keys are in its range, and the ranges that need another page."""
+        """Record a listed page. Return how many of `keys` are in `key_range`, and the ranges to list next."""
         before = key_range.after if key_range.last is None else key_range.last
         if any(a >= b for a, b in itertools.pairwise(keys if before is None else [before, *keys])):
             if self._splits:
@@ -113,7 +113,7 @@ def split_point(sample: list[str], earlier: list[str], until: str | None) -> str
 
 
 def _character_class(character: str) -> str | int:
-    """Return all characters of the same class, or, outside ASCII, the number of the Unicode block."""
+    """Return the ASCII characters of the same kind, such as all digits, or else the Unicode block number."""
     if character.isascii():
         return next((group for group in _CLASSES if character and character in group), character)
     return ord(character) // _UNICODE_BLOCK

@@ -41,7 +41,7 @@ class GetObjectRequest(S3Request[Any]):
 
 
 class TimedGetObjectRequest(GetObjectRequest):
-    """Reads an object without hedging. The result is a `TimedDownload`."""
+    """A GET that is timed, and never duplicated (hedged) when slow. Its result is a `TimedDownload`."""
 
     may_hedge = False
 

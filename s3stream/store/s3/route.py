@@ -44,7 +44,10 @@ class BucketEndpoint:
 
     @property
     def service(self) -> str:
-        """The service in which the bucket's name is unique. Region and addressing style do not change it."""
+        """The scope in which the bucket's name is unique: an AWS partition such as "aws", or a server.
+
+        The region and the addressing style do not change it.
+        """
         if self.host.endswith(".amazonaws.com.cn"):
             return "aws-cn"
         if self.host.endswith(".amazonaws.com"):
@@ -63,11 +66,11 @@ class BucketEndpoint:
 
 
 class _UrlCapturedFromSdk(Exception):
-    """Carries a request's URL out of the SDK before anything is signed or sent."""
+    """Raised from a botocore hook to capture a request's URL before anything is signed or sent."""
 
 
 def find_route(bucket: str, options: S3Options, region: str | None = None) -> BucketEndpoint:
-    """Return a bucket's route, without network or credentials. `region` overrides the configured region."""
+    """Return a bucket's endpoint, using no network or credentials. `region` overrides the configured one."""
 
     def intercept(params: dict[str, Any], **_: object) -> None:
         raise _UrlCapturedFromSdk(params["url"])

@@ -83,7 +83,7 @@ class FastSigV4Signer:
 
 
 class SdkSigner:
-    """Signs requests to access points, and to directory buckets, which need a session of their own."""
+    """Signs requests with the AWS SDK, for access points and directory buckets (S3 Express)."""
 
     def __init__(self, options: S3Options, credentials: CredentialChain) -> None:
         self._options, self._credentials = options, credentials
@@ -93,7 +93,7 @@ class SdkSigner:
         self._exit_stack = contextlib.AsyncExitStack()
 
     def try_sign(self, *_: object) -> None:
-        """Return None, because the SDK can only sign in a coroutine."""
+        """Always return None, so that the caller awaits `sign`. The SDK can sign only in a coroutine."""
 
     async def sign(
         self, key: str, query: Mapping[str, str], route: BucketEndpoint, clock_offset: float
@@ -140,7 +140,7 @@ class SdkSigner:
 
 
 class _RequestCapturedFromSdk(Exception):
-    """Carries a signed request out of the SDK, so that it is sent, retried and checked like any other."""
+    """Raised from an SDK hook to capture a signed request, which our own HTTP client then sends."""
 
 
 def _intercept(request: Any, **_: object) -> None:

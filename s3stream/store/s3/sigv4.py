@@ -34,7 +34,7 @@ def format_headers(headers: Mapping[str, str]) -> str:
 
 
 class SigV4Template:
-    """Everything that the signatures of one second have in common. `headers` has lower-case names."""
+    """The parts of a SigV4 signature that all GETs in one second share. `headers` has lower-case names."""
 
     def __init__(self, headers: Mapping[str, str], keys: AccessKeys, region: str, now: float) -> None:
         timestamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))

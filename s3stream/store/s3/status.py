@@ -36,6 +36,6 @@ class BucketReachability:
         return bool(posted and json.loads(posted)["at"] >= self._since)
 
     def route(self) -> BucketEndpoint:
-        """Return the last route that worked, so that a wrong region is corrected once for all workers."""
+        """Return the last endpoint at which any worker reached the bucket, or else the configured one."""
         posted = self._shared.read_text(self._name)
         return BucketEndpoint(**json.loads(posted)["route"]) if posted else self._configured_route

@@ -52,7 +52,7 @@ class S3Store:
 
     @property
     def bucket_region(self) -> str | None:
-        """The bucket's region, once it has answered. None if the server would have accepted any region."""
+        """The bucket's region, valid once S3 has answered. None if the server would accept any region."""
         route = self._status.route()
         names_region = route.region in route.host or not self._options.anonymous
         is_verified = route.service.startswith("aws") and names_region
