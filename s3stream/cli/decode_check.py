@@ -23,7 +23,7 @@ _KINDS: dict[type, str] = {MissingObjectError: "missing", ChangedObjectError: "c
 def decode_all(
     index: Index, access: StoreFactory, report: IndexCheckReport, on_done: Callable[[int], object]
 ) -> None:
-    """Decode the objects of the rows that passed the other checks, and add the failures to `report`.
+    """Decode the images and paired files of the rows in `report.is_good`, and add failures to `report`.
 
     Files without an image extension are skipped.
     """

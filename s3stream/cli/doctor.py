@@ -85,7 +85,7 @@ def report_lines(report: DoctorReport, code: str) -> list[str]:
 
 
 def _measured_topics(measured: DoctorMeasurements) -> Iterator[tuple[str, ...]]:
-    """Yield each topic's name, followed by its lines."""
+    """Yield a `(heading, *lines)` tuple for each section of the doctor's measurements."""
     data, network, images, host = measured.data, measured.network, measured.decoding, measured.host
     each = f"{format_size(int(data.mean_bytes))} each"
     usual = f", usually {images.width}x{images.height}" if images else ""

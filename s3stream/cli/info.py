@@ -57,7 +57,7 @@ def _format_objects(stats: dict[str, Any]) -> list[str]:
 
 
 def _histogram(classes: list[dict[str, Any]]) -> list[str]:
-    """Draw a bar for each class, largest first. If there are many, show only the largest and smallest."""
+    """Return the lines of a text bar chart of class sizes. Of many classes, show the largest and smallest."""
     ranked, end = sorted(classes, key=lambda entry: -entry["rows"]), _CLASSES_AT_EACH_END
     shown = ranked if len(ranked) <= 3 * end else ranked[:end] + ranked[-end:]
     names, counts = [printable(entry["name"]) for entry in shown], [entry["rows"] for entry in shown]

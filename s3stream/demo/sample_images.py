@@ -40,7 +40,7 @@ def generate_images() -> dict[str, bytes]:
 
 
 def read_images(folder: Path) -> tuple[dict[str, bytes], int]:
-    """Return a random sample of a folder's images by key, and the number of images in the folder."""
+    """Return `({key: file bytes}, total image count)`. The dict is a random sample from `folder`."""
     paths = sorted(
         Path(parent, name)
         for parent, _, names in os.walk(folder, followlinks=True)

@@ -43,7 +43,7 @@ def isolated_from_aws() -> Iterator[None]:
 
 @contextlib.contextmanager
 def running() -> Iterator[str]:
-    """Start the server, and yield its URL."""
+    """Run the demo's local S3 server in a subprocess until the block ends, and yield its URL."""
     command = [sys.executable, "-m", "s3stream.demo.server"]
     # A new session keeps Ctrl-C away from the server. If we die, its stdin closes, and it exits.
     pipe = subprocess.PIPE

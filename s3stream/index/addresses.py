@@ -13,7 +13,7 @@ _CHUNK_ROWS = 1 << 14
 
 
 class RowCacheIdentities:
-    """The address, ETag and size of each row, for the cache. `prefixes` has each source's address."""
+    """Identifies each index row to the cache by address (its source's prefix plus its key), ETag and size."""
 
     def __init__(self, rows: ObjectLocations, prefixes: list[str]) -> None:
         self._rows, self._prefixes = rows, [prefix.encode() for prefix in prefixes]

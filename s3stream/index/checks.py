@@ -32,7 +32,7 @@ class IndexCheckReport:
         self.urls[kind].append(_urls(source, keys))
 
     def sorted_urls(self, kind: str) -> pa.Array:
-        """Return the URLs of one kind, such as "missing", sorted and without duplicates."""
+        """Return the sorted, distinct URLs of the objects whose status is `kind`, such as "missing"."""
         return pc.unique(pa.chunked_array(self.urls[kind], pa.large_string())).sort()
 
 
@@ -75,7 +75,10 @@ def has_image_extension(keys: pa.Array) -> NDArray[np.bool_]:
 def _is_changed(
     rows: ObjectLocations, numbers: IntArray, sizes: pa.Array, etags: pa.Array, is_copy: NDArray[np.bool_]
 ) -> NDArray[np.bool_]:
-    """Compare some rows with their listed sizes and ETags. A copy has its own ETags, so only sizes count."""
+    """Return a mask of the rows `numbers` whose listed size or ETag differs from the one in the index.
+
+    Where `is_copy` is true, only sizes are compared, because a copied object has an ETag of its own.
+    """
     indexed_etags = pc.utf8_trim(rows.etags.take(numbers), '"')
     have_etags = pc.and_(pc.not_equal(indexed_etags, ""), pc.not_equal(etags, ""))
     etag_differs = pc.and_(pc.and_(have_etags, pa.array(~is_copy)), pc.not_equal(indexed_etags, etags))
@@ -84,7 +87,10 @@ def _is_changed(
 
 
 def _new_keys(listed: pa.Array, indexed: pa.Array) -> pa.Array:
-    """Return the listed keys that the index lacks but has the type of. All image formats are one type."""
+    """Return the `listed` keys that are not in `indexed`, but have a file extension that occurs there.
+
+    All image extensions count as the same one.
+    """
     extensions = pc.unique(_extensions(indexed))
     if pc.any(pc.is_in(extensions, _IMAGE_EXTENSIONS)).as_py():
         extensions = pa.concat_arrays([extensions, _IMAGE_EXTENSIONS])

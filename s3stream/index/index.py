@@ -138,7 +138,7 @@ class Index:
         return schema.as_array(self._table["key"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle the name of the mapped copy. The rows are pickled only if no copy can be written."""
+        """Pickle a reference to the index's memory-mapped file, or the table if no file can be written."""
         if self._digest is None or not mapped.exists(self._digest):
             digest = mapped.table_digest(self._table)
             if not mapped.find_or_create(digest, lambda: ValidatedIndexTable(self._table, "")):
@@ -159,7 +159,7 @@ def as_row(index: SupportsIndex, length: int) -> int:
 
 
 def _load(path: Path, subject: str) -> tuple[ValidatedIndexTable, str | None]:
-    """Return an index file's table, and the digest of its mapped copy if one could be written."""
+    """Return an index file's table, and the digest of its memory-mapped cache file (None if unwritable)."""
     with parquet.open_file(path) as file:
         digest = mapped.file_digest(file)
         if copy := mapped.find_or_create(digest, lambda: parquet.read(file, subject)):

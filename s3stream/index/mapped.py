@@ -43,9 +43,9 @@ def table_digest(table: pa.Table) -> str:
 
 
 def find(digest: str, *, verify: bool) -> ValidatedIndexTable | None:
-    """Map the copy with this digest. Return None if it is missing or damaged.
+    """Memory-map the cached index table with this digest. Return None if its file is missing or damaged.
 
-    `verify` reads the whole copy to test its checksum. Workers leave that to their parent process.
+    `verify` reads the whole file to test its checksum. Workers leave that to their parent process.
     """
     path = _path(digest)
     try:
@@ -66,7 +66,10 @@ def find(digest: str, *, verify: bool) -> ValidatedIndexTable | None:
 
 
 def find_or_create(digest: str, load: Callable[[], ValidatedIndexTable]) -> ValidatedIndexTable | None:
-    """Map the copy with this digest, first writing it from `load()` if needed. Return None if that fails."""
+    """Memory-map the cached index table with this digest, first writing it from `load()` if it is missing.
+
+    Return None if the file cannot be written or read.
+    """
     if copy := find(digest, verify=True):
         return copy
     path = _path(digest)

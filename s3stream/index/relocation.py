@@ -16,7 +16,7 @@ def shared_folder(sources: list[str]) -> str:
 
 
 def relocate(table: pa.Table, new_root: str) -> pa.Table:
-    """Replace the folder that all rows share with `new_root`. Partners keep their path relative to it."""
+    """Return `table` with its sources' common folder replaced by `new_root`. Paired files move with it."""
     root = shared_folder(schema.as_array(table["source"]).dictionary.to_pylist())
     if root.endswith("://") or (len(table) and not root):
         raise UsageError("source= replaces the folder that all rows share, but they are in several buckets.")

@@ -15,7 +15,7 @@ from s3stream.store import ObjectRef
 
 
 class ObjectLocations:
-    """The columns that locate one object for each row of an index: its image, or its partner in `pair`."""
+    """The source, key, size and ETag of each row's image, or of its paired file `pair`, such as "mask"."""
 
     def __init__(self, index: Index, pair: str = "") -> None:
         table = index.table
@@ -41,7 +41,7 @@ class ObjectLocations:
         return shared_folder(self.sources)
 
     def fingerprint(self) -> str:
-        """Return a digest of every row's key, ETag and label. Saved states hold it, so it must not change."""
+        """Hash all keys, ETags and labels. Checkpoints store the hash, so the algorithm must not change."""
         if self._fingerprint is None:
             digest = xxhash.xxh3_128()
             for column in (self.labels, *text_parts(self.keys), *text_parts(self.etags)):
@@ -53,7 +53,7 @@ class ObjectLocations:
         return self.sources[self.source_numbers.item(row)]
 
     def refs(self, rows: Sequence[int]) -> list[ObjectRef]:
-        """Return the object versions to request. A copy has its own ETags, so its ETag is left empty."""
+        """Return the key, size and ETag of each of `rows`. The ETag is "" if `source=` points at a copy."""
         etags = texts_at(self.etags, rows)
         if self._originals is not None:
             for number, row in enumerate(rows):
@@ -62,7 +62,7 @@ class ObjectLocations:
         return list(map(ObjectRef, texts_at(self.keys, rows), map(self.sizes.item, rows), etags))
 
     def are_copies(self) -> NDArray[np.bool_]:
-        """Return, for each row, whether it points at a copy of the object that was indexed."""
+        """Return a mask of the rows that `source=` has redirected to a copy of the indexed object."""
         if self._originals is None:
             return np.zeros(len(self), bool)
         numbers = {source: number for number, source in enumerate(self.sources)}
@@ -79,19 +79,19 @@ class ObjectLocations:
 
 
 def rows_by_pair(index: Index) -> dict[str, ObjectLocations]:
-    """Return the images' rows under the name "", and each pair's rows under its name."""
+    """Return `{pair name: locations}` for the paired files, such as masks. The name "" holds the images."""
     return {pair: ObjectLocations(index, pair) for pair in ["", *schema.pair_names(index.table.column_names)]}
 
 
 def texts_at(column: pa.Array, rows: Sequence[int]) -> list[str]:
-    """Return some values of a large-string column. Reading its buffers is faster than Arrow's scalars."""
+    """Return the strings at `rows` of a `large_string` array, faster than indexing the array does."""
     _, offset_buffer, text_buffer = column.buffers()
     offsets, text = memoryview(offset_buffer).cast("q")[column.offset :], memoryview(text_buffer or b"")
     return [str(text[offsets[row] : offsets[row + 1]], "utf-8") for row in rows]
 
 
 def text_parts(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-    """Return the lengths of a large-string column's values, and their bytes end to end."""
+    """Return `(byte length of each value, all values' bytes concatenated)` for a `large_string` array."""
     if not len(column):
         return np.zeros(0, np.int64), np.zeros(0, np.uint8)
     _, offsets, text = column.buffers()

@@ -32,7 +32,7 @@ _METADATA_KEY = b"s3stream"
 
 
 def pair_column(pair: str, column: str) -> str:
-    """Return the name of a pair's column, such as `mask_key`. The pair "" is the row's own object."""
+    """Return the name of a paired file's column, such as `mask_key`, or `column` itself if `pair` is ""."""
     return f"{pair}_{column}" if pair else column
 
 
@@ -41,7 +41,7 @@ def pair_columns(pair: str) -> list[str]:
 
 
 def pair_names(columns: list[str]) -> list[str]:
-    """Return the names of the pairs that have all four of their columns among `columns`."""
+    """Return each pair name, such as `mask`, that has source, key, size and ETag columns in `columns`."""
     names = [column.removesuffix("_etag") for column in columns if column.endswith("_etag")]
     return [name for name in names if name and set(pair_columns(name)) <= set(columns)]
 
@@ -52,7 +52,7 @@ def is_multilabel(schema: pa.Schema) -> bool:
 
 
 def standard_columns(columns: list[str]) -> dict[str, tuple[str, pa.DataType]]:
-    """Return the role and the type of each column that the format defines. `mask_key` has the role `key`."""
+    """Return `{name: (role, dtype)}` for the standard index columns. The role of `mask_key` is "key"."""
     types = {**COLUMNS, COPY_OF: DICTIONARY_TEXT}
     roles = {role: role for role in types}
     for pair in pair_names(columns):
@@ -61,7 +61,7 @@ def standard_columns(columns: list[str]) -> dict[str, tuple[str, pa.DataType]]:
 
 
 def dictionary_columns(columns: list[str]) -> list[str]:
-    """Return the columns that are dictionary-encoded in memory."""
+    """Return the names in `columns` that an index holds as Arrow dictionary arrays."""
     return [name for name, (_, dtype) in standard_columns(columns).items() if dtype == DICTIONARY_TEXT]
 
 
@@ -70,7 +70,7 @@ def constant_column(text: str, rows: int) -> pa.Array:
 
 
 def label_columns(labels: pa.Array, classes: list[str]) -> dict[str, pa.Array]:
-    """Return the columns `label` and `class_name`. `labels` is null for an unlabelled row."""
+    """Build an index's `label` and `class_name` columns from class numbers, which are null if unlabelled."""
     return {
         "label": labels.cast(pa.int64()).fill_null(UNLABELLED),
         "class_name": pa.DictionaryArray.from_arrays(labels, pa.array(classes, pa.string())),
@@ -89,7 +89,7 @@ def with_classes(table: pa.Table, classes: list[str]) -> pa.Table:
 
 
 def stored_classes(schema: pa.Schema, subject: str) -> list[str] | None:
-    """Return the class list in the metadata, if any. Raise BadIndexError for a newer format version."""
+    """Return the class names in an index's metadata, or None. Raise if it is damaged or too new."""
     if (text := (schema.metadata or {}).get(_METADATA_KEY)) is None:
         return None
     try:
@@ -114,7 +114,7 @@ def is_list(dtype: pa.DataType) -> bool:
 
 
 def list_rows(lists: pa.Array) -> IntArray:
-    """Return the row number of each value in `lists.flatten()`."""
+    """Return, for each value of `lists.flatten()`, the position in `lists` of the list that holds it."""
     return np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())
 
 

@@ -20,7 +20,7 @@ class ValidatedIndexTable(NamedTuple):
 
 
 def validate(table: pa.Table, subject: str) -> ValidatedIndexTable:
-    """Check `table`, and restore its types and its class list. Error messages call it `subject`."""
+    """Validate an index table, and restore its column types and class list. `subject` names it in errors."""
     stored_classes, names = schema.stored_classes(table.schema, subject), table.column_names
     for name in schema.COLUMNS:
         if (count := names.count(name)) != 1:
@@ -46,7 +46,7 @@ def validate(table: pa.Table, subject: str) -> ValidatedIndexTable:
 
 
 def _validate_column(table: pa.Table, name: str, role: str, dtype: pa.DataType, subject: str) -> pa.Array:
-    """Return the column `name`, cast to `dtype`, after checking the values that its role allows."""
+    """Return the column `name`, validated and cast to `dtype`. `role` is its kind: "key" for `mask_key`."""
     values, original_type = table[name], table[name].type
     try:
         if dtype != schema.DICTIONARY_TEXT:
@@ -84,7 +84,7 @@ def _refuse_rows(is_wrong: pa.ChunkedArray, problem: str, subject: str) -> None:
 
 
 def _compact_dictionary(values: pa.Array, normalise: Callable[[str], str]) -> pa.Array:
-    """Keep only the dictionary values in use, in the order of the rows, so that equal rows hash equally."""
+    """Normalise a DictionaryArray's values and keep the used ones in row order, so hashes are stable."""
     used = pc.unique(values.indices).drop_null()
     texts = [None if text is None else normalise(text) for text in values.dictionary.take(used).to_pylist()]
     distinct = pa.array(texts, pa.string()).dictionary_encode()
@@ -93,7 +93,7 @@ def _compact_dictionary(values: pa.Array, normalise: Callable[[str], str]) -> pa
 
 
 def _find_classes(table: pa.Table, stored: list[str] | None, subject: str) -> tuple[list[str], str]:
-    """Return the class list and a warning. The `stored` list is used only if the rows agree with it."""
+    """Return `(class names, warning or "")`. If `stored` is None or contradicts the rows, use their names."""
     distinct = _labels_and_names(table, subject).group_by(["label", "class_name"], use_threads=False)
     name_of: dict[int, str] = {}
     label_of: dict[str, int] = {}
@@ -127,7 +127,7 @@ def _find_classes(table: pa.Table, stored: list[str] | None, subject: str) -> tu
 
 
 def _labels_and_names(table: pa.Table, subject: str) -> pa.Table:
-    """Return a table of `label` and `class_name`, in which multi-label rows are flattened."""
+    """Return the `label` and `class_name` columns. A multi-label index gives one row for each label."""
     if not schema.is_multilabel(table.schema):
         return table.select(["label", "class_name"])
     labels, names = (schema.as_array(table[column]) for column in schema.MULTI_LABEL_COLUMNS)

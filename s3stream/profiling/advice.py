@@ -14,7 +14,7 @@ Change = tuple[str, dict[str, float]]
 
 
 class TrainingLoopTimings(NamedTuple):
-    """What `diagnose` measured of a training loop. Times are in seconds for one sample."""
+    """The timings of a training loop that `diagnose` measured, in seconds per sample."""
 
     total: float
     waits: dict[str, float]  # The part of `total` that the loop spent in the loader, by stage.
@@ -25,7 +25,7 @@ class TrainingLoopTimings(NamedTuple):
 
 
 class LoaderSetupFacts(NamedTuple):
-    """What the advice needs to know about a loader, its dataset and the machine."""
+    """The facts about a loader, its dataset and the machine from which `diagnose` chooses its advice."""
 
     workers: int
     cores: int
@@ -75,7 +75,7 @@ def make_diagnosis(loop: TrainingLoopTimings, setup: LoaderSetupFacts) -> Diagno
 
 
 def _best_changes(shares: dict[str, float], setup: LoaderSetupFacts, max_gain: float) -> dict[str, float]:
-    """Return the three best changes with their speed-ups. Of equal ones, the easier comes first."""
+    """Return `{advice: estimated speed-up}` for the best three changes. In a tie, the easier is first."""
     lost, gains = sum(shares.values()) or 1, {}
     for advice, removed in _possible_changes(setup):
         saved = sum(shares[name] * share for name, share in removed.items())
@@ -133,7 +133,7 @@ def _fetching_change(setup: LoaderSetupFacts) -> Change:
 
 
 def _image_changes(setup: LoaderSetupFacts) -> Iterator[Change]:
-    """Yield the changes that make decoding and transforming cheaper."""
+    """Yield `(advice, {stage: share of its time saved})` for each way to speed up decoding or transforms."""
     if not setup.caches_pixels and not setup.decodes_on_device:
         how, room = 'Cache(store="pixels", ...).', setup.room_for_pixels
         if setup.has_custom_decoder:

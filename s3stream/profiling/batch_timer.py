@@ -60,7 +60,10 @@ class _TimedTransform:
 
 @contextlib.contextmanager
 def _timed_transforms(datasets: list[object]) -> Iterator[list[_TimedTransform]]:
-    """Wrap the datasets' transforms for one batch only: without workers, these are the user's own objects."""
+    """Replace the datasets' transforms with timing wrappers until the block ends, and yield the wrappers.
+
+    The originals must be restored, because without workers the datasets are the user's own objects.
+    """
     wrappers = []
     with contextlib.ExitStack() as restore:
         for dataset, name in itertools.product(datasets, _TRANSFORM_ATTRIBUTES):
@@ -73,7 +76,7 @@ def _timed_transforms(datasets: list[object]) -> Iterator[list[_TimedTransform]]
 
 
 def _seconds_blocked() -> float:
-    """Return a clock that runs while this thread neither computes nor (on Linux) queues for a core."""
+    """Return `_seconds_idle()` minus the time that this thread has waited for a CPU core (known on Linux)."""
     try:
         return _seconds_idle() - int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except OSError:
@@ -81,5 +84,8 @@ def _seconds_blocked() -> float:
 
 
 def _seconds_idle() -> float:
-    """Return a clock that runs while this thread does not compute. It is cheap enough for each sample."""
+    """Return wall time minus this thread's CPU time, in seconds. Only differences between calls have meaning.
+
+    It is cheap enough to call for each sample.
+    """
     return time.perf_counter() - time.thread_time()

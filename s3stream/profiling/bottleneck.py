@@ -22,5 +22,5 @@ def find_limit(costs: Mapping[str, float]) -> str:
 
 
 def short_side_for(crop: int) -> int:
-    """Return the `short_side` that suits a crop. The ratio is ImageNet's usual one, 256 for 224."""
+    """Return the length to resize an image's shorter side to before cropping: 256 for a `crop` of 224."""
     return round(crop / 0.875)

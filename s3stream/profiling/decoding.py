@@ -20,7 +20,7 @@ _USUAL_CROP, _SIZING_SECONDS, _TIMING_SECONDS = 224, 1.0, 3.0
 
 
 def measure_decoding(bodies: list[bytes], crop: int | None) -> DecodeTimings | None:
-    """Return the mean times for these objects, or None if most of them are not images."""
+    """Time decoding and cropping the encoded images in `bodies`. Return None if most cannot be decoded."""
     sides, _ = _try_each(lambda body: min(ImageDecoder().image(body).size), bodies, _SIZING_SECONDS, 5)
     if not sides:
         return None
@@ -42,7 +42,10 @@ def measure_decoding(bodies: list[bytes], crop: int | None) -> DecodeTimings | N
 
 
 def _try_each(work: Callable[[bytes], Any], bodies: list[bytes], seconds: float, most: int) -> Any:
-    """Apply `work` until time is up or it has `most` results. Return those, and the number of failures."""
+    """Call `work` on each of `bodies`, stopping at `seconds` or `most` results. Return `(results, failures)`.
+
+    `failures` is the number of calls that raised DecodeError.
+    """
     results, failures, deadline = list[Any](), 0, time.perf_counter() + seconds
     for body in bodies:
         try:
@@ -55,7 +58,10 @@ def _try_each(work: Callable[[bytes], Any], bodies: list[bytes], seconds: float,
 
 
 def _time(body: bytes, side: int) -> tuple[tuple[int, int], tuple[float, ...]]:
-    """Return one image's size, and its values of the `DecodeTimings` from `pillow` to `pixel_bytes`."""
+    """Time the cropping of one image. Return `(width, height)` and a tuple of five `DecodeTimings` fields.
+
+    Those fields are `pillow`, `fused`, `shrunk`, `from_pixels` and `pixel_bytes`.
+    """
     decoder, crop = ImageDecoder(), RandomResizedCrop(side, flip=True)
     size, pillow = _timed(_crop_as_torchvision_does, body, crop)
     pixels, shrinking = _timed(decode_to_short_side, body, decoder, short_side_for(side))

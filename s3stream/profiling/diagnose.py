@@ -103,7 +103,7 @@ def _check_arguments(step: Step | None, batches: int | None) -> None:
 
 
 def _warm_up(step: Step, batch: Any) -> Callable[[], object]:
-    """Run `step` twice, since the first steps compile and tune. Return a function that runs it again."""
+    """Run `step` twice to get past compilation and autotuning. Return a function that runs it on `batch`."""
     step(map_tensors(torch.clone, batch))
     copied = map_tensors(torch.clone, batch)
     pairs = list(zip(tensors_in(copied), tensors_in(batch), strict=True))
@@ -117,7 +117,7 @@ def _warm_up(step: Step, batch: Any) -> Callable[[], object]:
 def _time_loop(
     loader: Any, stream: Iterator[Any], step: Step | None, timings: list[BatchTiming], batches: int | None
 ) -> tuple[float, StageStopwatch]:
-    """Run the training loop. Return its seconds, and a stopwatch of the part that it spent in the loader."""
+    """Time the training loop. Return `(total seconds, stopwatch of the time spent getting batches)`."""
     # Batches that piled up during the warm-up would hide a slow loader, so they are dropped.
     for dropped in range(((loader.prefetch_factor or 0) + 1) * loader.num_workers + 4):
         next(stream)
@@ -147,7 +147,7 @@ def _time_step_alone(repeat_step: Callable[[], object], batches: int | None) -> 
 
 
 def _repeat_for(seconds: float, workers: int = 1) -> Iterator[int]:
-    """Count batches for about `seconds`. Workers deliver in bursts, so each gets as many, at least two."""
+    """Yield 0, 1, 2, ... for about `seconds`, in multiples of `workers`, since workers deliver in bursts."""
     count, deadline = 0, time.perf_counter() + seconds
     while count < max(2 * workers, _MIN_BATCHES) or (count < _MAX_BATCHES and time.perf_counter() < deadline):
         yield from range(count, count + workers)
@@ -155,7 +155,7 @@ def _repeat_for(seconds: float, workers: int = 1) -> Iterator[int]:
 
 
 def _time_copy_to_gpu(batch: Any) -> float:
-    """Time the copy that the step has to make if a GPU is in use and the batch arrives on the CPU."""
+    """Return the seconds that copying the batch's CPU tensors to the GPU takes, or 0 if no GPU is in use."""
     tensors = [tensor for tensor in tensors_in(batch) if tensor.is_cpu]
     if not (gpus := _gpus_in_use()) or not tensors:
         return 0
@@ -181,14 +181,14 @@ def _gpus_in_use() -> list[torch.device]:
 
 
 def _hits_and_reads(dataset: object) -> tuple[int, int]:
-    """Return how many objects have come from a cache so far, and how many have been read in all."""
+    """Return `(cache hits, total reads)` of `dataset` so far. Retries and hedged requests do not count."""
     stats = SampleSource(dataset).stats()
     hits = stats.ram_hits + stats.disk_hits + stats.gpu_hits
     return hits, hits + stats.requests - stats.retries - stats.hedges
 
 
 def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetupFacts:
-    """Collect what the advice depends on. `is_wrapped` says whether a `GPUPrefetcher` wraps the loader."""
+    """Collect the facts behind `diagnose`'s advice. `is_wrapped` means that a `GPUPrefetcher` is in use."""
     source = SampleSource(loader.dataset)
     columns, crops = (
         [reader.images for reader in source.readers],

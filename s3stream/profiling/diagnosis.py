@@ -11,7 +11,7 @@ _BAR_WIDTH, _LINE_WIDTH, _MIN_RELIABLE_BATCHES = 20, 96, 16
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """What `diagnose` found out about a training loop. Its `str` and `repr` are the report."""
+    """The result of `diagnose`: a training loop's bottleneck, and advice. Print it for a readable report."""
 
     limit: str
     """The bottleneck: either "model", or the largest cause in `waiting`."""

@@ -35,7 +35,7 @@ _STEPS_BY_ERROR: dict[type | tuple[type, ...], str] = {
 
 
 def failed_step(error: errors.S3StreamError) -> str:
-    """Return the name of the step, on the way to the data, at which `error` arose."""
+    """Return what the doctor reports as the failed step for `error`, such as "TLS" or "credentials"."""
     return next((step for kinds, step in _STEPS_BY_ERROR.items() if isinstance(error, kinds)), "settings")
 
 

@@ -48,7 +48,7 @@ def temporary_folder_near(cache_dir: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _measure_disk(cache_dir: Path) -> tuple[CacheDiskInfo | None, str]:
-    """Return the disk's measurements, or None and the reason why it cannot hold a cache."""
+    """Return `(disk info, "")`, or `(None, reason)` if `cache_dir` cannot hold a cache."""
     if capacity.is_remote(cache_dir):
         return None, "it is not on a local disk"
     held, room = (
@@ -65,7 +65,7 @@ def _measure_disk(cache_dir: Path) -> tuple[CacheDiskInfo | None, str]:
 
 
 def _disk_speeds(folder: Path, threads: ThreadPoolExecutor) -> tuple[float, float]:
-    """Return the speeds of writing and reading files like the cache's, past the page cache if possible."""
+    """Return the `(write, read)` bytes per second of `folder`, bypassing the OS page cache if possible."""
     data, paths = os.urandom(_FILE_BYTES), list[Path]()
 
     def sync(path: Path) -> Path:

@@ -12,7 +12,7 @@ from s3stream.store import S3Options
 
 @dataclass(frozen=True)
 class DatasetSizeTotals:
-    """How much an epoch reads. A partner is an object that is paired with an image, such as its mask."""
+    """The objects, bytes and requests of one epoch. A partner is an image's paired file, such as its mask."""
 
     rows: int
     bytes: int  # Without partners.
@@ -38,7 +38,7 @@ class ThroughputAtConcurrency:
 
 @dataclass(frozen=True)
 class NetworkTimings:
-    """The latency and throughput of GETs. The latencies are those of GETs that did not queue."""
+    """The latency (in seconds) and throughput of GETs. Latencies leave out concurrencies that slowed GETs."""
 
     first_byte: dict[str, float]  # By percentile.
     mean_get: float
@@ -51,14 +51,14 @@ class NetworkTimings:
 
     @property
     def is_link_full(self) -> bool:
-        """Whether more GETs in flight added little throughput, although the CPU was not the limit."""
+        """Whether the network is saturated: more concurrent GETs gained little, despite spare CPU."""
         top = self.levels[-1]
         return top.objects_per_second < 0.4 * top.concurrency / self.mean_get and top.cpu_share < 0.6
 
 
 @dataclass(frozen=True)
 class DecodeTimings:
-    """The time that one core takes to turn a typical image into a random crop, in each of four ways."""
+    """The mean seconds that one core takes to make a random crop of an image, by each of four methods."""
 
     width: int
     height: int
@@ -122,25 +122,28 @@ class DoctorMeasurements:
 
     @property
     def sample_bytes(self) -> float:
-        """The size of one sample in a uint8 batch."""
+        """The bytes of one sample in a batch: a uint8 RGB crop, or the mean object size for non-images."""
         return 3 * self.decoding.crop**2 if self.decoding else self.data.mean_bytes
 
     def network_rate(self, workers: int, concurrency: int) -> float:
-        """Return the network's rate under our DataLoader, which always keeps GETs in flight."""
+        """Return the samples per second that the network allows with s3stream's DataLoader."""
         workers, best = max(workers, 1), max(level.objects_per_second for level in self.network.levels)
         # If one process did not fill the link, each worker is assumed to get as much as that process did.
         link = best if self.network.is_link_full else best * workers
         return min(workers * concurrency / self.network.mean_get, link)
 
     def drop_in_network_rate(self, workers: int, batch_size: int) -> float:
-        """Return the network's rate under torch's DataLoader, where a worker has two batches in flight."""
+        """Return the samples per second that the network allows with torch's DataLoader.
+
+        Each worker is assumed to fetch two batches at a time.
+        """
         rounds = math.ceil(batch_size / S3Options.concurrency)
         seconds = (rounds - 1) * self.network.mean_get + self.network.slowest_get
         in_flight = 2 * workers * batch_size if workers else batch_size
         return min(in_flight / seconds, self.network_rate(workers, S3Options.concurrency))
 
     def decode_rate(self, workers: int, seconds_per_image: float) -> float:
-        """Return the rate of decoding, given that each image's GET needs time on the same core."""
+        """Return the images per second that `workers` can decode, counting each GET's CPU time too."""
         return max(workers, 1) / max(seconds_per_image + self.network.cpu_per_get, 1e-5)
 
 

@@ -31,7 +31,7 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 def gets_by_concurrency(mean_bytes: float) -> dict[int, int]:
-    """Return how many GETs to make at each concurrency. Large objects get fewer GETs and fewer levels."""
+    """Return `{concurrency: number of GETs}` to benchmark. Large objects get fewer GETs and concurrencies."""
     most = int(_LEVEL_BYTES // mean_bytes)
     highest = max(min(most / 4, max_connections()), 1)  # A level needs a few rounds to become steady.
     return {
@@ -40,7 +40,7 @@ def gets_by_concurrency(mean_bytes: float) -> dict[int, int]:
 
 
 class NetworkBenchmark(contextlib.ExitStack):
-    """Times GETs of the rows in `order`, repeating them if they are few. Closing it closes its stores."""
+    """Times GETs of the index rows in `order`, cycling through them. Use it in `with` to close its stores."""
 
     def __init__(self, rows: ObjectLocations, order: Sequence[int], s3: S3Options) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class NetworkBenchmark(contextlib.ExitStack):
         self.bodies: list[bytes] = []  # Some of the objects that arrived, for timing the decoding.
 
     def measure(self, gets: dict[int, int], batch_size: int) -> NetworkTimings:
-        """Make `gets[concurrency]` GETs at each concurrency, until a higher one gains little."""
+        """Time `gets[concurrency]` GETs at each concurrency, and stop once the throughput barely rises."""
         first = self._first_get()
         levels: list[ThroughputAtConcurrency] = []
         unqueued: list[TimedDownload] = []
@@ -84,7 +84,7 @@ class NetworkBenchmark(contextlib.ExitStack):
         )
 
     def _first_get(self, tries: int = FIRST_GET_TRIES) -> TimedDownload:
-        """Read one object, or raise the error that keeps us from the data."""
+        """Download one object to test access. Try up to `tries` rows if objects are missing or changed."""
         try:
             first = self._start_get(row := next(self._order)).result(_FIRST_GET_SECONDS)
         except concurrent.futures.TimeoutError:
@@ -116,7 +116,7 @@ class NetworkBenchmark(contextlib.ExitStack):
     def _run_gets(
         self, concurrency: int, gets: int, deadline: float
     ) -> Iterator[tuple[float, TimedDownload]]:
-        """Keep `concurrency` GETs in flight, and yield the arrival time and the timings of each."""
+        """Make `gets` GETs, `concurrency` at a time. Yield `(finish time, timings)` for each success."""
         finished: queue.SimpleQueue[Future[TimedDownload]] = queue.SimpleQueue()
         in_flight: dict[Future[TimedDownload], int] = {}
         rows = itertools.islice(self._order, gets)

@@ -22,7 +22,7 @@ from s3stream.stages import StageStopwatch, stage
 
 
 def timed_epochs(loader: Any) -> Generator[TimedEpoch, None, None]:
-    """Return an endless generator of the epochs of a copy of `loader`. Closing it ends the copy's workers."""
+    """Return an endless generator of timed epochs of a copy of `loader`. Close it to stop its workers."""
     if isinstance(getattr(loader, "dataset", None), IterableDataset):
         raise UsageError("diagnose needs a map-style dataset: reading an iterable one would use it up.")
     if getattr(type(loader), "__iter__", None) is DataLoader.__iter__:
@@ -37,7 +37,7 @@ def timed_epochs(loader: Any) -> Generator[TimedEpoch, None, None]:
 
 
 def timed_batches(loader: DataLoader) -> Generator[tuple[Any, StageStopwatch], None, None]:
-    """Yield one epoch of a loader that has a timer: each batch, with the stopwatch that timed it."""
+    """Yield `(batch, stopwatch)` for one epoch of `loader`, which must have a `BatchTimer` attached."""
     for batch in (epoch := iter(loader)):
         assert epoch.stopwatch is not None
         yield batch, epoch.stopwatch
@@ -80,7 +80,7 @@ def _epochs_of_torch_loader(loader: torch.utils.data.DataLoader[Any]) -> Generat
 
 
 class _TimedBatchDataset(Dataset[tuple[Any, StageStopwatch]]):
-    """A dataset whose items are whole batches of a torch DataLoader, each with its stopwatch."""
+    """Reproduces a torch DataLoader's fetching: maps a batch's indices to `(collated batch, stopwatch)`."""
 
     def __init__(self, loader: torch.utils.data.DataLoader[Any]) -> None:
         self._dataset: Any = loader.dataset

@@ -76,7 +76,11 @@ def choose_settings(measured: DoctorMeasurements, batch_size: int) -> Recommende
 
 
 def _choose_concurrency(measured: DoctorMeasurements, workers: int, decode_rate: float) -> int:
-    """Return twice the GETs in flight that keep a worker busy, but no more than was measured."""
+    """Return the number of GETs that each worker should keep in flight.
+
+    The default is doubled until it reaches twice what decoding needs, or the highest concurrency measured.
+    If the network is saturated, it may be lowered instead.
+    """
     network, concurrency, workers = measured.network, S3Options.concurrency, max(workers, 1)
     if network.is_link_full:  # More GETs would only queue, and too many would time out.
         most = _MAX_QUEUE_SECONDS * measured.network_rate(workers, concurrency) / workers
@@ -97,7 +101,7 @@ def _budget(size: float, room: int) -> int:
 
 
 def _round_size(size: float, up: bool) -> int:
-    """Round to two significant digits, and to whole megabytes."""
+    """Round a size in bytes up or down to two significant digits, and to whole megabytes."""
     unit: int = 10 ** max(len(str(int(size))) - 2, 6)
     return (math.ceil if up else math.floor)(size / unit) * unit
 
@@ -109,7 +113,7 @@ def settings_as_code(
     s3: S3Options,
     cache_dir: str | None,
 ) -> str:
-    """Return a program that makes the dataset and the loader. `cache_dir` is the user's `--dir`, if any."""
+    """Return Python code that builds a dataset and a loader with `settings`. `cache_dir` is from `--dir`."""
     names, lines, dataset = ["DataLoader", "S3ImageDataset"], [""], [repr(index)]
     if not settings.crop:
         dataset.append("decoder=bytes")
@@ -148,5 +152,5 @@ def _size_text(size: int) -> str | None:
 
 
 def _keywords(**values: object) -> list[str]:
-    """Return the code of these keyword arguments, without the empty ones."""
+    """Return a `name=value` source string for each keyword argument whose value is truthy."""
     return [f"{name}={value!r}" for name, value in values.items() if value]

@@ -53,7 +53,7 @@ def waits_by_stage(timings: list[BatchTiming]) -> defaultdict[str, float]:
 
 
 def steady_rate(timings: list[BatchTiming], started_at: float, workers: int) -> tuple[float, float]:
-    """Return the samples per second once the workers ran steadily, and the seconds lost before that."""
+    """Return `(samples per second after warm-up, seconds lost to start-up)` for the batches in `timings`."""
     arrivals = [(started_at, 0)]
     for timing in timings:
         arrivals.append((timing.received_at, arrivals[-1][1] + timing.samples))

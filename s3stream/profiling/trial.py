@@ -31,13 +31,13 @@ _MIN_ROUNDS, _MAX_ROUNDS = 8, 200  # In a round, each worker makes one batch.
 
 
 class _AdjustableBatchSampler:
-    """A batch sampler whose rows and batch size can change, so that the same workers run cold and warm."""
+    """A batch sampler whose rows and batch size can change, to reuse workers for cold and warm cache runs."""
 
     def __init__(self, settings: RecommendedSettings) -> None:
         self._workers, self._max_size = max(settings.workers, 1), settings.batch_size
 
     def serve(self, rows: Iterator[int], samples_per_round: float) -> None:
-        """Set the next loop's rows. Its batches are smaller than the user's if those would take too long."""
+        """Set the next rows to yield. Cap the batch size at `samples_per_round` divided by the workers."""
         self._rows, self._size = rows, max(int(min(self._max_size, samples_per_round / self._workers)), 1)
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -52,10 +52,10 @@ def run_trial(
     guess: DoctorVerdict,
     seconds: float,
 ) -> TrialRunResult | str:
-    """Return the trial's result, or a sentence that says why it failed.
+    """Run a loader briefly with `settings`, and return its rates, or a sentence that says why it failed.
 
-    The trial reads each row once with an empty cache, and then repeats the cached rows. `guess` is the
-    verdict without a trial, by which the batches are sized.
+    The trial first reads rows with an empty cache, and then repeats the cached rows. `guess` holds the rates
+    that were estimated without a trial, which are used to choose the batch size.
     """
     if seconds < _COLD_SECONDS:
         return "The measurements used up the minute."
@@ -115,7 +115,7 @@ def _make_loader(dataset: Any, settings: RecommendedSettings, sampler: Any, time
 
 
 def _run(loader: DataLoader, seconds: float, deadline: float) -> tuple[list[BatchTiming], float, float]:
-    """Run one loop for up to `seconds`. Return its timings, its steady rate and the seconds of its start."""
+    """Run `loader` for about `seconds`. Return `(batch timings, samples per second, start-up seconds)`."""
     timings: list[BatchTiming] = []
     started, workers = time.perf_counter(), max(loader.num_workers, 1)
     for _ in record_timings([timed_batches(loader)], timings):
@@ -126,7 +126,7 @@ def _run(loader: DataLoader, seconds: float, deadline: float) -> tuple[list[Batc
 
 
 def _wait_until_cached(dataset: S3ImageDataset, rows: int) -> bool:
-    """Give the workers a second to finish writing the first `rows` rows, and return whether they did."""
+    """Wait up to one second for the first `rows` rows to be in the cache, and return whether they are."""
     deadline = time.perf_counter() + 1
     while not (are_cached := _are_cached(dataset, range(rows))) and time.perf_counter() < deadline:
         time.sleep(0.1)

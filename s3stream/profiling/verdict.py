@@ -15,7 +15,7 @@ _MIN_BATCHES_PER_WORKER = 8
 
 @dataclass(frozen=True)
 class EpochEstimate:
-    """The speed and the cost to expect of one epoch. Rates are in samples a second."""
+    """The expected speed (samples per second), bottleneck and number of S3 requests of one epoch."""
 
     stages: dict[str, float]  # The rate that each stage would allow alone. Unused stages are left out.
     limit: str
@@ -36,9 +36,10 @@ class DoctorVerdict:
 def make_verdict(
     measured: DoctorMeasurements, settings: RecommendedSettings, outcome: TrialRunResult | str
 ) -> DoctorVerdict:
-    """Return the verdict. `outcome` is the trial's result, or a sentence that says why there is none.
+    """Estimate the speed of the first and later epochs with `settings`, and of a plain torch DataLoader.
 
-    A trial overrides the stages' rates, because those leave out how the stages slow each other down.
+    `outcome` is the result of `run_trial`, or a sentence that says why there is none. Its rates override the
+    per-stage estimates, because those leave out how the stages slow each other down.
     """
     trial = None if isinstance(outcome, str) else outcome
     data, images, gpu = measured.data, measured.decoding, measured.host.gpu
@@ -94,7 +95,10 @@ def _mixed_rate(hit_rate: float, miss_rate: float, share_missing: float) -> floa
 
 
 def _disk_rates(measured: DoctorMeasurements, settings: RecommendedSettings) -> tuple[float, float]:
-    """Return the disk's rates while it is filled, and later. The page cache absorbs a small dataset."""
+    """Return the cache disk's `(write, read)` limits in samples per second.
+
+    A rate is infinite if there is no disk cache, or if the data is small enough for the OS page cache.
+    """
     disk, rows = measured.host.disk, measured.data.rows
     if disk is None or not settings.disk:
         return math.inf, math.inf

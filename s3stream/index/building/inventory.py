@@ -51,7 +51,7 @@ class S3InventoryReport:
         self.has_etags = True
 
     def pages(self, source: str) -> Iterator[list[ListedObject]]:
-        """Yield the current objects under `source`, in the form that a store's listing has."""
+        """Yield the inventory's current objects under `source` in pages, as a store's listing does."""
         bucket, prefix = split_url(source) if scheme_of(source) == "s3" else (None, "")
         if bucket != self._bucket:
             message = f"{self._subject} is of the bucket {self._bucket}, but {source} is not in that bucket."
@@ -67,7 +67,7 @@ class S3InventoryReport:
                     raise BadIndexError(f"{subject} is damaged ({cause}). Use another inventory.") from None
 
     def _locate(self, key: str) -> str | Path:
-        """Find a data file: beside a downloaded manifest, in a `data` folder near it, or else in S3."""
+        """Return the path of an inventory data file if it lies near a local manifest, or else its S3 URL."""
         folders = [self._folder, self._folder / "data", self._folder.parent / "data"] if self._folder else []
         paths = (folder / key.rpartition("/")[2] for folder in folders)
         return next(filter(os.path.isfile, paths), f"s3://{self._report_bucket}/{key}")

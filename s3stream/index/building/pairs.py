@@ -43,7 +43,7 @@ class PartnerFileRule:
     def attach(
         self, objects: Columns, lister: StoreFactory | S3InventoryReport, summary: IndexBuildSummary
     ) -> None:
-        """Add the partners' columns to `objects`, and drop the rows that have no partner."""
+        """Add columns for each image's paired file, such as a mask, to `objects`. Drop unpaired images."""
         for folder in self._folders:
             partners, _, folder_summary = list_objects(lister, folder, KeyFilter("*"))
             if folder_summary.listed:
@@ -74,7 +74,7 @@ class PartnerFileRule:
 
 
 def parse_pairs(option: PairOption, source: str, label_columns: list[str]) -> list[PartnerFileRule]:
-    """Parse the `pair` argument: a dict, or the command line's NAME=TEMPLATE strings."""
+    """Return a rule for each entry of `pair`, which is a {name: template} dict or NAME=TEMPLATE strings."""
     if isinstance(option, Mapping):
         texts = [f"{name}={template}" for name, template in option.items()]
     else:

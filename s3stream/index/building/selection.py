@@ -37,7 +37,7 @@ class KeyFilter:
         return not self._excluded_folders.match(folder)
 
     def skip_reason(self, listed: ListedObject) -> SkipReason | None:
-        """Return why an object is left out of the index, or None if it is taken."""
+        """Return the reason to leave an object out of the index, or None to include it."""
         key = listed.key
         if unmatched := self.unmatched_globs:
             self.unmatched_globs = {glob: regex for glob, regex in unmatched.items() if not regex.match(key)}

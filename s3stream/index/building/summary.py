@@ -8,7 +8,7 @@ from s3stream.errors import printable
 
 
 class SkipReason(enum.Enum):
-    """Why an object, or a row of a label file, is left out of an index. Each value follows a count."""
+    """Why an object or a label file's row is not indexed. Messages put a count before the value."""
 
     EXCLUDED = "matched by --exclude"
     NOT_INCLUDED = "not matched by --include"
@@ -60,7 +60,7 @@ class IndexBuildSummary:
         )
 
     def describe_skipped(self, reasons: Iterable[SkipReason] = SkipReason) -> list[str]:
-        """Return a line for each reason that occurred, like "2 folder markers, such as cat/"."""
+        """Return a line for each of `reasons` that caused a skip, like "2 folder markers, such as cat/"."""
         counted = [(reason, *self.skipped[reason]) for reason in reasons if reason in self.skipped]
         return [
             f"{count:,} {reason.value}" + (f", such as {printable(example)}" if example else "")
@@ -68,7 +68,7 @@ class IndexBuildSummary:
         ]
 
     def as_warning(self, source: str) -> str:
-        """Return everything that may surprise the caller of `build_index`, or an empty string."""
+        """Return the text of `build_index`'s warning about unexpected skips and other problems, or ""."""
         unexpected = [reason for reason in SkipReason if reason not in _EXPECTED]
         events = [f"left out {line}" for line in self.describe_skipped(unexpected)]
         if self.empty_classes:

@@ -43,7 +43,7 @@ class KeyTemplate:
             )
 
     def fill(self, keys: pa.Array, columns: Mapping[str, pa.Array]) -> pa.Array:
-        """Return the key that the template makes from each of `keys` and its row of `columns`."""
+        """Fill in the template for each of `keys`. Fields that name a column are read from `columns`."""
         string = pa.large_string()
         pieces = [pa.scalar(self._literals[0], string)]
         for field, literal in zip(self._fields, self._literals[1:], strict=True):
@@ -59,7 +59,7 @@ class KeyTemplate:
         return pc.binary_join_element_wise(*pieces, pa.scalar("", string))
 
     def pattern(self) -> str | None:
-        """Return a regular expression for the keys that the template can make, or None if it can make any."""
+        """Return a regex for the keys that the template can produce, or None if it has only fields."""
         if not any(self._literals):
             return None
         pattern = re.escape(self._literals[0])

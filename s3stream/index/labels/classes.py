@@ -26,7 +26,7 @@ _Encoding = tuple[dict[str, int], list[str]]  # Each label's class number, and t
 
 @dataclass
 class LabelEncoder:
-    """Turns labels into class numbers. Whole numbers keep their values, and names are numbered in order."""
+    """Turns labels into class numbers. Integers keep their values, and names are numbered in sort order."""
 
     labels: pa.Array
     classes: list[str] | None  # The classes of --classes-from, if it was given.
@@ -35,7 +35,7 @@ class LabelEncoder:
     warn: Callable[[str], None]
 
     def encode(self) -> tuple[pa.Array, list[str]]:
-        """Return each label's class number, or null for an empty label, and the class names."""
+        """Return `(class number of each label, class names)`. An empty label's number is null."""
         encoded = self.labels.dictionary_encode()
         texts: list[str] = encoded.dictionary.to_pylist()
         present = [text for text in texts if text.lower() not in MISSING_MARKERS]
@@ -78,7 +78,10 @@ class LabelEncoder:
         return integers, classes
 
     def _encode_names(self, names: set[str], integers: dict[str, int]) -> _Encoding:
-        """Number `names` in string order. `integers` holds those of them that are whole numbers."""
+        """Return `({name: class number}, class names)`, in the order of `self.classes`, or else sorted.
+
+        `integers` maps the names that are whole numbers to their values. It is used only for warnings.
+        """
         words, result = sorted(names - integers.keys()), "treated as names, and numbered from 0"
         if integers and not words and self.classes is None:
             highest = max(integers, key=integers.__getitem__)

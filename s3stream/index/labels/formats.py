@@ -30,7 +30,7 @@ _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 def read_labels(
     labels: Any, stores: StoreFactory, named: set[str], label_separator: str | None
 ) -> LabelFileTable:
-    """Read a label file or a DataFrame. `named` holds the user's column names, which help find the header."""
+    """Read a label file or DataFrame. Column names that the user gave (`named`) help find the header."""
     if not isinstance(labels, str | os.PathLike):
         return _from_arrow(schema.to_arrow(labels), "The table of labels")
     subject = f"The label file {remote.describe(labels)}"

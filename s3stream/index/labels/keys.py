@@ -16,9 +16,9 @@ _SPLIT_NAME = re.compile("train|val|test|dev|eval", re.IGNORECASE)
 
 
 def match_keys(values: pa.Array, keys: pa.Array, source: str, template: KeyTemplate | None) -> IntArray:
-    """Return the position in `keys` of the object that each value names, or NO_MATCH.
+    """Return, for each of a label file's `values`, the position in `keys` of its object, or NO_MATCH.
 
-    Ever looser rules are tried, each only on the values and keys that are still unmatched.
+    Exact matches are tried first. Looser rules, such as ignoring case, apply only to what is still unmatched.
     """
     matches, is_unmatched = np.full(len(values), NO_MATCH), np.ones(len(keys), bool)
 
@@ -56,7 +56,7 @@ def match_keys(values: pa.Array, keys: pa.Array, source: str, template: KeyTempl
 
 
 def count_matching_names(columns: dict[str, pa.Array], keys: pa.Array) -> dict[str, int]:
-    """Count, for a sample of each column, the distinct values that have the file name of some object."""
+    """Return `{column name: count}` of the distinct sampled values that match a file name in `keys`."""
     variants = {}
     for name, values in columns.items():
         sample = _fold_case(_forward_slashes(pc.unique(_sample(values))))
@@ -67,7 +67,7 @@ def count_matching_names(columns: dict[str, pa.Array], keys: pa.Array) -> dict[s
 
 
 def suggest_template(values: pa.Array, keys: pa.Array) -> str | None:
-    """Return a --key-template that turns most of `values` into one of `keys`, if one can be found."""
+    """Return a --key-template that maps more than half of a sample of `values` to `keys`, or None."""
     sample = _forward_slashes(_sample(values.filter(pc.not_equal(values, ""))))
     templates: dict[str, None] = {}
     # A folder such as `test/` must not be dropped from the values, because they may be another split's.
@@ -103,7 +103,7 @@ def _fold_case(values: pa.Array) -> pa.Array:
 
 
 def _relative_to_source(values: pa.Array, source: str) -> pa.Array:
-    """Remove a leading `./`, and a leading path to the source's own folder, such as `D:/data/train/`."""
+    """Make the paths in `values` relative to `source`: drop a prefix such as `./` or `D:/data/train/`."""
     source_folders = source[:-1].split("/")
     pattern = rf"(?s)^(?P<prefix>(?:.*/)?{escape_for_arrow(source_folders[-1])}/)"
     prefixes = pc.extract_regex(values, pattern).flatten()[0]
@@ -117,7 +117,7 @@ def _relative_to_source(values: pa.Array, source: str) -> pa.Array:
 
 
 def _count_shared_folders(path: list[str], source: list[str]) -> int:
-    """Count the folders that two paths share at their ends. Return 0 if they belong to different splits."""
+    """Count the trailing folders that two paths share. Return 0 if they diverge at splits, like train/val."""
     for count, (one, other) in enumerate(zip(reversed(path), reversed(source), strict=False)):
         if one != other:
             return 0 if _SPLIT_NAME.match(one) and _SPLIT_NAME.match(other) else count

@@ -17,7 +17,7 @@ from s3stream.index.schema import MAX_CLASSES, IntArray
 
 @dataclass
 class LabelColumnParser:
-    """The column of a label file that holds the labels. It reads them, and warns about likely mistakes."""
+    """Parses the label column of a label file into class numbers, and warns about likely mistakes."""
 
     table: LabelFileTable
     name: str
@@ -93,7 +93,7 @@ class LabelColumnParser:
 
 
 def to_index_columns(labels: pa.Array, classes: list[str]) -> Columns:
-    """Convert the result of `LabelColumn.read` to the index's label columns."""
+    """Convert class numbers and names from `LabelColumnParser.read` to the index's label columns."""
     if not schema.is_list(labels.type):
         return schema.label_columns(pc.if_else(pc.less(labels, 0), None, labels), classes)
     names = pa.array(classes, pa.large_string()).take(labels.flatten())
@@ -102,7 +102,7 @@ def to_index_columns(labels: pa.Array, classes: list[str]) -> Columns:
 
 
 def _group_by_row(rows: IntArray, labels: pa.Array, row_count: int) -> pa.Array:
-    """Return a sorted list of distinct labels for each row. `rows` holds the row of each label."""
+    """Group flat `labels` into a sorted list without duplicates per row. `labels[i]` belongs to `rows[i]`."""
     values = labels.fill_null(schema.UNLABELLED).to_numpy()
     combined = np.unique((rows * MAX_CLASSES + values)[values >= 0])
     offsets = np.searchsorted(combined, np.arange(row_count + 1) * MAX_CLASSES)

@@ -54,9 +54,9 @@ class LabelFile:
     def attach(
         self, objects: Columns, source: str, classes: list[str] | None, summary: IndexBuildSummary
     ) -> list[str] | None:
-        """Keep the objects that have a row, in the file's order, and add the file's columns to them.
+        """Keep the `objects` that the label file lists, in its order, and add its columns to them.
 
-        Return the class names, or None if the file lists only keys, so that the folders are the classes.
+        Return the class names, or None if the file has no label column and the folders should be the classes.
         """
         table, keys = self._table, objects["key"]
         key = self._key or column_roles.detect_key_column(table, self._label, keys, self._template)
@@ -88,7 +88,7 @@ class LabelFile:
         return classes
 
     def _match_objects(self, key: str, keys: pa.Array, source: str, summary: IndexBuildSummary) -> IntArray:
-        """Return the position in `keys` of each row's object, and report what is unmatched on either side."""
+        """Return each row's position in `keys`, or NO_MATCH. Add unmatched rows and keys to `summary`."""
         values = self._table.text(key)
         matches = match_keys(values, keys, source, self._template)
         is_unmatched = np.ones(len(keys), bool)
@@ -117,7 +117,7 @@ class LabelFile:
     def _drop_duplicates(
         self, key: str, rows: IntArray, objects: IntArray, labels: pa.Array | None, summary: IndexBuildSummary
     ) -> IntArray:
-        """Return the position in `rows` of each object's first row. Its other rows must have its label."""
+        """Return the positions in `rows` to keep: the first for each object. Raise if its labels conflict."""
         table = self._table
         _, firsts, group = np.unique(objects, return_index=True, return_inverse=True)
         duplicates = np.flatnonzero(firsts[group] != np.arange(len(rows)))
@@ -159,7 +159,7 @@ class LabelFile:
                 summary.warnings.append(f"The index has its own '{column}', so yours is target='{name}'.")
 
     def _quote(self, key: str, rows: IntArray) -> str:
-        """Quote the keys of the first few `rows`, each with its line number, for a message."""
+        """Format the `key` column of the first three `rows` for a message, like `'a.jpg' (line 2)`."""
         examples = zip(as_text(self._table.columns[key].take(rows[:3])).to_pylist(), rows, strict=False)
         return abbreviate_list([f"'{text[:150]}' ({self._table.describe_row(i)})" for text, i in examples])
 

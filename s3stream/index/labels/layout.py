@@ -129,7 +129,7 @@ def _non_empty(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
 
 
 def _count_equal_widths(lines: list[str], separator: str) -> int:
-    """Return the largest number of lines that `separator` splits into the same number of cells."""
+    """Split `lines` at `separator`, and return how many have the most common cell count above one."""
     try:
         widths = Counter(map(len, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
     except csv.Error:
@@ -138,9 +138,9 @@ def _count_equal_widths(lines: list[str], separator: str) -> int:
 
 
 def _split_on_spaces(line: str, keep_rest: bool) -> list[str]:
-    """Split a line like `path label`, in which both may contain spaces.
+    """Split a `path label` line into cells. Both the path and the label may contain spaces.
 
-    If only numbers follow the path, each of them becomes a cell, unless `keep_rest` is true.
+    If only numbers follow the path, each becomes a cell of its own, unless `keep_rest` is true.
     """
     line = line.strip()
     if match := _FILE_AND_REST.fullmatch(line):
@@ -160,7 +160,7 @@ def _usual_width(rows: list[list[str]]) -> int:
 
 
 def _find_start(rows: list[list[str]], named: set[str]) -> tuple[int, bool]:
-    """Return the position of the first row below any title lines, and whether that row is a header."""
+    """Return `(position, is_header)` of the table's first row, skipping any title lines above the table."""
     min_cells = min(_usual_width([list(filter(None, cells)) for cells in rows]), 2)
     top = rows[:_MAX_HEADER_ROW]
     full = [i for i, cells in enumerate(top) if sum(map(bool, cells)) >= min_cells or _has_image(cells)]
@@ -176,7 +176,7 @@ def _find_start(rows: list[list[str]], named: set[str]) -> tuple[int, bool]:
 
 
 def _count_known_names(cells: list[str], named: set[str], below: list[list[str]]) -> int:
-    """Count the row's known column names. A name that recurs in its column, as `photo` may, is a value."""
+    """Count the `cells` that are known column names and do not recur `below`. A row of data counts as 0."""
     values = {(i, cell) for row in below if row != cells for i, cell in enumerate(row)}
     names = KEY_NAMES | LABEL_NAMES | {name for name in named if not name.isdecimal()}
     filled = [(i, cell) for i, cell in enumerate(cells) if cell]
@@ -186,7 +186,7 @@ def _count_known_names(cells: list[str], named: set[str], below: list[list[str]]
 
 
 def _looks_like_header(cells: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
-    """Return whether a row with no known column name is a header all the same."""
+    """Guess from the rows around it whether `cells` is a header, although it has no known column name."""
     if any(_NUMBER.fullmatch(cell) or "/" in cell for cell in cells):
         return False
     columns = [[row[i] for row in below if i < len(row)] for i in range(len(cells))]

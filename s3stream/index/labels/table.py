@@ -38,7 +38,7 @@ class LabelFileTable:
         return BadIndexError(printable(f"{self.subject}: {problem}"))
 
     def find_column(self, name_or_number: str | int, flag: str) -> str:
-        """Return the column that the user means by a name, in any letter case, or by a number from 1."""
+        """Return a column's exact name, given its 1-based number or its name in any case or punctuation."""
         text, names = str(name_or_number), list(self.columns)
         if text in names:
             return text
@@ -60,9 +60,9 @@ class LabelFileTable:
             raise self.error(f"'{column}' holds {values.type}, not text. Choose another column.") from None
 
     def infer_type(self, values: pa.Array) -> tuple[pa.Array, int | None]:
-        """Convert cells that were read as text to booleans or numbers, if every one of them allows it.
+        """Return `(values, position)`, with untyped text cast to booleans or numbers if all cells allow it.
 
-        If they stay text although most look like numbers, also return the position of the first non-number.
+        `position` is that of the first non-number in a column that is mostly numbers. Otherwise it is None.
         """
         if not self.is_text:
             return values, None
