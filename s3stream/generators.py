@@ -22,7 +22,7 @@ def seed_all(seed: int) -> None:
 
 @contextlib.contextmanager
 def preserved_generators(device: torch.device | None = None) -> Iterator[Callable[[int], None]]:
-    """Restore the global generators after the block. Yield a function that seeds them, a GPU's included."""
+    """Restore the global random generators on exit. Yield a function that seeds them, on the CPU and GPU."""
     gpu_generators = []
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         indexes = {torch.cuda.current_device(), device.index if device and device.type == "cuda" else None}

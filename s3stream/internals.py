@@ -113,7 +113,7 @@ class AcceleratePrepareHook:
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Accelerate reads this attribute before it does anything else with a loader."""
+        """Call `_before_accelerate_prepare`, and return False. Accelerate's `prepare` reads this first."""
         self._before_accelerate_prepare()
         return False
 

@@ -20,7 +20,7 @@ def usable_cores() -> int:
 
 
 def max_connections() -> float:
-    """Return how many connections may be open: half of the limit on open files, which is 256 on a Mac."""
+    """Return how many connections this process may open: half of its limit on open files, or inf if none."""
     if sys.platform == "win32":
         return math.inf
     import resource

@@ -16,9 +16,9 @@ _running: ContextVar["StageStopwatch | None"] = ContextVar("stopwatch", default=
 
 
 class StageStopwatch:
-    """Adds up the seconds that one thread spends in each stage, during a `with` block.
+    """Adds up one thread's seconds in each loading stage, such as "decode", during a `with` block.
 
-    Time counts for the innermost stage. Time outside of all stages counts for the stage `rest`.
+    Time counts for the innermost stage. Time outside of all stages counts for the stage passed as `rest`.
     """
 
     def __init__(self, rest: Stage, samples: int = 0) -> None:
@@ -38,7 +38,7 @@ class StageStopwatch:
         del self._token  # It cannot be pickled, and a stopwatch is sent along with its batch.
 
     def switch_to(self, name: Stage) -> Stage:
-        """Start counting for the stage `name`, and return the stage that ran until now."""
+        """Start timing the loading stage `name`, and return the stage that was being timed until now."""
         before, now = self.current_stage, time.perf_counter()
         self.seconds[before] += now - self._since
         self.current_stage, self._since = name, now
@@ -56,7 +56,7 @@ _NO_OP = cast(contextlib.AbstractContextManager[None], _NoOpContext())
 
 
 def stage(name: Stage) -> contextlib.AbstractContextManager[None]:
-    """Return a context manager that marks a stage. It does nothing unless a stopwatch or a profiler runs."""
+    """Return a context manager that times a stage, such as "decode", if a stopwatch or a profiler runs."""
     if _running.get() is None and not is_profiler_running():
         return _NO_OP
     return _marked_stage(name, _running.get())

@@ -67,9 +67,9 @@ _INT_BYTES = array("q").itemsize
 
 
 class _SharedCounterFiles:
-    """One process's access to the shared folder. It has its own counters, so adding takes no file lock.
+    """One process's access to the files of `SharedCounters`. It has its own counters, so needs no file lock.
 
-    If the folder is full or deleted, the values stay within the process, because they must not end a run.
+    If the files cannot be written, the values stay within this process, and no error is raised.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -115,7 +115,7 @@ class _SharedCounterFiles:
             return known
 
     def close(self) -> None:
-        """Leave the memory map to the garbage collector, as a request that is ending may still count."""
+        """Do nothing. The memory map stays open, as a running request may still add to a counter."""
 
     def _read_ints(self, name: str, start: int = 0) -> Sequence[int]:
         data = b""
@@ -192,7 +192,7 @@ def _prefix() -> str:
 
 @functools.cache
 def _remove_abandoned_folders() -> None:
-    """Remove the folders that killed jobs left behind."""
+    """Delete the temporary `SharedCounters` folders of this host's processes that no longer run."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
         creator = re.fullmatch(r"(\d{1,9})-[0-9a-f]{16}", folder.name.removeprefix(_prefix()))
         if creator and not psutil.pid_exists(int(creator[1])):

@@ -46,7 +46,7 @@ class DatasetCache:
         self._lease_holder: tuple[int, list[bool]] | None = None  # Its pid, and which tiers it has leased.
 
     def open(self, *, in_worker: bool) -> CacheSession:
-        """Return this process's session. The training process holds the leases, as workers come and go."""
+        """Return this process's `CacheSession`. Outside a worker, it protects the dataset from eviction."""
         return self._session.get(self._open_in_worker if in_worker else self._open_with_leases)
 
     def close(self) -> None:
@@ -68,7 +68,7 @@ class DatasetCache:
         return vars(self), multiprocessing.context.get_spawning_popen() is not None
 
     def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
-        """Open the copy like a new dataset, unless it is for a child process, whose parent has the leases."""
+        """Unpickle and open a cache session, except in a child process, whose parent has one open."""
         attributes, is_for_child = state
         vars(self).update(attributes)
         if not is_for_child:
@@ -97,7 +97,7 @@ def _free_ram_at_exit(_pid: int) -> None:
 
 
 def resolve_budgets(cache: object) -> Cache | None:
-    """Turn a dataset's `cache` argument into budgets that fit this machine, or None without RAM and disk."""
+    """Return a dataset's `cache` argument as a `Cache` that fits this machine, or None if no RAM or disk."""
     if cache is None or cache is False:
         return None
     maintenance.free_unused_ram()
@@ -131,7 +131,7 @@ def default_disk_budget(dir: Path) -> int:
 
 
 def used_bytes_of(tier: CacheTierFolder) -> int:
-    """Return the bytes that a tier takes, or 0 if it cannot be read. Opening it reports that problem."""
+    """Return the bytes that a cache tier uses, or 0 if its folder cannot be read."""
     with contextlib.suppress(OSError):
         return maintenance.usage(tier).bytes
     return 0

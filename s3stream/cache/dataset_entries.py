@@ -18,7 +18,7 @@ class CacheableRowsProtocol(Protocol):
     sizes: NDArray[np.int64]
 
     def fingerprint(self) -> str:
-        """Return a text that changes when any address or ETag does."""
+        """Return a string that changes whenever the address or the ETag of any row changes."""
 
     def identify(self, rows: Sequence[int]) -> Iterable[tuple[bytes, bytes, int]]:
         """Return the address, ETag and size of each of these rows."""
@@ -39,7 +39,7 @@ class CachedPixelSpec(NamedTuple):
 
 
 class DatasetCacheEntrySpec:
-    """The cache entries that one dataset can have: their keys, their forms and the space that they need."""
+    """The cache entries that one dataset can have: their keys, formats (bytes or pixels) and total size."""
 
     def __init__(self, rows: CacheableRowsProtocol, store: Form, pixels: CachedPixelSpec | None) -> None:
         self._rows, self._store, self.keeps_pixels = rows, store, pixels is not None
@@ -63,7 +63,7 @@ class DatasetCacheEntrySpec:
         return entry.make_keys(self._rows.identify(rows), self._recipe)
 
     def max_pixel_bytes(self, object_size: int, headroom: policy.CacheHeadroom) -> float:
-        """Return the most space that an object's pixels may take. If they need more, its bytes are kept."""
+        """Return the byte limit for an object's cached pixels. Above it, the encoded file is cached."""
         if not self.keeps_pixels:
             return -math.inf
         if self._store == "pixels":
@@ -71,7 +71,7 @@ class DatasetCacheEntrySpec:
         return policy.max_pixel_bytes(object_size, self._typical_bytes, headroom)
 
     def describe_form(self, headroom: policy.CacheHeadroom) -> str:
-        """Return, in words, the form in which a tier keeps a typical row."""
+        """Return "bytes" or "pixels" (perhaps with a size limit): how a cache tier stores a typical row."""
         limit = self.max_pixel_bytes(self._median_size, headroom)
         if limit < 0:
             return "bytes"

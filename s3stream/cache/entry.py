@@ -36,7 +36,7 @@ class CorruptCacheEntryError(Exception):
 
 
 class CacheEntryWriteParts:
-    """The content of an entry to write. It stays in parts, so pixels are not copied to join their header."""
+    """The body of a cache entry to write. It stays in parts, to avoid copying pixels to join their header."""
 
     def __init__(self, *parts: Buffer) -> None:
         self.parts, self.size = parts, sum(map(len, parts))
@@ -52,7 +52,7 @@ class CacheEntryWriteParts:
 
 @dataclass(slots=True)
 class CacheKey:
-    """Identifies the cache entry of one object: its pixels if `recipe` is set, and otherwise its bytes."""
+    """Identifies an object's cache entry: pixels decoded with the settings in `recipe`, or bytes if empty."""
 
     name: str
     identity: bytes  # What the name is a hash of. The checksum covers it, so a hash collision is a miss.
@@ -61,26 +61,26 @@ class CacheKey:
 
     @property
     def data(self) -> "CacheKey":
-        """The key of the same object's bytes."""
+        """The key of the cache entry that holds the same object's encoded bytes, not its decoded pixels."""
         if not self.recipe:
             return self
         return CacheKey(with_form(self.name), self.identity.removesuffix(self.recipe), self.size, b"")
 
 
 class ParsedCacheFileNames(NamedTuple):
-    """The object ID and the form in each of many entry names."""
+    """Two arrays parsed from cache entry names: the object IDs, and the format IDs (bytes or pixels)."""
 
     object_ids: ObjectIds
     forms: NDArray[np.uint32]
 
 
 def form_of(recipe: bytes) -> int:
-    """Return the number that stands for a recipe in entry names."""
+    """Return the ID in cache entry names for `recipe`, the decoding settings. It is 0 for encoded bytes."""
     return xxh3_64_intdigest(recipe) % 0xFFFF_FFFF + 1 if recipe else BYTES_FORM
 
 
 def make_keys(objects: Iterable[tuple[bytes, bytes, int]], recipe: bytes) -> list[CacheKey | None]:
-    """Return a key for each (address, ETag, size), or None without an ETag to tell versions apart."""
+    """Return a cache key for each object's (address, ETag, size), or None for an object that has no ETag."""
     form = f"{form_of(recipe):08x}"
     keys: list[CacheKey | None] = []
     for address, etag, size in objects:
@@ -92,7 +92,7 @@ def make_keys(objects: Iterable[tuple[bytes, bytes, int]], recipe: bytes) -> lis
 
 
 def object_ids(addresses: Iterable[bytes], etags: Iterable[bytes]) -> ObjectIds:
-    """Return the ID of each object, which is the first 16 digits of its entries' names."""
+    """Return each object's 64-bit ID, a hash of its address and ETag that starts its cache entries' names."""
     address_hashes = np.fromiter(map(xxh3_64_intdigest, addresses), np.uint64)
     etag_hashes = np.fromiter(map(xxh3_64_intdigest, etags), np.uint64)
     etag_mask = np.uint64((1 << ETAG_BITS) - 1)
@@ -125,7 +125,7 @@ def reserve(path: str, body_bytes: int, *, allocate_blocks: bool) -> None:
 
 
 def publish(path: str, key: CacheKey, body: CacheEntryWriteParts) -> None:
-    """Fill a reserved file. This never creates one, so it cannot bring back an entry that was evicted."""
+    """Write a cache entry into the file that `reserve` made. Raise FileNotFoundError if it was evicted."""
     file = os.open(path, _WRITE_FLAGS)
     try:
         for part in (*body.parts, _trailer(key, body.parts)):
@@ -137,7 +137,7 @@ def publish(path: str, key: CacheKey, body: CacheEntryWriteParts) -> None:
 
 
 def read(path: str, key: CacheKey, allocate: Allocator) -> Buffer | None:
-    """Return an entry's body, or None if it is not published yet. Pixels go into `allocate(file_size)`."""
+    """Return a cache entry's body, or None if not fully written. Pixels go into `allocate(file_size)`."""
     file = os.open(path, _READ_FLAGS)
     try:
         size = os.fstat(file).st_size

@@ -16,9 +16,10 @@ from s3stream.cache.metadata import LockedCacheTier
 
 
 def step(metadata: LockedCacheTier, target_bytes: int, is_redundant: Callable[[str], bool] | None) -> bool:
-    """Take one step towards `target_bytes`, or return False if nothing more may be evicted.
+    """Evict one step towards a tier size of `target_bytes`. Return False if nothing more can be evicted.
 
-    Without `is_redundant`, redundant copies stay.
+    `is_redundant(name)` tells whether an entry's object is also cached elsewhere. If it is None, such entries
+    stay.
     """
     state = metadata.eviction
     if state.shards_to_recount:
@@ -55,7 +56,7 @@ def _unused_entries(metadata: LockedCacheTier, shard: str) -> Iterable[str]:
 
 
 def _delete(metadata: LockedCacheTier, names: Iterable[str], target_bytes: int) -> bool:
-    """Delete entries until the tier has shrunk to `target_bytes`, and return whether all were deleted."""
+    """Delete the entries in `names` until the tier fits `target_bytes`. Return whether all were deleted."""
     for name in names:
         if metadata.used_bytes <= target_bytes:
             return False

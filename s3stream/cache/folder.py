@@ -49,11 +49,11 @@ class CacheTierFolder:
         return os.access(self.entry_path(name), os.F_OK)
 
     def can_serve(self, name: str) -> bool:
-        """Return whether the folder has this entry, or the bytes from which it can be made."""
+        """Return whether this tier has the cache entry `name`, or the same object's encoded bytes."""
         return self.has(name) or self.has(entry.with_form(name))
 
     def entry_names(self, shard: str) -> list[str]:
-        """Return the names of the entries in a shard. Any other file there is never counted or deleted."""
+        """Return the names of the cache entries in the subdirectory `shard`, ignoring other files."""
         if (self.path / shard).is_symlink():
             return []
         try:
@@ -64,7 +64,7 @@ class CacheTierFolder:
         return [name for name in names if name[0] == shard and entry.NAME.fullmatch(name)]
 
     def is_private(self) -> bool:
-        """Return whether the folder exists and is ours, so that no other user can have put an entry in it."""
+        """Return whether the folder exists, is not a symbolic link, and belongs to the current user."""
         try:
             status = os.lstat(self.path)
         except OSError:
@@ -73,7 +73,7 @@ class CacheTierFolder:
 
     @contextlib.contextmanager
     def locked(self, timeout: float = LOCK_TIMEOUT) -> Iterator[BinaryIO]:
-        """Create the folder if needed, lock it, and yield its metadata file. A timeout is an OSError too."""
+        """Create and lock the tier's folder, and yield its open metadata file. A timeout raises OSError."""
         with contextlib.ExitStack() as stack:
             for tries_left in (2, 1, 0):  # Another job may remove a RAM tier's folder at this very moment.
                 try:
@@ -88,7 +88,7 @@ class CacheTierFolder:
             yield stack.enter_context(open(descriptor, "r+b", buffering=0))
 
     def _create(self) -> None:
-        """Create the folder if it is missing, and close it to other users."""
+        """Create the folder if it is missing, and make it accessible only to the current user."""
         if not self.is_private():
             parent = self.path.parent
             with contextlib.suppress(FileExistsError):
@@ -103,7 +103,7 @@ class CacheTierFolder:
             self.path.chmod(0o700)
 
     def remove(self) -> None:
-        """Remove the folder, if it holds nothing but the metadata and the lock."""
+        """Delete the tier's metadata and lock files, then its folder if empty. Errors are ignored."""
         with contextlib.suppress(OSError):
             for name in (_METADATA_FILE, _LOCK_FILE):
                 (self.path / name).unlink(missing_ok=True)

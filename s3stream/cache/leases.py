@@ -14,7 +14,10 @@ _FILE_NAME = re.compile(r"([0-9a-f]{32})-(\d+)-(\d+)-(\d+)-[0-9a-f]{16}\.lease")
 
 
 class CacheLeaseInfo(NamedTuple):
-    """What a lease says about its dataset. It is in the file's name, as Windows cannot read a locked file."""
+    """An open dataset's manifest name, cache budget and needed space, as stored in its lease file's name.
+
+    They are not in the file's content, because Windows cannot read a locked file.
+    """
 
     manifest_name: str
     budget: int

@@ -15,7 +15,7 @@ log = logging.getLogger("s3stream")
 
 
 class CacheUsageByFormat(NamedTuple):
-    """The number of entries that a dataset has in one form."""
+    """The number of cache entries that a dataset has in one format: encoded bytes or decoded pixels."""
 
     form: str  # Either "bytes" or "pixels".
     description: str
@@ -48,7 +48,7 @@ def usage(folder: CacheTierFolder) -> CacheTierUsage:
 
 
 def datasets(folder: CacheTierFolder) -> tuple[list[DatasetCacheUsage], int]:
-    """Return a tier's datasets, the most recently used first, and the number of entries that none lists.
+    """Return each dataset's usage of a cache tier, and the number of entries that belong to no dataset.
 
     An entry that several datasets share is counted for all of them.
     """
@@ -80,7 +80,7 @@ def datasets(folder: CacheTierFolder) -> tuple[list[DatasetCacheUsage], int]:
 
 
 def clear(folder: CacheTierFolder) -> CacheTierUsage:
-    """Delete all entries, and return what was there. Running jobs keep their leases, and refill the tier."""
+    """Delete all of a cache tier's entries, and return its earlier usage. Running jobs refill the tier."""
     before = usage(folder)
     if folder.is_private():
         for shard in entry.SHARDS:
@@ -91,9 +91,10 @@ def clear(folder: CacheTierFolder) -> CacheTierUsage:
 
 
 def free_unused_ram(just_closed: CacheTierFolder | None = None) -> None:
-    """Remove this user's RAM tiers that no process has open, including those that a killed job left.
+    """Delete this user's RAM cache folders that no process has open, including those that a killed job left.
 
-    A locked tier is in use, so this waits only for the lock of the one that this process has `just_closed`.
+    Folders that another process has locked are skipped. Only for `just_closed`, the folder that this process
+    has just stopped using, does it wait up to two seconds for the lock.
     """
     for folder in CacheTierFolder.all_in_ram():
         try:
@@ -118,7 +119,7 @@ def _remove_if_unused(folder: CacheTierFolder, timeout: float) -> None:
 
 @contextlib.contextmanager
 def _lock_and_count(folder: CacheTierFolder) -> Iterator[LockedCacheTier]:
-    """Yield a tier's metadata once every shard is counted. The lock is released between shards."""
+    """Lock a cache tier, and yield its metadata once its usage is counted. It unlocks between counts."""
     while True:
         with lock_tier(folder) as metadata:
             metadata.check_leases(force=True)

@@ -34,7 +34,7 @@ def name_of(fingerprint: str, forms: list[int]) -> str:
 
 
 def forms_hash(name: str) -> str:
-    """Return the part of a manifest's name that is equal for datasets that read the same forms."""
+    """Return the part of a manifest's name that hashes which formats (bytes, pixels) its dataset caches."""
     return name[16:]
 
 

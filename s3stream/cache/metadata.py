@@ -26,7 +26,7 @@ _EVICTION_KEYS = ("opened", "swept", "crowded", "thinned", "roll_called_at", "do
 
 @dataclass
 class EvictionState:
-    """How far the search for entries to evict has come since the set of open datasets last changed."""
+    """The progress of a tier's search for entries to evict. It restarts when a dataset opens or closes."""
 
     leases_hash: str = ""
     shards_without_unused: int = 0  # This many shards, from the first, hold no unused entry.
@@ -38,7 +38,7 @@ class EvictionState:
 
 @dataclass
 class CacheShardUsage:
-    """The number and the total size of one shard's entries, as of the shard's mtime in `stamp`."""
+    """The number and total bytes of the entries in a cache subdirectory, when its mtime was `stamp`."""
 
     entries: int = 0
     size: int = 0
@@ -73,7 +73,7 @@ class LockedCacheTier:
 
     @property
     def budget(self) -> int:
-        """The largest budget among the open datasets, or 0 if there is none."""
+        """The tier's budget in bytes: the largest that any open dataset asks for, or 0 if none is open."""
         return max((lease.budget for lease in self.leases.values()), default=0)
 
     @property
@@ -82,7 +82,7 @@ class LockedCacheTier:
 
     @property
     def closed_manifests(self) -> list[str]:
-        """The manifests of the datasets that are not open, with the most recently used first."""
+        """The names of closed datasets' manifests (lists of cache entries), most recently used first."""
         closed = self.manifests.keys() - self.open_manifests
         return sorted(closed, key=self.manifests.__getitem__, reverse=True)
 
@@ -102,7 +102,7 @@ class LockedCacheTier:
         self._count(shard, +1, body_bytes + entry.TRAILER_BYTES)
 
     def delete(self, name: str, max_size: int = 1 << 62) -> None:
-        """Delete an entry. Pass `max_size` for a file that may have grown since it was counted."""
+        """Delete a cache entry, and subtract its file's size, at most `max_size`, from the tier's usage."""
         self._begin_change(shard := name[0])
         try:
             size = os.lstat(path := self.folder.entry_path(name)).st_size
@@ -143,7 +143,10 @@ class LockedCacheTier:
         self.eviction.shards_without_unused = 0
 
     def check_leases(self, *, force: bool) -> None:
-        """Remove the leases of dead processes. Without `force`, skip that if it was done a moment ago."""
+        """Delete dead processes' lease files. Restart the eviction search if the open datasets changed.
+
+        Without `force`, the files are not checked if that was done in the last two seconds.
+        """
         state = self.eviction
         if force or not 0 <= time.time() - state.leases_checked_at < _LEASE_CHECK_INTERVAL:
             state.leases_checked_at = time.time()
@@ -171,7 +174,7 @@ class LockedCacheTier:
             self._file.write(stored)
 
     def _scan_folder(self) -> dict[str, int]:
-        """Load the leases and the manifests, and return the mtime of each shard."""
+        """Load the tier's leases and manifests, and return the mtime in ns of each entry subdirectory."""
         mtimes = {}
         with os.scandir(self.folder.path) as files:
             for file in files:

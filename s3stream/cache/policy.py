@@ -23,7 +23,7 @@ class CacheSpaceNeeded(NamedTuple):
 
 
 class CacheHeadroom(NamedTuple):
-    """The space that is left in a tier if all open datasets are fully cached."""
+    """The bytes per row that a cache tier has to spare once all open datasets are fully cached."""
 
     bytes_per_row: int  # Negative if they do not fit.
     recipes: int  # How many different forms they read. Each form may have its own pixels of one object.
@@ -35,7 +35,7 @@ def footprint(body_bytes: int) -> int:
 
 
 def space_needed(sizes: NDArray[np.int64], at_least: int) -> CacheSpaceNeeded:
-    """Return the space for objects of these sizes, counting each as `at_least` bytes or more."""
+    """Return the cache space that objects of these sizes need, counting each as `at_least` bytes or more."""
     blocks = (np.maximum(sizes, at_least) + (TRAILER_BYTES + BLOCK - 1)) // BLOCK
     return CacheSpaceNeeded(int(blocks.sum()) * BLOCK, len(sizes))
 
@@ -46,9 +46,10 @@ def headroom(budget: int, datasets: Iterable[CacheSpaceNeeded], recipes: int = 1
 
 
 def max_pixel_bytes(object_size: int, typical_pixel_bytes: int, headroom: CacheHeadroom) -> float:
-    """Return the most space that one object's pixels may take without pushing another row out.
+    """Return the most bytes that one object's decoded pixels may take in a tier, leaving room for other rows.
 
-    The limit is for each row, because an image's shape is unknown until it has been fetched.
+    It is -inf if the encoded bytes must be cached instead. The limit is for each row, because an image's
+    shape is unknown until it has been fetched.
     """
     if headroom.bytes_per_row >= 0:
         return footprint(max(object_size, typical_pixel_bytes)) + headroom.bytes_per_row
@@ -59,7 +60,7 @@ def max_pixel_bytes(object_size: int, typical_pixel_bytes: int, headroom: CacheH
 def unused(
     names: ParsedCacheFileNames, opened: Sequence[CacheManifestShard], closed: Sequence[CacheManifestShard]
 ) -> NDArray[np.bool_]:
-    """Return a mask of the entries that no dataset needs. `closed` starts with the most recently used.
+    """Return a mask of the cache entries that no dataset needs. `closed` has the most recently used first.
 
     A closed dataset does not need an entry if a more recent one lists another version of the same object.
     """
@@ -78,7 +79,7 @@ def unused(
 
 
 def listed_by(names: ParsedCacheFileNames, shard: CacheManifestShard) -> NDArray[np.bool_]:
-    """Return a mask of the entries whose object ID and form are both in a manifest."""
+    """Return a mask of the cache entries whose object ID and format are both in a dataset's manifest."""
     return _isin_sorted(names.object_ids, shard.object_ids) & np.isin(names.forms, shard.forms or [])
 
 

@@ -42,7 +42,7 @@ class CacheHit:
 
 
 class CacheSession:
-    """One process's access to the cache for one dataset. Any cache problem is a miss and one warning."""
+    """One process's access to the cache for one dataset. Cache failures become misses and warnings."""
 
     def __init__(self, cache: Cache, dataset: DatasetCacheEntrySpec, counters: SharedCounters) -> None:
         self._dataset, self._counters = dataset, counters
@@ -79,7 +79,7 @@ class CacheSession:
         return False
 
     def read(self, keys: CacheKey, allocate: Allocator | None = None) -> CacheHit | None:
-        """Return the object's cached pixels, or else its cached bytes, or None for a miss.
+        """Return an object's decoded pixels from the cache, or else its encoded bytes, or None for a miss.
 
         Pixels are read into the start of `allocate(size)`, which is called once for each file that is tried.
         """
@@ -102,7 +102,7 @@ class CacheSession:
         return None
 
     def record_hit(self, keys: CacheKey, hit: CacheHit, serialize: PixelSerializer | None) -> None:
-        """Count a hit, and copy it to the tiers that would benefit. Call this before `hit.body` changes."""
+        """Count a cache hit, and queue it for tiers that lack it. Call this before `hit.body` changes."""
         self._counters.add("ram_hits" if (hit.tier or self.tiers[0]).is_ram else "disk_hits")
         if hit.tier and (hit.needs_repair or self._should_copy(keys, hit.tier, hit.is_pixels)):
             body = bytes(hit.body)
@@ -122,7 +122,7 @@ class CacheSession:
             self._enqueue(CacheWriteRequest(keys, serialize and serialize(), data, overwrite=True))
 
     def is_warm(self, keys: CacheKey) -> bool:
-        """Return whether the object is cached so well that reading it would add nothing to any tier."""
+        """Return whether the object is cached, and a read would not copy it to a tier or add its pixels."""
         for tier, is_fallback in self._search_order:
             key = keys.data if is_fallback else keys
             if entry.is_published(tier.folder.entry_path(key.name)):
@@ -148,14 +148,14 @@ class CacheSession:
             maintenance.free_unused_ram(leased_ram)
 
     def _update_search_order(self) -> None:
-        """Set where reads look: in every tier for the dataset's own form, and then for the plain bytes."""
+        """Set the order of cache lookups: decoded pixels (if used) in RAM and on disk, then encoded bytes."""
         trusted = [tier for tier in self.tiers if tier.folder.is_private()]
         # Reading pixels from the disk is quicker than decoding bytes from RAM.
         fallbacks = (False, True) if self._dataset.keeps_pixels else (False,)
         self._search_order = [(tier, is_fallback) for is_fallback in fallbacks for tier in trusted]
 
     def _should_copy(self, keys: CacheKey, source: CacheTierWriter, is_pixels: bool) -> bool:
-        """Return whether a tier lacks an entry that was found in `source`, or has room for its pixels."""
+        """Return whether to write a cache hit again: to a tier that lacks it, or as pixels if they fit."""
         for tier in self.tiers:
             wants_pixels = (
                 not is_pixels
@@ -202,7 +202,7 @@ class CacheSession:
             self._warn(tier.folder, f"cannot be written ({cause})")
 
     def _warn(self, folder: CacheTierFolder, problem: str) -> None:
-        """Give a warning, once for each dataset and tier among all processes."""
+        """Warn of a problem with a cache tier, at most once per dataset and tier across all processes."""
         message = printable(
             f"The cache in {folder.path} {problem}. Objects that are not cached come from S3."
         )

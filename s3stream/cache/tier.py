@@ -34,9 +34,10 @@ class _FullTierSnapshot(NamedTuple):
 
 
 class CacheTierWriter:
-    """Holds one dataset's lease on the RAM or disk tier, and writes its entries there. Reads need neither.
+    """Writes one dataset's entries to the RAM or disk tier, and holds the lease that stops their eviction.
 
-    Its methods can raise OSError. `warn` is called with the folder and a description of a problem.
+    Reads do not use this class. Its methods can raise OSError. `warn` is called with the tier's folder and a
+    description of a problem.
     """
 
     def __init__(
@@ -62,7 +63,10 @@ class CacheTierWriter:
         self._lock_timeout = LOCK_TIMEOUT
 
     def open(self, tries: int = 3) -> None:
-        """Take a lease and write the manifest. After a failure, `reopen_if_needed` makes the other tries."""
+        """Register the dataset in this tier, by creating its lease and its manifest (its list of entries).
+
+        This makes the first of `tries` attempts. If it fails, `reopen_if_needed` makes the others.
+        """
         self._open_tries_left = tries - 1
         header = manifest.read_header(self._manifest_path) if self.folder.is_private() else None
         ids = None if header and header.offsets else self._object_ids()  # Slow, so not under the lock.
@@ -78,7 +82,7 @@ class CacheTierWriter:
         self._open_tries_left = 0
 
     def reopen_if_needed(self) -> None:
-        """Retry a failed `open`, or replace a deleted lease. A deleted folder is not created again."""
+        """Retry a failed `open`, or open again if the dataset's lease file is gone but its folder is not."""
         if self._open_tries_left:
             self.open(self._open_tries_left)
         elif self.lease and not self.lease.path.exists() and self.folder.is_private():
@@ -92,7 +96,7 @@ class CacheTierWriter:
                 os.utime(self._manifest_path)
 
     def current_headroom(self) -> policy.CacheHeadroom:
-        """Return the headroom, counting also the datasets that were opened after this one."""
+        """Return the tier's spare bytes per row once all datasets that are open now are fully cached."""
         with contextlib.suppress(OSError):
             if self.lease and self.lease.path.exists():
                 with lock_tier(self.folder, timeout=1) as metadata:
@@ -100,7 +104,7 @@ class CacheTierWriter:
         return self.headroom
 
     def is_too_full_for(self, size: int) -> bool:
-        """Return whether `size` is known not to fit. It takes no lock, or workers would queue all epoch."""
+        """Return whether a recent write found too little room for `size` bytes. It does not lock the tier."""
         full = self._last_full
         if full is None or size <= full.free_bytes or time.monotonic() > full.time + _SECONDS_ASSUMED_FULL:
             return False
@@ -110,7 +114,7 @@ class CacheTierWriter:
             return False
 
     def write(self, requests: Iterable[CacheWriteRequest]) -> int:
-        """Write the entries that fit, and return how many objects are in neither this tier nor the next."""
+        """Write the entries that fit. Return how many objects remain uncached here and in the tier below."""
         waiting, rejected = deque(requests), 0
         while waiting:
             # After one timeout, later writes wait only briefly, until the lock is obtained again.
@@ -129,7 +133,11 @@ class CacheTierWriter:
     def _admit_some(
         self, metadata: LockedCacheTier, waiting: deque[CacheWriteRequest]
     ) -> tuple[list[_NewEntry], int]:
-        """Reserve files for the first requests. Return the entries to publish, and the number rejected."""
+        """Pop requests from `waiting` and reserve their files, holding the tier's lock only briefly.
+
+        Return the (key, body) pairs to write, and how many objects were rejected and are not cached here or
+        below.
+        """
         deadline = time.monotonic() + _MAX_SECONDS_LOCKED
         self._ensure_registered(metadata)
         if metadata.uncounted_shards:
@@ -170,7 +178,13 @@ class CacheTierWriter:
     def _reserve(
         self, metadata: LockedCacheTier, key: CacheKey, body: CacheEntryWriteParts, limit: int
     ) -> Literal["created", "exists", "retry", "rejected"]:
-        """Reserve a file for an entry, find one that is reserved, or take one step of eviction."""
+        """Try to create the empty file for a cache entry, keeping the tier within `limit` bytes.
+
+        Returns:
+            "created" if the file was made, "exists" if one of the right size was already there, "retry" if a
+            step of eviction ran and the caller should call again, or "rejected" if the entry will not be
+            stored.
+        """
         if self._has_reusable_file(metadata, key.name, body.size + entry.TRAILER_BYTES):
             return "exists"
         needed, budget = metadata.space_for(key.name, body.size), metadata.budget
@@ -218,7 +232,7 @@ class CacheTierWriter:
         return False
 
     def _can_replace_bytes(self, key: CacheKey, shortfall: int) -> bool:
-        """Return whether deleting an object's bytes makes room for its pixels, and no dataset needs them."""
+        """Return whether the object has unneeded encoded bytes here, of at least `shortfall` in size."""
         frees_enough = bool(key.recipe) and shortfall <= policy.footprint(key.size)
         return frees_enough and self._pixels_suffice() and self.folder.has(key.data.name)
 
@@ -226,29 +240,36 @@ class CacheTierWriter:
         return self.backing is not None and self.backing.can_serve(name)
 
     def _is_redundant(self, name: str) -> bool:
-        """Return whether losing an entry would cost no GET. Of an object's pixels and bytes, one is so."""
+        """Return whether the cache entry `name` could be deleted without causing another download.
+
+        That is so if the disk tier below has the object. If this tier has both its pixels and its encoded
+        bytes, the bytes are redundant when all open datasets read those pixels. Otherwise the pixels are.
+        """
         if name == (bytes_name := entry.with_form(name)):
             return self._is_superseded(name) or self._is_backed(name)
         return (not self._pixels_suffice() and self.folder.has(bytes_name)) or self._is_backed(name)
 
     def _is_superseded(self, bytes_name: str) -> bool:
-        """Return whether the tier has an object's bytes and pixels, and the bytes are no longer needed."""
+        """Return whether this tier has both an object's bytes and the pixels that all open datasets read."""
         pixels_name = entry.with_form(bytes_name, self._dataset.form)
         return self._pixels_suffice() and self.folder.has(bytes_name) and self.folder.has(pixels_name)
 
     def _pixels_suffice(self) -> bool:
-        """Return whether every open dataset reads the same form of pixels as this one."""
+        """Return whether all open datasets cache the same decoded pixels, and so need no encoded bytes."""
         return self._dataset.keeps_pixels and self.headroom.recipes == 1
 
     def _update_limit(self, metadata: LockedCacheTier) -> int:
-        """Update `headroom`, and return the tier's size limit: its budget, or less if the disk is smaller."""
+        """Return this RAM or disk tier's size limit in bytes: its budget, or less if free space is short.
+
+        Also update `self.headroom`: the bytes per row to spare once all open datasets are fully cached.
+        """
         limit = max(min(metadata.budget, metadata.used_bytes + usable_disk_bytes(self.folder.path)), 0)
         spaces = {lease.manifest_name: lease.space for lease in metadata.leases.values()}
         self.headroom = policy.headroom(limit, spaces.values(), len(set(map(manifest.forms_hash, spaces))))
         return limit
 
     def _ensure_registered(self, metadata: LockedCacheTier) -> None:
-        """Restore the lease and the manifest if they are gone. Until then a worker uses its parent's."""
+        """Create the dataset's lease and manifest files if missing. A worker relies on its parent's lease."""
         metadata.check_leases(force=False)
         if self._lease_info not in metadata.leases.values():
             if self.expects_lease:
@@ -267,7 +288,7 @@ class CacheTierWriter:
         metadata.check_leases(force=False)
 
     def _object_ids(self) -> ObjectIds | None:
-        """Return the IDs for the manifest, or None if they would take over a quarter of the budget."""
+        """Return the dataset's sorted object IDs, or None if they need over a quarter of the budget."""
         fits = 8 * self._dataset.manifest.rows <= self._lease_info.budget // 4
         return self._dataset.sorted_object_ids() if fits else None
 

@@ -13,7 +13,7 @@ _FULL_QUEUE_TIMEOUT = 5.0
 
 
 class CacheWriteRequest(NamedTuple):
-    """A request to cache one object. Each tier chooses whether it stores the pixels or the bytes."""
+    """A request to cache one object. Each tier stores either its decoded pixels or its encoded bytes."""
 
     key: CacheKey
     pixels: CacheEntryWriteParts | None
@@ -48,7 +48,12 @@ class BackgroundCacheWriter:
         self._thread.start()
 
     def add(self, request: CacheWriteRequest) -> bool:
-        """Queue a request, or return False if the disk is stuck. It waits for room, as a miss costs a GET."""
+        """Queue a cache write. Return False if it is dropped because the queue stays full, and else True.
+
+        A full queue blocks the caller for a few seconds at most, since a dropped object must be downloaded
+        again. After one timeout, calls do not wait until the thread makes progress. After `close`, it does
+        nothing.
+        """
 
         def has_room() -> bool:
             return not self.queue or self._queued_bytes + request.queued_bytes <= MAX_QUEUED_BYTES
@@ -71,7 +76,10 @@ class BackgroundCacheWriter:
         return True
 
     def wait_for_new_entries(self, timeout: float) -> None:
-        """Wait for queued objects that no tier has yet. After a timeout, do not wait until all are done."""
+        """Wait up to `timeout` seconds for the queue to empty, if it holds an object that is not cached yet.
+
+        After a timeout, later calls return at once, until the queue has been empty again.
+        """
         with self._changed:
             if not self._is_lagging and any(request.overwrite for request in self.queue.values()):
                 self._is_lagging = not self._wait_for(lambda: not self.queue, timeout)

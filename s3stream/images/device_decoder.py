@@ -78,7 +78,7 @@ class DeviceDecoder:
             )
 
     def _check_decoder(self) -> None:
-        """Raise if the device cannot decode at all. Otherwise every file would fall back to one CPU core."""
+        """Raise `UsageError` if the device cannot decode a small test JPEG."""
         Image.new("RGB", (64, 64)).save(trial := io.BytesIO(), "JPEG")
         try:
             self._decode_jpeg(trial.getvalue(), device=self._device)

@@ -75,11 +75,10 @@ class UndecodedJpeg(NamedTuple):
         return self._upright(pixels)
 
     def strip_metadata(self) -> "StrippedJpeg | None":
-        """Return the file without its metadata, for the decoder on the device.
+        """Return the JPEG without its metadata, for decoding on the GPU, or None if the CPU must decode it.
 
-        Returns None unless the file is one complete baseline scan, with tables that libjpeg accepts. libjpeg
-        has no errors left to report for such a file, only warnings, so Pillow would not refuse it either.
-        Images of up to three rows are left to the CPU too.
+        The GPU gets only complete baseline JPEGs of more than three rows, with tables that libjpeg accepts.
+        libjpeg can report only warnings for such a file, so Pillow would not refuse it either.
         """
         baseline = parse_baseline(self.data)
         if baseline is None or self.stored_height <= 3:
@@ -90,7 +89,7 @@ class UndecodedJpeg(NamedTuple):
         return StrippedJpeg((baseline.header, baseline.scan), self)
 
     def _stored_region(self, top: int, left: int, height: int, width: int) -> tuple[int, int, int, int]:
-        """Return where a region of the upright image lies in the stored image."""
+        """Map a region (top, left, height, width) of the EXIF-rotated image to the unrotated image."""
         is_transposed, reverses_rows, reverses_columns = ORIENTATIONS[self.orientation]
         if reverses_rows:
             top = self.shape[0] - top - height
@@ -117,7 +116,7 @@ class StrippedJpeg(NamedTuple):
 
 
 def largest_reduction(limit: float) -> int:
-    """Return the largest factor, up to `limit`, by which a JPEG can be shrunk while it is decoded."""
+    """Return the largest JPEG downscaling factor (8, 4 or 2) that is at most `limit`, or else 1."""
     return next((factor for factor in (8, 4, 2) if factor <= limit), 1)
 
 

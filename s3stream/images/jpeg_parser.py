@@ -14,7 +14,7 @@ _ALL_COEFFICIENTS = b"\x00\x3f\x00"
 
 
 class BaselineJpegParts(NamedTuple):
-    """The parts of a JPEG that holds all its pixels in one complete scan."""
+    """The header and the compressed pixels of a baseline (not progressive) JPEG."""
 
     header: bytes
     """Everything before the scan, except for metadata such as EXIF."""
@@ -24,7 +24,7 @@ class BaselineJpegParts(NamedTuple):
     """Where the image's height and width are in `header`."""
 
     def header_with_size(self, height: int, width: int) -> bytes:
-        """Return a copy of the header that states another image size."""
+        """Return a copy of the JPEG header, with the image size changed to `height` and `width`."""
         size = height.to_bytes(2, "big") + width.to_bytes(2, "big")
         return self.header[: self.size_offset] + size + self.header[self.size_offset + 4 :]
 
@@ -52,7 +52,10 @@ def parse_baseline(data: bytes) -> BaselineJpegParts | None:
 
 
 def _complete_scan(rest: memoryview) -> memoryview | None:
-    """Return `rest` up to its end-of-image marker, or None unless only restart markers come before that."""
+    """Return a JPEG's compressed pixels, which start `rest`, up to and including the end-of-image marker.
+
+    Return None if that marker is missing, or if any marker other than a restart marker comes before it.
+    """
     if len(rest) < len(END_OF_IMAGE):
         return None
     values = np.frombuffer(rest, np.uint8)

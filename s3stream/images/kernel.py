@@ -13,7 +13,7 @@ _MAX_JOBS = 65_535  # CUDA's limit for the second dimension of a grid.
 
 
 def resample_with_triton(source: torch.Tensor, target: torch.Tensor, jobs: Jobs, is_cubic: bool) -> None:
-    """Run resize jobs with the Triton kernel, on the current device and stream."""
+    """Crop and resize images from `source` into `target` with Triton, on the current device and stream."""
     for first in range(0, len(jobs), _MAX_JOBS):
         chunk = np.ascontiguousarray(jobs[first : first + _MAX_JOBS])
         blocks = triton.cdiv(int((chunk["target_height"] * chunk["target_width"]).max()), BLOCK)
@@ -36,7 +36,7 @@ def _weight(distance, cubic: tl.constexpr):
 
 @triton.jit
 def _filter_window(position, size, resized, cubic: tl.constexpr):
-    """Return the filter's centre and first input for each output, and its stretch and number of taps."""
+    """Return the resize filter's (centre, first input index, width scale, tap count) along one axis."""
     scale = size.to(tl.float32) / resized.to(tl.float32)
     stretch = tl.maximum(scale, 1.0)
     radius = stretch * (1 + cubic)
@@ -52,7 +52,7 @@ def _to_uint8(total, weight_sum):
 
 @triton.jit
 def resample(source, target, jobs, fields: tl.constexpr, cubic: tl.constexpr, block: tl.constexpr):
-    """Compute `block` output pixels of one job. A job is `fields` numbers, in the order of `JOB`."""
+    """Compute `block` output pixels of one image resize. A row of `jobs` has the `fields` ints of `JOB`."""
     job = jobs + tl.program_id(1) * fields
     window = source + tl.load(job)
     plane_stride, row_stride, column_stride = tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)

@@ -35,7 +35,7 @@ Resample = Callable[[torch.Tensor, torch.Tensor, Jobs, bool], None]
 
 @functools.cache
 def resampler_for(device: torch.device) -> Resample:
-    """Return the fastest function that can run resize jobs on `device`."""
+    """Return the fastest function that crops and resizes images on `device`: with Triton, or else torch."""
     if device.type != "cuda":
         return resample_with_torch
     try:
@@ -54,7 +54,7 @@ def resampler_for(device: torch.device) -> Resample:
 
 
 def resample_with_torch(source: torch.Tensor, target: torch.Tensor, jobs: Jobs, is_cubic: bool) -> None:
-    """Run resize jobs one at a time, as matrix products in plain torch."""
+    """Crop and resize images from `source` into `target` one at a time, as matrix products in plain torch."""
     for job in jobs.tolist():
         start, *steps, height, width, rows, columns, top, left, flip, offset, out_height, out_width = job
         vertical = _weights(height, rows, top, out_height, is_cubic, source.device)
@@ -73,7 +73,7 @@ def resample_with_torch(source: torch.Tensor, target: torch.Tensor, jobs: Jobs, 
 def _weights(
     size: int, resized: int, first: int, count: int, is_cubic: bool, device: torch.device
 ) -> torch.Tensor:
-    """Return the matrix of Pillow's filter weights for one axis, with `count` outputs from `first` on."""
+    """Return Pillow's (`count`, `size`) weights to resize an axis to `resized`, from output `first` on."""
     scale, options = size / resized, dict[str, Any](dtype=torch.float32, device=device)
     centres = (torch.arange(first, first + count, **options) + 0.5) * scale
     x = ((torch.arange(size, **options) + 0.5 - centres[:, None]) / max(scale, 1)).abs_()

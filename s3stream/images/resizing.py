@@ -23,7 +23,7 @@ _RgbxImage = NDArray[np.uint32]
 
 
 class Box(NamedTuple):
-    """A rectangle in an image, in pixels."""
+    """A rectangle in an image, in pixels, in torchvision's order: top, left, height, width."""
 
     top: float
     left: float
@@ -91,7 +91,7 @@ def copy_to_planes(pixels: Pixels, out: Pixels) -> None:
 
 
 def _to_rgbx(pixels: Pixels) -> _RgbxImage:
-    """Return an RGB image as overlapping integers, each of which ends in a byte of the next pixel."""
+    """Copy an HWC RGB image to an HW uint32 array. Each value holds R, G, B and one byte to be ignored."""
     height, width, _ = pixels.shape
     padded = np.empty((height + 1, width, 3), np.uint8)  # The last pixel needs a byte after it too.
     padded[:height] = pixels

@@ -50,9 +50,10 @@ def unpack(body: bytes | memoryview) -> Any:
 
 
 def pixels_in(body: memoryview) -> tuple[int, int, int] | None:
-    """Return the data's offset, the height and the width if `body` holds one HxWx3 uint8 array, else None.
+    """Return (byte offset of the pixels, height, width) if `body` is one HxWx3 uint8 array, else None.
 
-    Only the first 64 bytes of `body` are read.
+    `body` is in s3stream's own cache format, which `pack` writes (not .npy). Only its first 64 bytes are
+    read.
     """
     return _parse_pixel_header(body[:_ALIGNMENT].tobytes())
 
@@ -74,7 +75,7 @@ def _pixel_header(shape: tuple[int, ...]) -> bytes:
 
 
 def _describe(value: Any, blocks: list[Any]) -> Any:
-    """Return the JSON outline of a value, and append its raw data to `blocks`.
+    """Return a value's type and structure for the JSON header, and append its raw data to `blocks`.
 
     Subclasses are refused, because they would be restored as their base class.
     """
@@ -111,7 +112,7 @@ def _is_plain_cpu_tensor(tensor: torch.Tensor) -> bool:
 
 
 class _Deserializer:
-    """Reads one serialized value: first its header, then its blocks of data in order."""
+    """Restores one value that `pack` serialized, by reading its JSON header and then its raw data."""
 
     def __init__(self, body: memoryview) -> None:
         self._body, self._offset = body, 0

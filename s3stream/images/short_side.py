@@ -41,7 +41,7 @@ def shrink_image(image: object, short_side: int) -> Any:
 
 
 def shrink_mask(mask: Any, short_side: int) -> Any:
-    """Shrink a mask to the size that `shrink_image` gives. Nearest-neighbour sampling adds no new values."""
+    """Shrink a segmentation mask to the size that `shrink_image` gives, with nearest-neighbour sampling."""
     if isinstance(mask, Image.Image):
         size = shape_at_short_side(mask.height, mask.width, short_side)[::-1]
         return _drop_metadata(mask.resize(size, Image.Resampling.NEAREST))

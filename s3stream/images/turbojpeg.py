@@ -43,7 +43,7 @@ def is_available() -> bool:
 def decode_region(
     data: bytes, image_width: int, top: int, left: int, height: int, width: int
 ) -> NDArray[np.uint8] | None:
-    """Decode a region of a baseline JPEG to RGB. Return None if the library is missing or complains."""
+    """Decode a region of a baseline JPEG to RGB. Return None if libturbojpeg is missing, fails or warns."""
     library = _load_library(os.environ.get("S3STREAM_TURBOJPEG"))
     start = max(left - _MARGIN, 0) // _BLOCK_WIDTH * _BLOCK_WIDTH
     stop = min(left + width + _MARGIN, image_width)
@@ -84,7 +84,7 @@ def _load_library(setting: str | None) -> ctypes.CDLL | None:
 
 
 def _usual_paths() -> list[str]:
-    """Return the paths to try. `ctypes.util.find_library` is not used, because it starts subprocesses."""
+    """Return the paths where libturbojpeg may be. It avoids `find_library`, which starts subprocesses."""
     name = _FILE_NAMES.get(sys.platform, "libturbojpeg.so.0")
     subfolder = "Library/bin" if sys.platform == "win32" else "lib"
     prefixes = [sys.prefix, sys.base_prefix, os.environ.get("CONDA_PREFIX"), "/opt/homebrew"]

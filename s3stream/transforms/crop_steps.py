@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class CropGeometry(NamedTuple):
-    """Where a crop lies: a window of the image is resized, and the output starts at `top`, `left` in that."""
+    """How to crop: cut `window_*` from the image, resize it, take the output at (`top`, `left`), flip."""
 
     window_top: int
     window_left: int
@@ -35,21 +35,21 @@ class CropGeometry(NamedTuple):
 
 
 class PixelsWithCropGeometry(NamedTuple):
-    """Decoded pixels together with the crop that was drawn for them, before any resizing."""
+    """Decoded pixels, not yet cropped or resized, and the position and size of the crop chosen for them."""
 
     pixels: Pixels
     geometry: CropGeometry
 
 
 def draw(crop: BaseCrop, image: Image.Image | torch.Tensor | Pixels) -> PixelsWithCropGeometry:
-    """Choose the crop for an image that has been decoded."""
+    """Choose where to crop a decoded image, and return its uncropped pixels with that geometry."""
     with stage("transform"):
         pixels = _as_pixels(image)
         return PixelsWithCropGeometry(pixels, crop.draw_geometry(*pixels.shape[:2]))
 
 
 def decode_and_draw(crop: BaseCrop, decoder: ImageDecoder, data: bytes) -> PixelsWithCropGeometry:
-    """Choose the crop from the size in a JPEG's header, and decode only the part that it needs."""
+    """Choose where to crop an encoded image, and decode it. Of a JPEG, decode only what the crop needs."""
     jpeg = decoder.open_jpeg(data)
     if jpeg is None:
         return draw(crop, decoder.pixels(data))
@@ -75,7 +75,7 @@ def decode_and_draw(crop: BaseCrop, decoder: ImageDecoder, data: bytes) -> Pixel
 
 
 def render(crop: BaseCrop, drawn: PixelsWithCropGeometry, out: Pixels) -> None:
-    """Resize a drawn crop into `out`, a contiguous CHW array."""
+    """Crop and resize `drawn.pixels` as `drawn.geometry` says, into `out`, a contiguous CHW array."""
     window_top, window_left, height, width, rows, columns, top, left, flip = drawn.geometry
     window = drawn.pixels[window_top : window_top + height, window_left : window_left + width]
     out_height, out_width = out.shape[1:]
@@ -92,7 +92,7 @@ def render(crop: BaseCrop, drawn: PixelsWithCropGeometry, out: Pixels) -> None:
 
 
 def to_tensor(crop: BaseCrop, drawn: PixelsWithCropGeometry) -> Any:
-    """Render a drawn crop into a new tensor, and apply `then`."""
+    """Crop and resize `drawn` into a new uint8 CHW tensor. Return it, or `crop.then(tensor)` if set."""
     out = np.empty((drawn.pixels.shape[2], *crop.size), np.uint8)
     render(crop, drawn, out)
     with stage("transform"):

@@ -22,7 +22,7 @@ Then = Callable[[torch.Tensor], Any] | None
 
 
 class BaseCrop(abc.ABC):
-    """The base class of our crops. A crop is first drawn from the image's shape, and then rendered."""
+    """The base class of s3stream's crop transforms. Each chooses a region of an image and resizes it."""
 
     def __init__(self, size: Size, interpolation: object, then: Then, reduced_decode: bool) -> None:
         sides = list(size) if isinstance(size, Sequence) else [size]
@@ -36,12 +36,12 @@ class BaseCrop(abc.ABC):
         self.reduced_decode = reduced_decode
 
     def __call__(self, image: Image.Image | torch.Tensor | Pixels) -> Any:
-        """Crop a PIL image, a uint8 CHW tensor or a uint8 HWC array, and return a uint8 CHW tensor."""
+        """Crop a PIL image, uint8 CHW tensor or HWC array to a uint8 CHW tensor. Apply `self.then` if set."""
         return to_tensor(self, draw(self, image))
 
     @abc.abstractmethod
     def draw_geometry(self, height: int, width: int) -> CropGeometry:
-        """Choose the crop for an image of this shape. No other step draws random numbers."""
+        """Choose where to crop an image of this shape. No other step of a crop uses random numbers."""
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -132,7 +132,7 @@ class CenterCrop(BaseCrop):
 
 
 def as_crop(transform: object) -> BaseCrop | None:
-    """Return the transform if it is one of our crops. A subclass with its own `__call__` does not count."""
+    """Return `transform` if it is a `BaseCrop` that does not override `__call__`, and otherwise None."""
     return (
         transform
         if isinstance(transform, BaseCrop) and type(transform).__call__ is BaseCrop.__call__
@@ -142,7 +142,7 @@ def as_crop(transform: object) -> BaseCrop | None:
 
 @functools.lru_cache(maxsize=16)
 def _logarithms(*ratios: float) -> list[float]:
-    """Return the logarithms in float32, like torchvision. The last bit can change how a side is rounded."""
+    """Return the logs of aspect ratios in float32, so that crop sizes round exactly as in torchvision."""
     return torch.tensor(ratios).log().tolist()
 
 
