@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import shutil
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from s3stream.cache.capacity import SHARED_MEMORY
 from s3stream.errors import S3StreamError
 
 
@@ -34,13 +36,13 @@ class SharedMemoryBlock:
             block = cls(mmap.mmap(file.fileno(), size), file.fileno())
             weakref.finalize(block, file.close)
             return block
-        try:
-            return cls(shared_zeros(size, torch.uint8))
-        except RuntimeError as error:
+        # Older versions of torch do not check, and the worker would die of a bus error.
+        if SHARED_MEMORY.is_dir() and shutil.disk_usage(SHARED_MEMORY).free < size:
             raise S3StreamError(
-                f"There is no room for a batch of {size:,} bytes in shared memory. Give the container more "
+                f"There is no room for a batch of {size:,} bytes in {SHARED_MEMORY}. Give the container more "
                 "(docker's --shm-size), or lower batch_size, num_workers or prefetch_factor."
-            ) from error
+            )
+        return cls(shared_zeros(size, torch.uint8))
 
     def __reduce__(self) -> tuple[Callable[..., "SharedMemoryBlock"], tuple[Any, ...]]:
         if self._descriptor is None:
