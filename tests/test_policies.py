@@ -16,6 +16,17 @@ def pauses(failure, retry_for=300, has_answered=True):
     return result
 
 
+def test_past_failures_keep_no_frames_alive():
+    policy = RetryPolicy(300, 0)
+    try:
+        raise AttemptFailure("refused") from ConnectionRefusedError()
+    except AttemptFailure as failure:
+        policy.pause_after(failure, 0, True)
+    assert [(kept.cause, kept.__traceback__, kept.__cause__) for kept in policy.failures] == [
+        ("refused", None, None)
+    ]
+
+
 def test_pauses_grow_are_capped_and_fill_the_budget():
     waited = pauses(AttemptFailure("500"))
     assert waited[:8] == sorted(waited[:8])

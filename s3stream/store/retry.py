@@ -1,5 +1,6 @@
 """The retry policy. It does no I/O and reads no clock: the caller passes the time."""
 
+import dataclasses
 import random
 
 from s3stream.store.failure import AttemptFailure
@@ -27,7 +28,8 @@ class RetryPolicy:
         """Record a failure. Return the seconds to wait before the next attempt, or None to give up."""
         if not self.failures:
             self._first_failed_at = now
-        self.failures.append(failure)
+        # A copy has no traceback, which would keep each attempt's frames and connection through an outage.
+        self.failures.append(dataclasses.replace(failure))
         same_cause = sum(earlier.cause == failure.cause for earlier in self.failures)
         if same_cause >= failure.max_attempts:
             return None
