@@ -10,9 +10,9 @@ import torch
 from s3stream.dataset.encoded_batch import DESCRIPTOR, JPEG, MAX_GPU_CACHE_SIDE, ON_GPU, PIXELS, EncodedBatch
 from s3stream.dataset.forms import (
     Allocate,
+    BatchAssembler,
     BatchForm,
     BatchReadContext,
-    BatchWriter,
     ImagesAndTargets,
     plain_crop,
 )
@@ -50,12 +50,14 @@ class DeviceCropBatchForm(BatchForm):
             rows = np.asarray(rows, np.int64)[shapes.numpy()[rows] == 0].tolist()
         return replace(group, reader=self.readers[number], rows=rows)
 
-    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchReadContext) -> BatchWriter | None:
+    def new_assembler(
+        self, groups: list[DatasetRowsInBatch], request: BatchReadContext
+    ) -> BatchAssembler | None:
         crops = [plain_crop(group) for group in groups]
-        return EncodedBatchWriter(self, request, crops[0]) if crops[0] and all(crops) else None
+        return EncodedBatchAssembler(self, request, crops[0]) if crops[0] and all(crops) else None
 
 
-class EncodedBatchWriter:
+class EncodedBatchAssembler:
     """Builds an `EncodedBatch`: copies in each image as it arrives, then chooses all crop boxes together."""
 
     def __init__(self, form: DeviceCropBatchForm, request: BatchReadContext, crop: BaseCrop) -> None:

@@ -1,4 +1,4 @@
-"""The forms in which a worker can hand over a batch, and the writer of batches cropped on the CPU."""
+"""The forms in which a worker can hand over a batch, and the assembler of batches cropped on the CPU."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,7 +36,7 @@ class ImagesAndTargets(NamedTuple):
     targets: Sequence[Any]
 
 
-class BatchWriter(Protocol):
+class BatchAssembler(Protocol):
     """Writes the images of one batch straight into the batch's memory, in any order."""
 
     def start(self, group: DatasetRowsInBatch) -> Callable[[int, int], None]:
@@ -55,23 +55,27 @@ class BatchForm:
         """Return `group` with only the rows to fetch (not those cached on the GPU), and their reader."""
         return group
 
-    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchReadContext) -> BatchWriter | None:
-        """Return a `BatchWriter` for this batch, or None if the batch must be read as a list of samples."""
+    def new_assembler(
+        self, groups: list[DatasetRowsInBatch], request: BatchReadContext
+    ) -> BatchAssembler | None:
+        """Return a `BatchAssembler` for this batch, or None if it must be read as a list of samples."""
         return None
 
 
 class CpuCropsBatchForm(BatchForm):
     """Hands over a batch as one tensor of images cropped on the CPU, if no user code runs on its samples."""
 
-    def new_writer(self, groups: list[DatasetRowsInBatch], request: BatchReadContext) -> BatchWriter | None:
+    def new_assembler(
+        self, groups: list[DatasetRowsInBatch], request: BatchReadContext
+    ) -> BatchAssembler | None:
         crops = [plain_crop(group) for group in groups]
         if not all(crops) or any(group.dataset.target_transform is not None for group in groups):
             return None
         sizes = {crop.size for crop in crops if crop}
-        return CroppedBatchWriter(request, sizes.pop()) if len(sizes) == 1 else None
+        return CroppedBatchAssembler(request, sizes.pop()) if len(sizes) == 1 else None
 
 
-class CroppedBatchWriter:
+class CroppedBatchAssembler:
     """Resizes each image's crop directly into its place in the batch's tensor."""
 
     def __init__(self, request: BatchReadContext, size: tuple[int, int]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from s3stream.dataset import nesting
-from s3stream.dataset.forms import BatchForm, BatchReadContext, BatchWriter, ImagesAndTargets
+from s3stream.dataset.forms import BatchAssembler, BatchForm, BatchReadContext, ImagesAndTargets
 from s3stream.dataset.image_dataset import S3ImageDataset
 from s3stream.dataset.routing import DatasetRowsInBatch, announce, route
 from s3stream.dataset.sample_reader import SampleReader, reader_of
@@ -72,10 +72,10 @@ class SampleSource:
         )
         to_fetch = self._to_fetch(groups, form)
         with announce(to_fetch):
-            if is_direct and (writer := form.new_writer(groups, request)):
+            if is_direct and (assembler := form.new_assembler(groups, request)):
                 for group, fetched in zip(groups, to_fetch, strict=True):
-                    _write_group(writer, group, fetched, request)
-                return writer.finish()
+                    _write_group(assembler, group, fetched, request)
+                return assembler.finish()
             return self._read_samples(request)
 
     def cancel_requests(self, *, awaited_too: bool = False) -> None:
@@ -124,11 +124,14 @@ def is_plain_s3_dataset(dataset: object) -> bool:
 
 
 def _write_group(
-    writer: BatchWriter, group: DatasetRowsInBatch, fetched: DatasetRowsInBatch, request: BatchReadContext
+    assembler: BatchAssembler,
+    group: DatasetRowsInBatch,
+    fetched: DatasetRowsInBatch,
+    request: BatchReadContext,
 ) -> None:
     """Write one dataset's samples into the batch, in the order in which their images arrive."""
     assert fetched.reader is not None
-    write = writer.start(group)
+    write = assembler.start(group)
     for number in fetched.reader.images.open_reader().as_completed(group.rows):
         request.raise_if_cancelled()
         write(group.positions[number], group.rows[number])
