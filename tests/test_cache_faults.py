@@ -212,8 +212,8 @@ def test_space_that_one_writer_has_reserved_is_not_given_to_another(s3, tmp_path
 import threading
 from s3stream import Index
 from s3stream.cache import DatasetCache, CacheEntryWriteParts, CachedPixelSpec
-from s3stream.index.addresses import ObjectAddresses
-from s3stream.index.rows import Rows
+from s3stream.index.addresses import RowCacheIdentities
+from s3stream.index.rows import ObjectLocations
 from s3stream.stats import SharedCounters
 
 class SlowBody(CacheEntryWriteParts):
@@ -228,7 +228,7 @@ class SlowBody(CacheEntryWriteParts):
 
 reserved, resume = threading.Event(), threading.Event()
 cache = Cache(disk="1GB", dir=sys.argv[2], store="pixels")
-objects = ObjectAddresses(Rows(Index.open(sys.argv[1])), ["elsewhere/"])
+objects = RowCacheIdentities(ObjectLocations(Index.open(sys.argv[1])), ["elsewhere/"])
 slow = DatasetCache(cache, objects, CachedPixelSpec("slow", "slow", 0), SharedCounters())
 session = slow.open(in_worker=False)
 (key,) = session.keys([0])
