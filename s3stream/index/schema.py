@@ -27,6 +27,16 @@ COLUMNS = {
 }
 MULTI_LABEL_COLUMNS = {"labels": pa.large_list(pa.int64()), "class_names": pa.large_list(pa.large_string())}
 OBJECT_COLUMNS = ("source", "key", "size", "etag")  # Each pair has these too, as `mask_key` and so on.
+MEMBER_COLUMNS = {  # These say where in its archive a member lies. They are null for a loose object.
+    "archive": DICTIONARY_TEXT,
+    "archive_size": pa.int64(),
+    "offset": pa.int64(),
+    "length": pa.int64(),
+    "packing": DICTIONARY_TEXT,
+    "crc32": pa.int64(),
+    "parquet_row": pa.int64(),
+}
+PLAIN, ZIP, ROW_GROUP = "plain", "zip", "row_group"  # The values of `packing`.
 COPY_OF = "copy_of"  # This column holds the source that was indexed, if `source` is a copy of it.
 _METADATA_KEY = b"s3stream"
 

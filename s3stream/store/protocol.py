@@ -11,7 +11,15 @@ class ObjectRef(NamedTuple):
 
     key: str
     size: int
+    """The size of the whole object, also if only a range of it is wanted."""
     etag: str
+    byte_range: tuple[int, int] | None = None
+    """The offset and the length of the part to read, or None for the whole object."""
+
+    @property
+    def length(self) -> int:
+        """The number of bytes to read."""
+        return self.size if self.byte_range is None else self.byte_range[1]
 
 
 class ListedObject(NamedTuple):

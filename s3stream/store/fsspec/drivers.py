@@ -12,7 +12,7 @@ from fsspec.registry import known_implementations
 
 from s3stream import internals
 from s3stream.errors import AccessError, MissingObjectError, UsageError, printable
-from s3stream.store.checks import check_complete, check_size_limit, check_unchanged, clean_etag
+from s3stream.store.checks import check_complete, check_size_limit, check_unchanged, clean_etag, range_ignored
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.protocol import ObjectRef
 from s3stream.store.urls import scheme_of
@@ -58,12 +58,15 @@ def fresh_info(filesystem: Any, path: str) -> Mapping[str, Any]:
 def read_checked(filesystem: Any, path: str, ref: ObjectRef) -> bytes:
     """Read an object through fsspec, and raise if it is incomplete or has changed since it was indexed."""
     check_size_limit(ref)
-    body: bytes = filesystem.cat_file(path)
-    if ref.etag or len(body) != ref.size:
+    bounds = {"start": ref.byte_range[0], "end": sum(ref.byte_range)} if ref.byte_range else {}
+    body: bytes = filesystem.cat_file(path, **bounds)
+    if ref.etag or ref.byte_range or len(body) != ref.size:
         info = fresh_info(filesystem, path)  # After the read, so that a change during it is noticed too.
         version = version_of(info)
         # A driver's listing and its `info` may report different fields, which cannot be compared.
         check_unchanged(ref, info["size"], version if _field_of(version) == _field_of(ref.etag) else "")
+    if ref.length < len(body) == ref.size:
+        raise range_ignored()
     check_complete(ref, body, "Check the store")
     return body
 

@@ -153,7 +153,7 @@ class FsspecStore:
 
     def _read_request(self, client: FsspecClient, read: Callable[..., T], ref: ObjectRef) -> StoreRequest[T]:
         function = partial(read, path=self._root + ref.key, ref=ref, counters=self._counters)
-        return _FsspecRequest(client, f"read {self.address}{ref.key}", function, ref.size)
+        return _FsspecRequest(client, f"read {self.address}{ref.key}", function, ref.length)
 
     def _open(self) -> Retrier[FsspecClient]:
         return live_retrier(self._retrier, self._make_retrier)
@@ -166,7 +166,7 @@ class FsspecStore:
 
 def _read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) -> bytes:
     body = drivers.read_checked(filesystem, path, ref)
-    counters.add("bytes", ref.size)
+    counters.add("bytes", ref.length)
     return body
 
 

@@ -20,7 +20,7 @@ class HttpResponseHandler(Protocol):
     """Reading stops soon after this many bytes. None, for CONNECT, reads only the headers."""
 
     def on_headers(self, headers: Mapping[str, str]) -> None:
-        """Check the headers of a 200 response, before the rest of its body is read."""
+        """Check the headers of a successful response, before the rest of its body is read."""
 
     def on_response(self, response: HttpResponse) -> None: ...
 
@@ -76,7 +76,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             if response.status and self.tls:
                 self.tls.save_session(self.transport)
                 self.tls = None
-            if response.status == 200 and not had_headers:
+            if response.is_success and not had_headers:
                 handler.on_headers(response.headers)
         except Exception as error:
             self.close()
@@ -123,7 +123,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
 
 def _body_limit(handler: HttpResponseHandler, response: HttpResponse) -> int:
-    return (handler.max_body_bytes or 0) if response.status == 200 else _MAX_ERROR_BODY_BYTES
+    return (handler.max_body_bytes or 0) if response.is_success else _MAX_ERROR_BODY_BYTES
 
 
 def _deliver(handler: HttpResponseHandler, response: HttpResponse) -> None:

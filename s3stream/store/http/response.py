@@ -36,6 +36,10 @@ class HttpResponse:
             if self._header_bytes > _MAX_HEADER_BYTES:
                 raise NotHttpError
 
+    @property
+    def is_success(self) -> bool:
+        return self.status in (200, 206)
+
     def body(self) -> bytes:
         return b"".join(self._chunks)
 

@@ -93,7 +93,7 @@ class S3AttemptSender:
         self.counters.add("requests")
         pool.get(
             signed.target,
-            signed.header_lines,
+            signed.header_lines + request.unsigned_header_lines,
             attempt,
             _S3ResponseHandler(request, attempt, route, signed, pool),
         )
@@ -103,6 +103,7 @@ class S3Request(StoreRequest[T]):
     """A GET of the object `key`, or of a page of the listing if `key` is empty."""
 
     query: Mapping[str, str] = {}
+    unsigned_header_lines = ""
     read_timeout_factor = 1
 
     def __init__(self, client: S3AttemptSender, key: str, size: int = 0) -> None:
@@ -116,11 +117,11 @@ class S3Request(StoreRequest[T]):
         self.client.send(self, attempt)
 
     def check_headers(self, headers: Mapping[str, str]) -> None:
-        """Check the headers of a 200 response, before the rest of its body is read."""
+        """Check the headers of a successful response, before the rest of its body is read."""
 
     @abstractmethod
     def parse(self, headers: Mapping[str, str], body: bytes) -> T:
-        """Return the request's result from a 200 response, or raise a `AttemptFailure`."""
+        """Return the request's result from a successful response, or raise an `AttemptFailure`."""
 
 
 class _S3ResponseHandler:
@@ -144,7 +145,7 @@ class _S3ResponseHandler:
 
     def on_response(self, response: HttpResponse) -> None:
         request = self._request
-        if response.status == 200:
+        if response.is_success:
             self._attempt.succeed(request.parse(response.headers, response.body()))
             return
         fields = responses.error_fields(response.body())

@@ -16,13 +16,15 @@ _MAX_PAGE_BYTES = 32 << 20
 
 
 class GetObjectRequest(S3Request[Any]):
-    """Reads an object, and checks that it is the version in the index. The result is its bytes."""
+    """Reads an object or a byte range of it, and checks that the object is the version in the index."""
 
     may_hedge = True
 
     def __init__(self, client: S3AttemptSender, prefix: str, ref: ObjectRef) -> None:
-        super().__init__(client, prefix + ref.key, ref.size)
+        super().__init__(client, prefix + ref.key, ref.length)
         self._ref = ref
+        if ref.byte_range:
+            self.unsigned_header_lines = f"range: bytes={responses.range_text(ref.byte_range)}\r\n"
 
     def send(self, attempt: RequestAttempt) -> None:
         check_size_limit(self._ref)
@@ -34,10 +36,11 @@ class GetObjectRequest(S3Request[Any]):
 
     def parse(self, headers: Mapping[str, str], body: bytes) -> Any:
         check_complete(self._ref, body, CHECK_NETWORK)
-        if self.client.options.verify_md5:
+        is_whole = self._ref.byte_range is None  # An ETag and an encoding both describe the whole object.
+        if is_whole and self.client.options.verify_md5:
             responses.check_md5(body, headers, self.client.route)
         self.client.counters.add("bytes", self.size)
-        return responses.decompress(body, headers) if "content-encoding" in headers else body
+        return responses.decompress(body, headers) if is_whole and "content-encoding" in headers else body
 
 
 class TimedGetObjectRequest(GetObjectRequest):

@@ -11,11 +11,12 @@ from s3stream.errors import (
     AccessError,
     BadSampleError,
     BucketError,
+    ChangedObjectError,
     CredentialsError,
     MissingObjectError,
     RefusedError,
 )
-from s3stream.store.checks import INDEX_AGAIN, MAX_OBJECT_BYTES, check_unchanged, clean_etag
+from s3stream.store.checks import INDEX_AGAIN, MAX_OBJECT_BYTES, check_unchanged, clean_etag, range_ignored
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.protocol import ObjectRef
 from s3stream.store.s3.route import BucketEndpoint
@@ -46,7 +47,7 @@ def error_fields(body: bytes) -> dict[str, str]:
 def failure_for(
     status: int, headers: Mapping[str, str], fields: Mapping[str, str], route: BucketEndpoint, is_object: bool
 ) -> AttemptFailure:
-    """Return the failure, with its retry rules, for a response other than 200."""
+    """Return the failure, with its retry rules, for a response that is not a success."""
     code = fields.get("Code", "")[:60]
     answer = f"{route.origin} answered {status} {code}".rstrip()
     region = headers.get("x-amz-bucket-region") or fields.get("Region")
@@ -87,6 +88,9 @@ def _final_failure(
         return AttemptFailure(cause, "Check its name and the endpoint URL", BucketError, max_attempts=1)
     if code == "NoSuchKey" and is_object:
         return AttemptFailure("the object no longer exists", INDEX_AGAIN, MissingObjectError, max_attempts=1)
+    if status == 416:
+        cause = "the object changed after indexing (it is shorter now)"
+        return AttemptFailure(cause, INDEX_AGAIN, ChangedObjectError, max_attempts=1)
     if code == "InvalidObjectState":
         remedy = "Restore it, or index again"
         return AttemptFailure("the object is archived", remedy, MissingObjectError, max_attempts=1)
@@ -122,9 +126,25 @@ def not_s3(route: BucketEndpoint, evidence: str) -> AttemptFailure:
 def check_version(ref: ObjectRef, headers: Mapping[str, str], route: BucketEndpoint) -> None:
     """Check from the headers alone that the object is the version in the index."""
     etag, length = clean_etag(headers.get("etag", "")), headers.get("content-length", str(ref.size))
+    if content_range := headers.get("content-range"):
+        sent, _, total = content_range.removeprefix("bytes ").partition("/")
+        check_unchanged(ref, int(total) if total.isdecimal() else ref.size, etag)
+        if sent != range_text(ref.byte_range or (0, ref.size)):
+            raise not_s3(route, "a reply with another byte range than was requested")
+        return
     if not etag and int(length) != ref.size:
         raise not_s3(route, "a reply with no ETag, of another size than the object")
+    if ref.length != ref.size and int(length) == ref.length:
+        raise not_s3(route, "a reply to a range request with no Content-Range")
     check_unchanged(ref, int(length), etag)
+    if ref.length != ref.size:
+        raise range_ignored()
+
+
+def range_text(byte_range: tuple[int, int]) -> str:
+    """Return an offset and a length as HTTP writes them: the first and the last byte."""
+    offset, length = byte_range
+    return f"{offset}-{offset + length - 1}"
 
 
 def check_md5(body: bytes, headers: Mapping[str, str], route: BucketEndpoint) -> None:
