@@ -134,7 +134,7 @@ def test_invalid_rows_are_refused(path, change, message):
 
 
 @pytest.mark.parametrize(
-    ("metadata", "message"), [('{"version": 2}', r"version 2.*Upgrade s3stream"), ("[", "damaged")]
+    ("metadata", "message"), [('{"version": 3}', r"version 3.*Upgrade s3stream"), ("[", "damaged")]
 )
 def test_newer_or_unreadable_metadata_is_refused(path, metadata, message):
     pq.write_table(pa.table({"future": [1]}).replace_schema_metadata({"s3stream": metadata}), path)

@@ -121,7 +121,7 @@ class Index:
     @property
     def classes(self) -> list[str]:
         """The class names, in the order of their labels. The list is empty for an unlabelled index."""
-        return schema.stored_classes(self._table.schema, "The index") or []
+        return schema.read_metadata(self._table.schema, "The index").classes or []
 
     def key(self, i: SupportsIndex) -> str:
         """Return the key of row `i`, relative to the row's source."""

@@ -20,7 +20,7 @@ from s3stream.index.parquet import atomic_write
 from s3stream.index.validation import ValidatedIndexTable
 
 # Increase this when the copy's layout or `validate` changes, so that older copies are ignored.
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _MAX_AGE_SECONDS = 30 * 24 * 3600
 _MAX_TOTAL_BYTES = 8 << 30
 _CHECKSUM_BYTES = 32  # The checksum is written in hexadecimal, after the end of the Arrow file.

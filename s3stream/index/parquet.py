@@ -39,7 +39,7 @@ def read(file: BinaryIO, subject: str) -> ValidatedIndexTable:
         # The limit is raised because the metadata may list millions of classes.
         options = {"page_checksum_verification": True, "thrift_string_size_limit": (1 << 31) - 1}
         footer = pq.ParquetFile(file, **options)
-        schema.stored_classes(footer.schema_arrow, subject)  # Refuses a newer format before reading rows.
+        schema.read_metadata(footer.schema_arrow, subject)  # Refuses a newer format before reading rows.
         schema.check_row_count(footer.metadata.num_rows, subject)
         encoded = schema.dictionary_columns(footer.schema_arrow.names)
         table = pq.ParquetFile(file, read_dictionary=encoded, **options).read(use_threads=False)

@@ -20,6 +20,7 @@ def relocate(table: pa.Table, new_root: str) -> pa.Table:
     root = shared_folder(schema.as_array(table["source"]).dictionary.to_pylist())
     if root.endswith("://") or (len(table) and not root):
         raise UsageError("source= replaces the folder that all rows share, but they are in several buckets.")
+    new_root = _folder_of_archive(table, new_root)
     for pair in ["", *schema.pair_names(table.column_names)]:
         column, copy_of = schema.pair_column(pair, "source"), schema.pair_column(pair, schema.COPY_OF)
         old = schema.as_array(table[column])
@@ -29,6 +30,15 @@ def relocate(table: pa.Table, new_root: str) -> pa.Table:
         if copy_of not in table.column_names:
             table = table.append_column(copy_of, old)
     return table
+
+
+def _folder_of_archive(table: pa.Table, location: str) -> str:
+    """Return the folder above `location` if that names the index's only archive, and else `location`."""
+    if schema.has_members(table.column_names):
+        archives = schema.as_array(table["archive"]).dictionary
+        if len(archives) == 1 and location.endswith(f"/{archives[0]}/"):
+            return location.removesuffix(f"{archives[0]}/")
+    return location
 
 
 def _relocate_folder(folder: str, root: str, new_root: str) -> str:

@@ -1,17 +1,18 @@
 """The index's columns, their Arrow types, and its metadata. docs/index-format.md describes them."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, UsageError, printable
 
 IntArray = NDArray[np.int64]
 
-VERSION = 1
+VERSION = 2  # This is the newest format. An index with no archive member is written as version 1.
 UNLABELLED = -1
 MAX_CLASSES = 10_000_000
 MAX_ROWS = 200_000_000
@@ -56,6 +57,18 @@ def pair_names(columns: list[str]) -> list[str]:
     return [name for name in names if name and set(pair_columns(name)) <= set(columns)]
 
 
+def member_columns(pair: str = "") -> list[str]:
+    return [pair_column(pair, column) for column in MEMBER_COLUMNS]
+
+
+def has_members(columns: list[str], pair: str = "") -> bool:
+    """Return whether the images, or the paired files `pair`, have the columns of archive members.
+
+    Any of the rows, or even all, may still be loose objects. Their `archive` is null.
+    """
+    return set(member_columns(pair)) <= set(columns)
+
+
 def is_multilabel(schema: pa.Schema) -> bool:
     names = MULTI_LABEL_COLUMNS
     return all(schema.names.count(name) == 1 and "list" in str(schema.field(name).type) for name in names)
@@ -63,10 +76,11 @@ def is_multilabel(schema: pa.Schema) -> bool:
 
 def standard_columns(columns: list[str]) -> dict[str, tuple[str, pa.DataType]]:
     """Return `{name: (role, dtype)}` for the standard index columns. The role of `mask_key` is "key"."""
-    types = {**COLUMNS, COPY_OF: DICTIONARY_TEXT}
-    roles = {role: role for role in types}
-    for pair in pair_names(columns):
-        roles |= {pair_column(pair, role): role for role in (*OBJECT_COLUMNS, COPY_OF)}
+    types = {**COLUMNS, COPY_OF: DICTIONARY_TEXT, **MEMBER_COLUMNS}
+    roles = {role: role for role in COLUMNS}
+    for pair in ["", *pair_names(columns)]:
+        members = MEMBER_COLUMNS if has_members(columns, pair) else ()
+        roles |= {pair_column(pair, role): role for role in (*OBJECT_COLUMNS, COPY_OF, *members)}
     return {column: (role, types[role]) for column, role in roles.items() if column in columns}
 
 
@@ -92,16 +106,39 @@ def check_row_count(rows: int, subject: str) -> None:
         raise BadIndexError(f"{subject} has more than {MAX_ROWS:,} rows, which is the limit. Split it up.")
 
 
+def refuse_rows(is_wrong: pa.ChunkedArray, problem: str, subject: str) -> None:
+    """Raise an error that names the first row for which `is_wrong` is true. Null counts as false."""
+    if pc.any(is_wrong).as_py():
+        row = pc.index(is_wrong, True).as_py()
+        raise BadIndexError(f"{subject}: row {row} has {printable(problem)}. Fix or drop that row.")
+
+
 def with_classes(table: pa.Table, classes: list[str]) -> pa.Table:
     """Return `table` with the format version and the class list as its metadata."""
-    metadata = json.dumps({"version": VERSION, "classes": classes})
-    return table.replace_schema_metadata({_METADATA_KEY: metadata})
+    names = table.column_names
+    member_keys = [
+        pair_column(pair, "key")
+        for pair in ["", *pair_names(names)]
+        if has_members(names, pair)
+        and table[names.index(pair_column(pair, "archive"))].null_count < len(table)
+    ]
+    metadata = {"version": 1, "classes": classes}
+    if member_keys:
+        metadata |= {"version": 2, "members": member_keys}
+    return table.replace_schema_metadata({_METADATA_KEY: json.dumps(metadata)})
 
 
-def stored_classes(schema: pa.Schema, subject: str) -> list[str] | None:
-    """Return the class names in an index's metadata, or None. Raise if it is damaged or too new."""
+class IndexMetadata(NamedTuple):
+    """What an index's metadata says. Other tools may have dropped it, or left it out of date."""
+
+    classes: list[str] | None
+    members: list[str]  # The key columns, such as `key` and `mask_key`, that name archive members.
+
+
+def read_metadata(schema: pa.Schema, subject: str) -> IndexMetadata:
+    """Parse an index's metadata. Raise if it is damaged or too new."""
     if (text := (schema.metadata or {}).get(_METADATA_KEY)) is None:
-        return None
+        return IndexMetadata(None, [])
     try:
         metadata = json.loads(text)
         if metadata["version"] > VERSION:
@@ -109,13 +146,13 @@ def stored_classes(schema: pa.Schema, subject: str) -> list[str] | None:
                 f"{subject} has format version {metadata['version']}, but this s3stream reads only up to "
                 f"version {VERSION}. Upgrade s3stream, or build the index again."
             )
-        classes = metadata["classes"]
-        if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+        lists = metadata["classes"], metadata.get("members", [])
+        if not all(isinstance(names, list) and set(map(type, names)) <= {str} for names in lists):
             raise TypeError
     except (ValueError, KeyError, TypeError):
         message = f"{subject} is damaged: its metadata is unreadable. Build it again with `s3stream index`."
         raise BadIndexError(message) from None
-    return classes
+    return IndexMetadata(*lists)
 
 
 def is_list(dtype: pa.DataType) -> bool:

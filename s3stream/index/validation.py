@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
-from s3stream.index import schema
-from s3stream.index.schema import MAX_CLASSES, UNLABELLED
+from s3stream.index import member_validation, schema
+from s3stream.index.schema import MAX_CLASSES, UNLABELLED, refuse_rows
 from s3stream.store import as_folder
 
 
@@ -21,7 +21,7 @@ class ValidatedIndexTable(NamedTuple):
 
 def validate(table: pa.Table, subject: str) -> ValidatedIndexTable:
     """Validate an index table, and restore its column types and class list. `subject` names it in errors."""
-    stored_classes, names = schema.stored_classes(table.schema, subject), table.column_names
+    metadata, names = schema.read_metadata(table.schema, subject), table.column_names
     for name in schema.COLUMNS:
         if (count := names.count(name)) != 1:
             raise BadIndexError(
@@ -30,6 +30,8 @@ def validate(table: pa.Table, subject: str) -> ValidatedIndexTable:
                 f"{printable(', '.join(names[:30]))}. Restore the column, or run `s3stream index`."
             )
     schema.check_row_count(len(table), subject)
+    table = member_validation.complete_columns(table, metadata.members, subject)
+    names = table.column_names
     columns = schema.standard_columns(names)
     if repeated := [printable(name) for name in columns if names.count(name) > 1]:
         raise BadIndexError(f"{subject} has several columns named '{repeated[0]}'. Drop all but one.")
@@ -38,49 +40,49 @@ def validate(table: pa.Table, subject: str) -> ValidatedIndexTable:
     for name, (role, dtype) in columns.items():
         table = table.set_column(names.index(name), name, _validate_column(table, name, role, dtype, subject))
     table = table.combine_chunks()
+    member_validation.check_rows(table, subject)
     labels = table["label"]
-    _refuse_rows(pc.less(labels, UNLABELLED), "a label below -1", subject)
-    _refuse_rows(pc.greater_equal(labels, MAX_CLASSES), f"a label of {MAX_CLASSES:,} or more", subject)
-    classes, warning = _find_classes(table, stored_classes, subject)
+    refuse_rows(pc.less(labels, UNLABELLED), "a label below -1", subject)
+    refuse_rows(pc.greater_equal(labels, MAX_CLASSES), f"a label of {MAX_CLASSES:,} or more", subject)
+    classes, warning = _find_classes(table, metadata.classes, subject)
     return ValidatedIndexTable(schema.with_classes(table, classes), warning)
 
 
 def _validate_column(table: pa.Table, name: str, role: str, dtype: pa.DataType, subject: str) -> pa.Array:
     """Return the column `name`, validated and cast to `dtype`. `role` is its kind: "key" for `mask_key`."""
     values, original_type = table[name], table[name].type
+    if pa.types.is_floating(original_type) and role in schema.MEMBER_COLUMNS:
+        values = member_validation.exact_floats(values, name, subject)
     try:
         if dtype != schema.DICTIONARY_TEXT:
             values = values.cast(dtype)
         elif original_type != dtype:
             values = values.cast(pa.string()).dictionary_encode()
     except pa.ArrowException as error:
-        expected = "whole numbers" if role in ("size", "label", "labels") else "text"
-        message = f"{subject}: the column '{name}' must hold {expected} ({printable(str(error))}). Fix it."
-        raise BadIndexError(message) from None
-    if role == "key" and len(values) and not any(word in str(original_type) for word in ("string", "binary")):
+        expected = "whole numbers" if dtype == pa.int64() or role == "labels" else "text"
+        message = f"{subject}: the column '{name}' must hold {expected} ({error}). Fix it."
+        raise BadIndexError(printable(message)) from None
+    is_text = any(word in str(original_type) for word in ("string", "binary"))
+    if role in ("key", "archive") and values.null_count < len(values) and not is_text:
         # A key that was read as a number has lost its leading zeros.
-        raise BadIndexError(f"{subject}: the column '{name}' holds {original_type}. Keep it as text.")
+        raise BadIndexError(
+            printable(f"{subject}: the column '{name}' holds {original_type}. Keep it as text.")
+        )
     if role == "etag":
         values = values.fill_null("")
     elif role in (*schema.OBJECT_COLUMNS, "label") and values.null_count:
-        _refuse_rows(values.is_null(), f"no {name}", subject)
+        refuse_rows(values.is_null(), f"no {name}", subject)
     values = schema.as_array(values)
     if role == "key":
-        _refuse_rows(pc.equal(values, ""), f"an empty {name}", subject)
+        refuse_rows(pc.equal(values, ""), f"an empty {name}", subject)
     elif role == "size":
-        _refuse_rows(pc.less(values, 0), f"a negative {name}", subject)
+        refuse_rows(pc.less(values, 0), f"a negative {name}", subject)
     elif dtype == schema.DICTIONARY_TEXT:
         try:
-            return _compact_dictionary(values, str if role == "class_name" else as_folder)
+            return _compact_dictionary(values, as_folder if role in ("source", schema.COPY_OF) else str)
         except UsageError as error:
             raise BadIndexError(f"{subject}: in the column '{printable(name)}', {error}") from None
     return values
-
-
-def _refuse_rows(is_wrong: pa.ChunkedArray, problem: str, subject: str) -> None:
-    if pc.any(is_wrong).as_py():
-        row = pc.index(is_wrong, True).as_py()
-        raise BadIndexError(f"{subject}: row {row} has {problem}. Fix or drop that row.")
 
 
 def _compact_dictionary(values: pa.Array, normalise: Callable[[str], str]) -> pa.Array:
@@ -132,7 +134,7 @@ def _labels_and_names(table: pa.Table, subject: str) -> pa.Table:
         return table.select(["label", "class_name"])
     labels, names = (schema.as_array(table[column]) for column in schema.MULTI_LABEL_COLUMNS)
     lengths = [lists.value_lengths().fill_null(0) for lists in (labels, names)]
-    _refuse_rows(pc.not_equal(*lengths), "different numbers of `labels` and `class_names`", subject)
+    refuse_rows(pc.not_equal(*lengths), "different numbers of `labels` and `class_names`", subject)
     flat = labels.flatten()
     if len(flat) and (flat.null_count or not 0 <= pc.min(flat).as_py() <= pc.max(flat).as_py() < MAX_CLASSES):
         raise BadIndexError(f"{subject}: `labels` must hold numbers from 0 to {MAX_CLASSES - 1:,}. Fix it.")
