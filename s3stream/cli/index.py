@@ -20,7 +20,10 @@ from s3stream.store import S3Options, StoreFactory
 @click.option("-o", "--output", required=True, metavar="INDEX", help="The Parquet file or URL to write.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Take only keys that match. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out keys that match. Repeatable.")
-@click.option("--classes-from", metavar="INDEX", help="Use the same class numbers as that index.")
+@click.option("--class-depth", type=int, metavar="N", help="The first N folders name the class; 0 for none.")
+@click.option(
+    "--classes-from", metavar="FILE", help="Number the classes as that index or list of names does."
+)
 @click.option("--inventory", metavar="MANIFEST", help="List from an S3 Inventory's manifest.json.")
 @click.option(
     "--pair",
@@ -28,7 +31,12 @@ from s3stream.store import S3Options, StoreFactory
     metavar="NAME=TEMPLATE",
     help="Pair each image with another object, as in mask='masks/{stem}.png'. Repeatable.",
 )
-@click.option("--labels", metavar="FILE", help="A label file or URL: CSV, TSV, text, JSONL, Parquet or xlsx.")
+@click.option(
+    "--labels",
+    multiple=True,
+    metavar="FILE",
+    help="A label file, URL or glob: CSV, TSV, text, JSON, Parquet or xlsx. Repeatable.",
+)
 @click.option("--key-column", metavar="COLUMN", help="The name or number of the column with the file names.")
 @click.option("--label-column", metavar="COLUMN", help="The name or number of the label column, or 'none'.")
 @click.option("--key-template", metavar="TEMPLATE", help="Make keys from that column: 'train/{}.jpg'.")
@@ -41,7 +49,9 @@ def index(source: str, output: str, s3: S3Options, **flags: Any) -> None:
     are the classes, as in ImageFolder. Globs match the key below SOURCE, and * crosses slashes.
     """
     label_options = LabelFileOptions(*map(flags.pop, LabelFileOptions._fields))
-    options = IndexBuildOptions(label_options=label_options, **flags)
+    files = list(flags.pop("labels"))
+    labels = files[0] if len(files) == 1 else files or None
+    options = IndexBuildOptions(labels=labels, label_options=label_options, **flags)
     with progress_bar("Listing", "keys") as on_page:
         built, summary = build_with_summary(source, output, options, StoreFactory(s3), on_page)
     click.echo("\n".join(map(printable, _format_summary(built, summary, output))))

@@ -64,6 +64,7 @@ class S3ImageDataset(BatchedDataset):
         cache: A `Cache`, or True to choose safe budgets from the free memory and disk space.
         on_error: "replace" reads another sample in place of a missing or undecodable one, with a warning.
         max_bad: The fraction of bad samples beyond which "replace" raises an error too.
+        class_depth, archives: As in `build_index`. They apply if `index` is a prefix to list.
         s3: The endpoint, the profile and other settings for S3.
         filesystem: An fsspec filesystem, which then serves the URLs of its protocol.
     """
@@ -85,6 +86,8 @@ class S3ImageDataset(BatchedDataset):
         cache: Cache | bool | None = None,
         on_error: Literal["raise", "replace"] = "raise",
         max_bad: float = 0.01,
+        class_depth: int | None = None,
+        archives: str | Iterable[str] | None = None,
         s3: S3Options | None = None,
         filesystem: Any = None,
     ) -> None:
@@ -110,7 +113,7 @@ class S3ImageDataset(BatchedDataset):
             raise UsageError("Cache(gpu=...) keeps shrunk pixels, and needs short_side. Try short_side=256.")
         pixel_form = preprocessor.pixel_form(budgets, transform) if budgets else None
         make_store = partial(stores.store, counters=counters, since=time.time())
-        self._index = open_index(index, stores)
+        self._index = open_index(index, stores, class_depth=class_depth, archives=archives)
         self._rows, targets = ObjectLocations(self._index), TargetLookup(self._index, target)
         _refuse_crop_without_partner(targets, transform)
         if warning := pairs.check_pair_usage(self._index, targets, transform, transforms):

@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
 from s3stream.index import parquet, remote, schema
-from s3stream.index.building.folders import label_by_folder
+from s3stream.index.building.folders import check_class_depth, label_by_folder
 from s3stream.index.building.inventory import S3InventoryReport
 from s3stream.index.building.listing import list_objects
 from s3stream.index.building.pairs import PairOption, parse_pairs
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, KeyFilter
 from s3stream.index.building.summary import IndexBuildSummary
 from s3stream.index.index import Index
+from s3stream.index.labels.class_list import CLASS_LIST_EXTENSIONS, read_class_list
 from s3stream.index.labels.label_file import LabelFile, LabelFileOptions
 from s3stream.index.remote import Location
 from s3stream.store import S3Options, StoreFactory, scheme_of
@@ -32,6 +33,8 @@ class IndexBuildOptions(NamedTuple):
     pair: PairOption
     labels: Any
     label_options: LabelFileOptions
+    class_depth: int | None = None
+    archives: Globs = None
 
 
 def build_index(
@@ -40,6 +43,8 @@ def build_index(
     *,
     include: Globs = None,
     exclude: Globs = None,
+    archives: Globs = None,
+    class_depth: int | None = None,
     classes_from: Index | Location | None = None,
     inventory: Location | None = None,
     pair: PairOption = None,
@@ -57,10 +62,13 @@ def build_index(
         source: `s3://bucket/prefix`, a local folder or any fsspec URL.
         output: A path or a URL to save the index to.
         include, exclude: Globs that match the keys below the source.
-        classes_from: An index whose class numbers to use, which matters if a split lacks some classes.
+        archives: Globs for the archives to look into, such as "*.zip", if loose images lie beside them.
+        class_depth: How many folders name the class. The default is 1. With 0, images have no classes.
+        classes_from: An index, or a text file of class names, whose class numbers to use. That matters if a
+            split lacks some classes.
         inventory: The manifest.json of an S3 Inventory, to read instead of listing the source.
         pair: Templates for the keys of each image's partners, such as `{"mask": "masks/{stem}.png"}`.
-        labels: A label file or a DataFrame, to use instead of class folders.
+        labels: A label file, a list or glob of them, or a DataFrame, to use instead of class folders.
         key_column, label_column: The label file's columns, if they are not detected. The label column may be
             "none".
         key_template: A template that turns a value of the key column into a key, such as `"train/{}.jpg"`.
@@ -69,7 +77,9 @@ def build_index(
         filesystem: An fsspec filesystem, which serves the URLs of its protocol.
     """
     label_options = LabelFileOptions(key_column, label_column, key_template, label_separator)
-    options = IndexBuildOptions(include, exclude, classes_from, inventory, pair, labels, label_options)
+    options = IndexBuildOptions(
+        include, exclude, classes_from, inventory, pair, labels, label_options, class_depth, archives
+    )
     stores = StoreFactory(s3, filesystem)
     index, summary = build_with_summary(source, output, options, stores)
     if warning := summary.as_warning(stores.source(source)):
@@ -87,10 +97,12 @@ def build_with_summary(
     """Build an index, and return it with its summary. `on_page` receives the number of keys listed so far."""
     # The listing may take long, so everything that can be checked without it is checked first.
     source = stores.source(location)
+    check_class_depth(options.class_depth)
     if output is not None:
         check_writable(output, stores)
-        is_file = isinstance(options.labels, str | os.PathLike)
-        if is_file and os.path.realpath(options.labels) == os.path.realpath(output):
+        inputs = options.labels if isinstance(options.labels, list | tuple) else [options.labels]
+        paths = [os.path.realpath(path) for path in inputs if isinstance(path, str | os.PathLike)]
+        if os.path.realpath(output) in paths:
             raise UsageError("The index would overwrite the label file. Give it another name.")
     classes = None if options.classes_from is None else _classes_of(options.classes_from, stores)
     if options.labels is None and options.label_options != LabelFileOptions():
@@ -108,8 +120,12 @@ def build_with_summary(
     if inventory and not inventory.has_etags:
         summary.warnings.append("The inventory has no ETag field, so the objects cannot be cached.")
     class_names = labels.attach(objects, source, classes, summary) if labels else None
-    if class_names is None:
-        class_names = label_by_folder(objects, folders, classes, summary, sort=labels is None)
+    if class_names and options.class_depth is not None:
+        raise UsageError("The label file gives the classes. Drop --class-depth, or add --label-column none.")
+    if class_names is None or options.class_depth:
+        class_names = label_by_folder(
+            objects, folders, classes, summary, sort=labels is None, class_depth=options.class_depth
+        )
     for pair in pairs:
         pair.attach(objects, inventory or stores, summary)
 
@@ -121,13 +137,18 @@ def build_with_summary(
     return index, summary
 
 
-def open_index(index: Index | Location, stores: StoreFactory) -> Index:
-    """Resolve a dataset's `index` argument: an Index, an index file, or a folder, which is listed now."""
+def open_index(index: Index | Location, stores: StoreFactory, **listing_options: Any) -> Index:
+    """Resolve a dataset's `index` argument: an Index, an index file, or a folder, which is listed now.
+
+    `listing_options` are arguments of `build_index`. They must be None unless a folder is listed.
+    """
+    is_url, text = (False, "") if isinstance(index, Index) else (remote.is_url(index), os.fspath(index))
+    if text.endswith("/") or (not is_url and os.path.isdir(os.path.expanduser(text))):
+        return build_index(text, s3=stores.s3, filesystem=stores.filesystem, **listing_options)
+    if given := [name for name, value in listing_options.items() if value is not None]:
+        raise UsageError(f"{given[0]} applies when a prefix is listed. Pass it when you build the index.")
     if isinstance(index, Index):
         return index
-    is_url, text = remote.is_url(index), os.fspath(index)
-    if text.endswith("/") or (not is_url and os.path.isdir(os.path.expanduser(text))):
-        return build_index(text, s3=stores.s3, filesystem=stores.filesystem)
     if is_url and (text.count("/") == 2 or "." not in text.rpartition("/")[2]):
         raise UsageError(f"To list the prefix {remote.describe(text)}, end it with a slash.")
     return Index.open(index, s3=stores.s3, filesystem=stores.filesystem)
@@ -144,6 +165,8 @@ def check_writable(output: Location, stores: StoreFactory) -> None:
 
 def _classes_of(index: Index | Location, stores: StoreFactory) -> list[str]:
     if not isinstance(index, Index):
+        if str(index).lower().endswith(CLASS_LIST_EXTENSIONS):
+            return read_class_list(index, stores)
         index = Index.open(index, s3=stores.s3, filesystem=stores.filesystem)
     if classes := index.classes:
         return classes

@@ -4,22 +4,40 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from s3stream.errors import BadIndexError
+from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import schema
 from s3stream.index.building.listing import Columns, take_rows
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.building.templates import key_part
 
+_MAX_CLASS_DEPTH = 100
+
+
+def check_class_depth(depth: object) -> None:
+    if depth is not None and (type(depth) is not int or not 0 <= depth <= _MAX_CLASS_DEPTH):
+        raise UsageError(f"class_depth is a number of folders, from 0 to {_MAX_CLASS_DEPTH}, not {depth!r}.")
+
 
 def label_by_folder(
-    objects: Columns, folders: set[str], classes: list[str] | None, summary: IndexBuildSummary, *, sort: bool
+    objects: Columns,
+    folders: set[str],
+    classes: list[str] | None,
+    summary: IndexBuildSummary,
+    *,
+    sort: bool,
+    class_depth: int | None = None,
 ) -> list[str]:
-    """Label `objects` by their top-level folder, and return the class names.
+    """Label `objects` by their first `class_depth` folders, and return the class names.
 
-    `folders` become classes even if they hold no image. `classes` comes from --classes-from.
+    `folders` are top-level folders, which become classes even if they hold no image. `classes` comes from
+    --classes-from. With no `class_depth`, the depth is 1, and a doubtful layout gives a warning.
     """
-    in_folder = pc.greater(pc.find_substring(objects["key"], "/"), 0)
-    if not pc.any(in_folder).as_py():
+    depth = 1 if class_depth is None else class_depth
+    in_folder = pc.match_substring_regex(objects["key"], rf"^[^/]+/(?:[^/]*/){{{max(depth - 1, 0)}}}")
+    if not depth or not pc.any(in_folder).as_py():
+        if depth and class_depth:
+            example = printable(objects["key"][0].as_py())
+            raise BadIndexError(f"No image lies {depth} folders deep: one is {example}. Lower --class-depth.")
         if classes is not None:
             raise BadIndexError("The source has no class folders. Index it without --classes-from.")
         if sort:
@@ -31,9 +49,14 @@ def label_by_folder(
         take_rows(objects, pc.indices_nonzero(in_folder))
     encoded = key_part(objects["key"], "dir").dictionary_encode()
     directories, directory_of_row = encoded.dictionary, encoded.indices
-    top_folders = pc.list_element(pc.split_pattern(directories, "/", max_splits=1), 0)
+    top_folders = pc.struct_field(
+        pc.extract_regex(directories, rf"^(?P<name>[^/]+(?:/[^/]*){{{depth - 1}}})"), "name"
+    )
     with_images = set(pc.unique(top_folders).to_pylist())
+    if class_depth is None:
+        summary.warnings += _layout_warnings(len(at_root), len(objects["key"]), with_images, directories)
     if classes is None:
+        folders = folders if depth == 1 else set()
         classes, summary.empty_classes = sorted(folders | with_images), sorted(folders - with_images)
     advice = "Leave them out with --exclude 'NAME/*', or use an index that has them all."
     refuse_unknown_classes(with_images.difference(classes), advice)
@@ -46,6 +69,23 @@ def label_by_folder(
     labels = pc.index_in(top_folders, pa.array(classes, top_folders.type)).take(directory_of_row)
     objects.update(schema.label_columns(labels, classes))
     return classes
+
+
+def _layout_warnings(outside: int, inside: int, classes: set[str], directories: pa.Array) -> list[str]:
+    """Return a warning if the top-level folders seem not to be the classes. A stray image gives none."""
+    if outside >= min(inside, max(2, inside / len(classes) / 2)):
+        return [
+            f"{outside:,} images lie outside the class folders ({abbreviate_list(sorted(classes))}) and are "
+            f"left out, which leaves {inside:,}. To take every image, with no classes, pass "
+            "class_depth=0 (--class-depth 0). If the folders are the classes, pass class_depth=1."
+        ]
+    if len(classes) == 1 and len(directories) > 1 and not classes & set(directories.to_pylist()):
+        return [
+            f"All images are in one class, {abbreviate_list(sorted(classes))}. If its subfolders are the "
+            "classes, index that folder, or pass class_depth=2 (--class-depth 2). "
+            "Otherwise pass class_depth=1."
+        ]
+    return []
 
 
 def refuse_unknown_classes(unknown: set[str], advice: str) -> None:
