@@ -121,6 +121,12 @@ class AcceleratePrepareHook:
         raise NotImplementedError
 
 
+def sampler_in_lightning_wrapper(sampler: object) -> Any:
+    """Return the sampler that Lightning has wrapped in `sampler` in order to shard it, or None."""
+    dataset = getattr(sampler, "dataset", None)
+    return vars(dataset)["_sampler"] if type(dataset).__name__ == "_DatasetSamplerWrapper" else None
+
+
 def flatten_tensors(tensors: list[Any]) -> Any:
     """Join tensors end to end. Unlike `cat` of flattened views, it makes no Python call for each."""
     return sys.modules["torch"]._utils._flatten_dense_tensors(tensors)

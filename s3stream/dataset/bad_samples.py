@@ -1,16 +1,43 @@
 """The `on_error` policy: what happens when an object is missing or cannot be decoded."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from s3stream.errors import BadSampleError, S3StreamWarning, UsageError
 from s3stream.stats import SharedCounters
 
 T = TypeVar("T")
 
-_BAD_ROWS = "bad"
+_BAD_ROWS, _ROWS_REPLACED_FROM_ANYWHERE = "bad", "anywhere"
+
+
+class SubstituteRows(NamedTuple):
+    """The rows of a dataset that may take a bad sample's place."""
+
+    mask: NDArray[np.bool_]
+    is_exact: bool
+    """It is False if the mask may include rows that the loader is not meant to read."""
+
+
+FindSubstituteRows = Callable[["BadSamplePolicy"], SubstituteRows | None]
+_find_substitute_rows: ContextVar[FindSubstituteRows] = ContextVar("substitutes", default=lambda _: None)
+
+
+@contextlib.contextmanager
+def substitutes_from(find: FindSubstituteRows) -> Iterator[None]:
+    """Limit the substitutes within a `with` block. No argument could pass through a user's `__getitem__`."""
+    token = _find_substitute_rows.set(find)
+    try:
+        yield
+    finally:
+        _find_substitute_rows.reset(token)
 
 
 def check_error_policy(on_error: str, max_bad: float) -> None:
@@ -27,7 +54,7 @@ class BadSamplePolicy:
     """
 
     def __init__(self, on_error: str, max_bad: float, length: int, counters: SharedCounters) -> None:
-        self._replace = on_error == "replace"
+        self.replaces = on_error == "replace"
         self._max_bad = max_bad
         self._length, self._counters = length, counters
         # A stride that shares no factor with the length visits every row. This one is long, because bad
@@ -43,8 +70,15 @@ class BadSamplePolicy:
             try:
                 result = read_row(row)
             except BadSampleError as error:
-                self._raise_or_warn(row, error)
+                is_new = self.record(row)
+                self._raise_unless_replaceable(error)
+                allowed = _find_substitute_rows.get()(self)
+                if allowed and not allowed.mask[wanted]:
+                    allowed = None  # A wrapper or a sampler reads other rows than it seemed to.
+                self._warn(row, error, is_new, allowed is not None and allowed.is_exact)
                 row = (row + self._stride) % self._length
+                while allowed and not allowed.mask[row]:
+                    row = (row + self._stride) % self._length
                 if row == wanted:
                     raise type(error)(f"No sample of this dataset can be read. The last: {error}") from None
             else:
@@ -59,9 +93,8 @@ class BadSamplePolicy:
     def rows(self) -> list[int]:
         return sorted(self._counters.read_set(_BAD_ROWS))
 
-    def _raise_or_warn(self, row: int, error: BadSampleError) -> None:
-        is_new = self.record(row)
-        if not self._replace:
+    def _raise_unless_replaceable(self, error: BadSampleError) -> None:
+        if not self.replaces:
             raise type(error)(f'{error} To train past it, pass on_error="replace".') from error.__cause__
         count = len(self._counters.read_set(_BAD_ROWS))
         if count / self._length > self._max_bad:
@@ -69,5 +102,14 @@ class BadSamplePolicy:
                 f"{count:,} of {self._length:,} samples are bad, more than max_bad={self._max_bad:g}. "
                 f"Fix them (`bad_keys()` lists them) or raise max_bad. The last: {error}"
             ) from None
+
+    def _warn(self, row: int, error: BadSampleError, is_new: bool, stays_in_subset: bool) -> None:
+        message = f"{error} Another sample takes its place."
+        if not stays_in_subset:
+            is_new = self._counters.add_to_set(_ROWS_REPLACED_FROM_ANYWHERE, row)
+            message += (
+                " That can be any row of the dataset, even one outside the Subset, split or sampler that you "
+                "read. To keep validation rows out, use Index.split, or a Subset under s3stream.DataLoader."
+            )
         if is_new:
-            warnings.warn(f"{error} Another sample takes its place.", S3StreamWarning, stacklevel=5)
+            warnings.warn(message, S3StreamWarning, stacklevel=5)

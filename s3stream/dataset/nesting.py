@@ -85,34 +85,35 @@ def guess_wrappers(dataset: Any, ancestors: tuple[object, ...] = ()) -> dict[int
     batches_by_itself = has_custom_getitems(dataset) and type(dataset).__getitems__ is not Subset.__getitems__
     if hasattr(type(dataset), "prefetch") or batches_by_itself:
         return {}
-    inner = _children_below(dataset, ancestors)
+    inner = children_below(dataset, ancestors)
     guesses: dict[int, Any] = {}
     for child in inner:
         guesses |= guess_wrappers(child, (*ancestors, dataset))
     if is_container:
         return guesses if is_transparent(dataset) else guesses | {id(dataset): None}
-    if len(inner) == 1 and _length(inner[0]) == _length(dataset):
+    if len(inner) == 1 and length_of(inner[0]) == length_of(dataset):
         return guesses | {id(dataset): inner[0]}
     return {}
 
 
 def digest(dataset: object, ancestors: tuple[object, ...] = ()) -> str:
     """Return a hash of which sample each index gives. Saved states hold it, so never change the formula."""
-    result = xxhash.xxh3_128(b"%d;" % _length(dataset))
+    result = xxhash.xxh3_128(b"%d;" % length_of(dataset))
     if reader := reader_of(dataset):
         result.update(reader.images.rows.fingerprint().encode())
     elif isinstance(dataset, Subset):
         result.update(np.ascontiguousarray(np.asarray(dataset.indices), "<i8").data)
-    parts = [digest(child, (*ancestors, dataset)) for child in _children_below(dataset, ancestors)]
+    parts = [digest(child, (*ancestors, dataset)) for child in children_below(dataset, ancestors)]
     # The order of a wrapper's attributes means nothing.
     result.update("".join(parts if isinstance(dataset, ConcatDataset) else sorted(parts)).encode())
     return result.hexdigest()
 
 
-def _children_below(dataset: object, ancestors: tuple[object, ...]) -> list[Any]:
+def children_below(dataset: object, ancestors: tuple[object, ...]) -> list[Any]:
     """Return the children, except those that refer back to `dataset` or one of its ancestors."""
     return [child for child in children(dataset) if all(child is not up for up in (*ancestors, dataset))]
 
 
-def _length(dataset: object) -> int:
+def length_of(dataset: object) -> int:
+    """Return the length of `dataset`, or -1 if it has none."""
     return len(dataset) if isinstance(dataset, Sized) else -1

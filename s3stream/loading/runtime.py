@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from s3stream.dataset import SampleSource
@@ -25,6 +26,7 @@ from s3stream.loading.sampler import Sampler, order_of
 from s3stream.loading.schedule import BatchScheduler
 from s3stream.loading.shuffling import key_of
 from s3stream.loading.tensors import apply_batch_transform
+from s3stream.loading.user_samplers import indices_for_substitutes
 from s3stream.loading.worker import TimerFactory
 from s3stream.process import ProcessLocal
 from s3stream.stages import StageStopwatch
@@ -49,6 +51,8 @@ class LoaderRuntime:
         self.pipeline: ProcessLocal[LoaderWorkerPool] = ProcessLocal()
         self._copier: ProcessLocal[DeviceCopier] = ProcessLocal()
         self._scheduled_order: object = None
+        self._sampled: Any = None
+        """The sampler's indices as the workers know them. Substitutes for bad samples come from these."""
         self.decode, self.crop = decode, crop
         self._readers: list[SampleReader] = []
         self.check_device_settings(loader)
@@ -62,7 +66,8 @@ class LoaderRuntime:
 
     def prepare(self, loader: Any, start: LoaderPosition) -> LoaderWorkerPool:
         """Have the workers make batches from `start` on, unless they already do. Return the worker pool."""
-        if (old := self.pipeline.peek()) and old.is_broken():
+        known, self._sampled = self._sampled, indices_for_substitutes(loader)
+        if (old := self.pipeline.peek()) and (old.is_broken() or not np.array_equal(known, self._sampled)):
             self.pipeline.close()
         pipeline, batches = self.pipeline.get(lambda: self._make_pipeline(loader)), self.cursor.batches
         if not (pipeline.schedule and pipeline.schedule.is_ready_for(start) and self._is_order_unchanged()):

@@ -14,13 +14,16 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from s3stream import internals
 from s3stream.dataset import SampleSource
+from s3stream.dataset.bad_samples import substitutes_from
 from s3stream.dataset.forms import Allocate, BatchForm, BatchReadContext, ImagesAndTargets
+from s3stream.dataset.substitutes import ReachableRows
 from s3stream.generators import preserved_generators, seed_all
 from s3stream.loading import shuffling
 from s3stream.loading.lookahead import LookaheadPrefetcher
 from s3stream.loading.ring import WorkerRingBuffer
 from s3stream.loading.schedule import BatchTask
 from s3stream.loading.tensors import is_plain_tensor
+from s3stream.loading.user_samplers import indices_for_substitutes
 from s3stream.stages import StageStopwatch, stage
 
 _CANCEL_POLL_SECONDS = 0.05
@@ -57,6 +60,8 @@ class BatchWorker(Dataset[BatchResult]):
         self._dataset, self._collate_fn = loader.dataset, loader.collate_fn
         self._is_batched, self._worker_init_fn = loader.batch_sampler is not None, loader.worker_init_fn
         self._form, self._ring, self._current_run, self._timer = form, ring, current_run, timer
+        self._sampled = indices_for_substitutes(loader)
+        self._reachable: tuple[object, ReachableRows] | None = None
         self._in_worker = False
         self._run: int | None = None
         self._run_lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
@@ -113,6 +118,12 @@ class BatchWorker(Dataset[BatchResult]):
         if self._run != self._current_run.value:
             raise _BatchCancelled
 
+    def _reachable_rows(self, task: BatchTask) -> ReachableRows:
+        """Return the rows that may be substitutes. Each epoch looks again, as a `Subset` can be changed."""
+        if self._reachable is None or self._reachable[0] != (task.run, task.epoch):
+            self._reachable = (task.run, task.epoch), ReachableRows(self._dataset, self._sampled)
+        return self._reachable[1]
+
     def _make_batch(self, task: BatchTask) -> Any:
         key = shuffling.key_of("augment", task.seed, task.epoch)
         seeds = shuffling.seeds(key, shuffling.as_array(task.positions))
@@ -122,7 +133,7 @@ class BatchWorker(Dataset[BatchResult]):
             request = BatchReadContext(
                 task.indices, self._is_batched, seeds, seed, allocate, self._raise_if_cancelled
             )
-            with self._lookahead.around(task):
+            with self._lookahead.around(task), substitutes_from(self._reachable_rows(task).of):
                 read = self._source.read(request, self._form)
             with stage("collate"):
                 if isinstance(read, ImagesAndTargets):
