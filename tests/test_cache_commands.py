@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import pty
 import signal
 import threading
@@ -11,7 +12,7 @@ import torch
 from filelock import FileLock
 
 from benchmarks.slow_s3 import Response
-from s3stream import Cache, S3ImageDataset, build_index
+from s3stream import Cache, Index, S3ImageDataset, build_index
 from s3stream.errors import UsageError
 from tests.caching import cached, entries, epoch, in_ram, on_disk, upload
 from tests.conftest import wait_until
@@ -107,6 +108,38 @@ def test_warm_info_and_clear(s3, tmp_path):
     assert sorted(path for path in tmp_path.rglob("*") if path.is_file() and not path.is_symlink()) == sorted(
         [*users_files, index]
     )
+
+
+def test_info_and_clear_cover_the_copies_of_indexes_but_spare_those_in_use(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = tmp_path / "s3stream" / "indexes"
+    assert "indexes: empty" in cli_here("cache", "info").stdout
+    assert "indexes: was empty" in cli_here("cache", "clear").stdout and not folder.exists()
+
+    def files():
+        return [path for path in folder.iterdir() if path.stat().st_size]
+
+    index = upload(s3, 5)
+    index.save(tmp_path / "index")
+    s3.put({"index.parquet": (tmp_path / "index").read_bytes()}, prefix="")
+    opened, unsaved = Index.open("s3://data/index.parquet"), index.select([1, 2])
+    pickles = [pickle.dumps(opened), pickle.dumps(unsaved)]  # A worker that is starting holds such a pickle.
+    (download,) = folder.glob("*.parquet")
+    (folder / f".{'a' * 32}.3.arrow.0123abcd.draft").write_text("left by a killed job")
+    size = sum(path.stat().st_size for path in files())
+    (folder / "mine.parquet").write_text("the user's file")
+    report = json.loads(cli_here("cache", "info", "--json").stdout)
+    assert report["indexes"] == {"path": str(folder), "files": 4, "bytes": size}
+    assert "indexes: 4 files" in cli_here("cache", "info").stdout
+
+    with FileLock(folder / f"{download.name[:32]}.lock"), FileLock(folder / "lock"):  # A job is opening one.
+        assert "deleted 0 files" in cli_here("cache", "clear").stdout
+    output = cli_here("cache", "clear").stdout
+    assert "indexes: deleted 2 files" in output and "kept 2 files" in output
+    assert [len(pickle.loads(pickled)) for pickled in pickles] == [5, 2]
+    del opened, unsaved
+    assert "indexes: deleted 2 files" in cli_here("cache", "clear").stdout
+    assert files() == [folder / "mine.parquet"]
 
 
 def test_warm_shows_a_progress_bar_and_resumes_after_ctrl_c(s3, tmp_path):

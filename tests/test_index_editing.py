@@ -87,6 +87,45 @@ def test_a_multi_label_split_gives_a_rare_label_to_both_parts(index):
         assert [part.table["labels"].to_pylist().count([0, 1]) for part in parts] == [1, 1]
 
 
+def numbered_index(count, **columns):
+    rows = {"source": SOURCE, "key": [f"{n}.jpg" for n in range(count)], "size": 1, "etag": "", "label": -1}
+    return Index.from_table(pd.DataFrame({**rows, "class_name": None, **columns}))
+
+
+def test_a_split_by_key_moves_no_old_row_when_rows_are_added_or_reordered():
+    before = numbered_index(2000).split([0.7, 0.2, 0.1], seed=0, by="key")
+    after = numbered_index(2003).select(slice(None, None, -1)).split([0.7, 0.2, 0.1], seed=0, by="key")
+    assert all(set(keys(old)) <= set(keys(new)) for old, new in zip(before, after, strict=True))
+    assert sum(map(len, after)) == 2003
+    assert [len(part) for part in before] == pytest.approx([1400, 400, 200], abs=50)
+
+
+def test_a_split_by_key_is_the_same_in_every_release():
+    index = numbered_index(12)
+    parts = [keys(index.split([0.75, 0.25], seed, by="key")[1]) for seed in (0, np.int8(1), 2**70)]
+    assert parts == [["10.jpg"], ["3.jpg", "5.jpg", "10.jpg"], ["2.jpg", "3.jpg", "7.jpg", "8.jpg"]]
+
+
+def test_a_split_by_a_column_keeps_groups_together_whatever_the_type():
+    patients = pd.Series(np.arange(300) % 60)
+    columns = [patients, *(patients.astype(dtype) for dtype in ("float64", "uint8", "category", "str"))]
+    splits = [numbered_index(300, patient=column).split([0.5, 0.5], by="patient") for column in columns]
+    first, second = (set(part.table["patient"].to_pylist()) for part in splits[0])
+    assert not first & second and len(first | second) == 60 and min(len(first), len(second)) > 20
+    assert all(keys(parts[0]) == keys(splits[0][0]) for parts in splits)
+
+
+def test_a_split_by_an_unsuitable_column_is_explained():
+    index = numbered_index(2, gap=[1, None], tags=[["a"], ["b"]])
+    for column, message in (("nope", "gap, tags"), ("gap", "1.jpg has no value"), ("tags", "several values")):
+        with pytest.raises(S3StreamError, match=message):
+            index.split([0.5, 0.5], by=column)
+    with pytest.raises(S3StreamError, match="add up to 1"):
+        index.split([80, 20], by="key")
+    with pytest.warns(S3StreamWarning, match="part of the split is empty"):
+        index.split([0.5, 0.5], by="source")
+
+
 def edit_with_pandas(source, target):
     frame = pd.read_parquet(source)
     frame[frame.key >= "b"].merge(pd.DataFrame({"key": list(FILES), "note": "n"})).to_parquet(target)

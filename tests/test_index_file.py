@@ -219,6 +219,22 @@ def test_unused_mapped_copies_are_deleted(path, tmp_path):
     assert not old.exists() and len(list(tmp_path.rglob("*.arrow"))) == 1
 
 
+def test_an_old_mapped_copy_is_kept_while_a_job_uses_it(path, tmp_path):
+    running = Index.open(path)
+    (old,) = tmp_path.rglob("*.arrow")
+    os.utime(old, (0, 0))
+    running.select([0]).save(path)
+    Index.open(path)
+    assert old.exists()
+
+
+def test_a_delta_encoded_index_opens(path):
+    before = Index.open(path).table
+    encodings = {"source": "DELTA_BYTE_ARRAY", "class_name": "DELTA_LENGTH_BYTE_ARRAY"}
+    pq.write_table(pq.read_table(path), path, use_dictionary=False, column_encoding=encodings)
+    assert Index.open(path).table.equals(before)
+
+
 def test_an_index_pickles_where_no_mapped_copy_can_be_written(path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # Not even root can make a folder inside a file.
     assert pickle.loads(pickle.dumps(Index.open(path))).key(2) == "b/0.jpg"

@@ -15,7 +15,7 @@ from s3stream.cache.folder import CacheTierFolder
 from s3stream.cache.options import format_size, parse_budget, resolve_dir
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import BadSampleError, UsageError, printable
-from s3stream.index import schema
+from s3stream.index import cached_files, schema
 from s3stream.index.building.build import open_index
 from s3stream.index.building.summary import abbreviate_list
 from s3stream.store import S3Options, StoreFactory
@@ -32,7 +32,7 @@ def cache() -> None:
 @_DIR
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def info(dir: str | None, as_json: bool) -> None:
-    """Show what each tier holds, and for which datasets."""
+    """Show what each tier holds and for which datasets, and the size of the indexes' copies."""
     report = {}
     for name, tier in _tiers(dir).items():
         with _as_usage_error(tier):
@@ -54,20 +54,30 @@ def info(dir: str | None, as_json: bool) -> None:
         if unlisted:
             lines.append(f"  {unlisted:,} entries remain of evicted datasets. They are used until deleted.")
         click.echo("\n".join(map(printable, lines)))
+    folder, indexes = cached_files.cache_folder(), cached_files.usage()
     if as_json:
-        click.echo(json.dumps(report, indent=2))
+        click.echo(json.dumps({**report, "indexes": {"path": str(folder), **indexes._asdict()}}, indent=2))
+    else:
+        click.echo(printable(f"indexes: {_describe_files(indexes) if indexes.files else 'empty'} ({folder})"))
 
 
 @cache.command()
 @_DIR
 def clear(dir: str | None) -> None:
-    """Delete all cache entries, and no other files. Running jobs continue, and fill the cache again."""
+    """Delete all cache entries, and the unused copies of indexes. Running jobs continue."""
     for name, tier in _tiers(dir).items():
         with _as_usage_error(tier):
             before = maintenance.clear(tier)
         deleted = f"deleted {before.entries:,} entries, {format_size(before.bytes)}"
         click.echo(printable(f"{name}: {deleted if before.entries else 'was empty'} ({tier.path})"))
     maintenance.free_unused_ram()
+    deleted_files, kept = cached_files.clear(), cached_files.usage()
+    outcome = (
+        f"deleted {_describe_files(deleted_files)}" if deleted_files.files or kept.files else "was empty"
+    )
+    if kept.files:
+        outcome += f"; kept {_describe_files(kept)}, which are in use"
+    click.echo(printable(f"indexes: {outcome} ({cached_files.cache_folder()})"))
 
 
 @cache.command()
@@ -166,6 +176,10 @@ def _tiers(dir: str | None) -> dict[str, CacheTierFolder]:
         "disk": CacheTierFolder.on_disk(resolve_dir(dir)),
         "ram": CacheTierFolder.in_ram(resolve_dir(dir)),
     }
+
+
+def _describe_files(usage: cached_files.IndexFolderUsage) -> str:
+    return f"{usage.files:,} files, {format_size(usage.bytes)}"
 
 
 def _describe_datasets(datasets: list[maintenance.DatasetCacheUsage]) -> Iterator[str]:

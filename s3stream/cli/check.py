@@ -37,7 +37,8 @@ def check(
     """List INDEX's sources again, to find missing, changed and new objects.
 
     The exit code is 1 if any object is missing, changed or undecodable. New objects are only reported,
-    because an index often covers only part of its prefix on purpose.
+    because an index often covers only part of its prefix on purpose. Members are checked through their
+    archive, which is reported once.
     """
     opened, stores = Index.open(index, source, s3=s3), StoreFactory(s3)
     if output is not None:

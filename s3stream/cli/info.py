@@ -12,6 +12,7 @@ from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
 from s3stream.index.building.summary import abbreviate_list
+from s3stream.index.schema import ROW_GROUP
 from s3stream.index.statistics import index_statistics
 from s3stream.store import S3Options
 
@@ -33,13 +34,17 @@ def info(index: str, as_json: bool, s3: S3Options) -> None:
 
 def _format_statistics(stats: dict[str, Any]) -> list[str]:
     classes, epoch = stats["classes"], stats["epoch"]
-    labels = f"{len(classes):,}" + (", multi-label" if stats["multi_label"] else "")
+    labels = f"{stats['class_count']:,}" + (", multi-label" if stats["multi_label"] else "")
+    if len(classes) < stats["class_count"]:
+        labels += f"; rows use only {len(classes):,} of them"
     if stats["unlabelled"]:
         labels += f"; {stats['unlabelled']:,} rows have no label"
     cost = [f"reads {epoch['objects']:,} objects, {filesize.decimal(epoch['bytes'])}, if nothing is cached"]
     if gets := epoch["s3_requests"]:
         dollars = format_dollars(epoch["dollars"])
         cost.append(f"{gets:,} GETs cost {dollars} at S3 Standard's $0.0004 per thousand; transfer is extra")
+        if "archives" in stats:
+            cost.append('neighbours in an archive share a GET, so shuffle="blocks" needs far fewer')
     return [
         *aligned("rows", [f"{stats['rows']:,}"]),
         *aligned("objects", _format_objects(stats)),
@@ -53,7 +58,14 @@ def _format_statistics(stats: dict[str, Any]) -> list[str]:
 def _format_objects(stats: dict[str, Any]) -> list[str]:
     total = f"{filesize.decimal(stats['bytes'])} in {abbreviate_list(stats['sources']) or 'no source'}"
     sizes = ", ".join(f"{name} {filesize.decimal(size)}" for name, size in stats["sizes"].items())
-    return [total, sizes] if sizes else [total]
+    lines = [total, sizes] if sizes else [total]
+    if archives := stats.get("archives"):
+        members, count = sum(archives["members"].values()), archives["count"]
+        size = filesize.decimal(archives["bytes"])
+        lines.append(f"{members:,} are members of {count:,} archive{'s' * (count > 1)}, of {size} in all")
+        if in_groups := archives["members"].get(ROW_GROUP):
+            lines.append(f"{in_groups:,} are in compressed Parquet pages, which are read by row group")
+    return lines
 
 
 def _histogram(classes: list[dict[str, Any]]) -> list[str]:

@@ -1,13 +1,15 @@
 """The comparison of an index with a new listing of its sources, for `s3stream check`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from s3stream.index.building.listing import list_objects
+from s3stream.index import schema
+from s3stream.index.building.listing import Columns, list_objects
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, KeyFilter
 from s3stream.index.building.templates import key_part
 from s3stream.index.index import Index
@@ -36,33 +38,45 @@ class IndexCheckReport:
         return pc.unique(pa.chunked_array(self.urls[kind], pa.large_string())).sort()
 
 
+class _StoredObjects(NamedTuple):
+    """The objects that hold some rows' images or paired files, in one source: loose objects, or archives."""
+
+    rows: IntArray
+    keys: pa.Array  # An archive is here once, however many members it has.
+    key_numbers: IntArray  # This and the following have a value for each of `rows`.
+    sizes: pa.Array
+    etags: pa.Array  # An ETag is "" if it must not be compared.
+    is_pair: bool
+    is_whole_source: bool  # The index was built from this one archive, so its folder holds nothing new.
+
+
 def compare_with_listing(
     index: Index, stores: StoreFactory, on_page: Callable[[int], object]
 ) -> IndexCheckReport:
     """List the index's sources again, and report the objects that are missing, changed or new.
 
-    An archived or empty object counts as missing. An object is new only if the index has files of its type.
+    An empty object, or one in cold storage, counts as missing. An object is new only if the index has files
+    of its type. Members are checked through their archive, and the report names that archive.
     """
-    report, partner_urls = IndexCheckReport(len(index)), []
-    parts = [(pair, rows, rows.are_copies()) for pair, rows in rows_by_pair(index).items()]
-    for source in dict.fromkeys(source for _, rows, _ in parts for source in rows.sources):
-        listed = list_objects(stores, source, KeyFilter("*"), on_page).objects
-        for pair, rows, is_copy in parts:
-            if source not in rows.sources:
-                continue
-            numbers = np.flatnonzero(rows.source_numbers == rows.sources.index(source))
-            keys = rows.keys if len(numbers) == len(index) else rows.keys.take(numbers)
-            positions = pc.index_in(keys, listed["key"])
-            sizes, etags = listed["size"].take(positions), listed["etag"].take(positions)
-            is_missing = positions.is_null().to_numpy(zero_copy_only=False)
-            is_changed = _is_changed(rows, numbers, sizes, etags, is_copy[numbers])
-            report.add("missing", source, keys.filter(is_missing))
-            report.add("changed", source, keys.filter(is_changed))
-            report.is_good[numbers[is_missing | is_changed]] = False
-            if pair:
-                partner_urls.append(_urls(source, keys))
-            else:
-                report.add("new", source, _new_keys(listed["key"], keys))
+    report, partner_urls, parts = IndexCheckReport(len(index)), [], rows_by_pair(index)
+    are_copies = {pair: rows.are_copies() for pair, rows in parts.items()}
+    for source in dict.fromkeys(source for rows in parts.values() for source in rows.sources):
+        groups = [
+            objects
+            for pair, rows in parts.items()
+            if source in rows.sources
+            for objects in _stored_objects(index.table, pair, rows, source, are_copies[pair])
+        ]
+        subfolders = "*/*" if all(objects.is_whole_source for objects in groups) else None
+        listed = list_objects(stores, source, KeyFilter("*", subfolders), on_page).objects
+        for objects in groups:
+            _compare(objects, listed, source, report)
+            if objects.is_pair:
+                partner_urls.append(_urls(source, objects.keys))
+        if images := [objects for objects in groups if not objects.is_pair]:
+            indexed = pa.chunked_array([objects.keys for objects in images])
+            if not all(objects.is_whole_source for objects in images):
+                report.add("new", source, _new_keys(listed["key"], schema.as_array(indexed)))
     new = report.sorted_urls("new")
     report.urls["new"] = [new.filter(pc.invert(pc.is_in(new, pa.chunked_array(partner_urls, new.type))))]
     return report
@@ -72,18 +86,46 @@ def has_image_extension(keys: pa.Array) -> NDArray[np.bool_]:
     return np.asarray(pc.is_in(_extensions(keys), _IMAGE_EXTENSIONS))
 
 
-def _is_changed(
-    rows: ObjectLocations, numbers: IntArray, sizes: pa.Array, etags: pa.Array, is_copy: NDArray[np.bool_]
-) -> NDArray[np.bool_]:
-    """Return a mask of the rows `numbers` whose listed size or ETag differs from the one in the index.
+def _stored_objects(
+    table: pa.Table, pair: str, rows: ObjectLocations, source: str, is_copy: NDArray[np.bool_]
+) -> Iterator[_StoredObjects]:
+    """Yield the loose objects and then the archives that hold the `rows` in `source`, if there are any."""
 
-    Where `is_copy` is true, only sizes are compared, because a copied object has an ETag of its own.
-    """
-    indexed_etags = pc.utf8_trim(rows.etags.take(numbers), '"')
-    have_etags = pc.and_(pc.not_equal(indexed_etags, ""), pc.not_equal(etags, ""))
-    etag_differs = pc.and_(pc.and_(have_etags, pa.array(~is_copy)), pc.not_equal(indexed_etags, etags))
-    size_differs = pc.not_equal(pa.array(rows.sizes[numbers]), sizes)
-    return np.asarray(pc.or_(size_differs, etag_differs).fill_null(False))
+    def column(role: str, numbers: IntArray) -> pa.Array:
+        values = schema.as_array(table[schema.pair_column(pair, role)])
+        return values if len(numbers) == len(table) else values.take(numbers)
+
+    def etags(numbers: IntArray) -> pa.Array:
+        # A copied object has an ETag of its own, so only its size is compared.
+        return pc.if_else(is_copy[numbers], "", pc.utf8_trim(column("etag", numbers), '"'))
+
+    numbers = np.flatnonzero(rows.source_numbers == rows.sources.index(source))
+    is_member = np.zeros(len(numbers), bool)
+    if schema.has_members(table.column_names, pair):
+        is_member = np.asarray(column("archive", numbers).is_valid())
+    if len(loose := numbers[~is_member]):
+        keys, sizes = column("key", loose), column("size", loose)
+        yield _StoredObjects(loose, keys, np.arange(len(loose)), sizes, etags(loose), bool(pair), False)
+    if len(members := numbers[is_member]):
+        archives, sizes = column("archive", members), column("archive_size", members)
+        used, key_numbers = np.unique(archives.indices.to_numpy(), return_inverse=True)
+        keys = archives.dictionary.take(used).cast(pa.large_string())
+        is_alone = len(keys) == 1 and "/" not in str(keys[0])
+        is_alone = is_alone and not str(rows.keys[members[0]]).startswith(f"{keys[0]}/")
+        yield _StoredObjects(members, keys, key_numbers, sizes, etags(members), bool(pair), is_alone)
+
+
+def _compare(objects: _StoredObjects, listed: Columns, source: str, report: IndexCheckReport) -> None:
+    """Add those `objects` to `report` that are not in `listed`, or have another size or ETag there."""
+    positions = pc.index_in(objects.keys, listed["key"]).take(objects.key_numbers)
+    sizes, etags = listed["size"].take(positions), listed["etag"].take(positions)
+    have_etags = pc.and_(pc.not_equal(objects.etags, ""), pc.not_equal(etags, ""))
+    etag_differs = pc.and_(have_etags, pc.not_equal(objects.etags, etags))
+    is_changed = pc.or_(pc.not_equal(objects.sizes, sizes), etag_differs).fill_null(False)
+    for kind, mask in (("missing", positions.is_null()), ("changed", is_changed)):
+        is_bad = np.asarray(mask)
+        report.add(kind, source, objects.keys.take(np.unique(objects.key_numbers[is_bad])))
+        report.is_good[objects.rows[is_bad]] = False
 
 
 def _new_keys(listed: pa.Array, indexed: pa.Array) -> pa.Array:

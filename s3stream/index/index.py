@@ -101,12 +101,23 @@ class Index:
             cause = printable(str(error).partition("\n")[0][:200])
             raise UsageError(f"The expression cannot be applied to the index's columns: {cause}.") from None
 
-    def split(self, fractions: Sequence[float], seed: int = 0) -> list[Index]:
-        """Split the rows at random into one index for each fraction, such as `[0.9, 0.1]`.
+    def split(self, fractions: Sequence[float], seed: int = 0, by: str | None = None) -> list[Index]:
+        """Split the rows at random into one index for each fraction.
 
-        The split is stratified: each part gets its fraction of every class. The same rows and seed always
-        give the same parts.
+        Args:
+            fractions: The share of each part, such as `[0.9, 0.1]`.
+            seed: The same seed gives the same parts.
+            by: A column, such as "key" or "patient". A row's part then depends only on its value there, so
+                new data moves no old row, and rows with the same value stay together. The parts get about
+                their shares. Without `by`, each part gets its exact share of the whole, and its share of
+                every class, but adding or removing any row reshuffles all the parts.
         """
+        if by is not None:
+            parts = [self.select(rows) for rows in subsets.split_by_value(self._table, by, fractions, seed)]
+            if len(self) and not all(parts):
+                message = f"A part of the split is empty, because the column '{by}' has too few values."
+                warnings.warn(printable(message), S3StreamWarning, stacklevel=2)
+            return parts
         if schema.is_multilabel(self._table.schema):
             strata = subsets.rarest_labels(schema.as_array(self._table["labels"]))
         else:
@@ -121,7 +132,7 @@ class Index:
     @property
     def classes(self) -> list[str]:
         """The class names, in the order of their labels. The list is empty for an unlabelled index."""
-        return schema.read_metadata(self._table.schema, "The index").classes or []
+        return list(schema.class_names(self._table))
 
     def key(self, i: SupportsIndex) -> str:
         """Return the key of row `i`, relative to the row's source."""
@@ -131,7 +142,7 @@ class Index:
         return len(self._table)
 
     def __repr__(self) -> str:
-        return f"<Index of {len(self):,} objects in {len(self.classes):,} classes>"
+        return f"<Index of {len(self):,} objects in {len(schema.class_names(self._table)):,} classes>"
 
     @cached_property
     def _keys(self) -> pa.Array:
@@ -141,7 +152,9 @@ class Index:
         """Pickle a reference to the index's memory-mapped file, or the table if no file can be written."""
         if self._digest is None or not mapped.exists(self._digest):
             digest = mapped.table_digest(self._table)
-            if not mapped.find_or_create(digest, lambda: ValidatedIndexTable(self._table, "")):
+            # The copy is not deleted while it is mapped, so a worker will still find it.
+            self._copy = mapped.find_or_create(digest, lambda: ValidatedIndexTable(self._table, ""))
+            if not self._copy:
                 return Index, (self._table,)
             self._digest, self._new_source = digest, None
         return _reopen, (self._digest, self._path, self._new_source)

@@ -5,24 +5,20 @@ A copy is named after a digest of its content and can always be made again, so i
 
 import contextlib
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import BinaryIO
 
-import platformdirs
 import pyarrow as pa
 import xxhash
-from filelock import FileLock
 
+from s3stream.index import cached_files
 from s3stream.index.parquet import atomic_write
 from s3stream.index.validation import ValidatedIndexTable
 
 # Increase this when the copy's layout or `validate` changes, so that older copies are ignored.
 _LAYOUT_VERSION = 3
-_MAX_AGE_SECONDS = 30 * 24 * 3600
-_MAX_TOTAL_BYTES = 8 << 30
 _CHECKSUM_BYTES = 32  # The checksum is written in hexadecimal, after the end of the Arrow file.
 _WARNING_KEY = b"s3stream.caveat"
 
@@ -50,6 +46,7 @@ def find(digest: str, *, verify: bool) -> ValidatedIndexTable | None:
     path = _path(digest)
     try:
         with pa.memory_map(str(path)) as file:
+            cached_files.mark_in_use(file.fileno())
             buffer = file.read_buffer()
         content = buffer.slice(0, max(buffer.size - _CHECKSUM_BYTES, 0))
         if verify and xxhash.xxh3_128_hexdigest(content).encode() != buffer.slice(content.size).to_pybytes():
@@ -75,42 +72,25 @@ def find_or_create(digest: str, load: Callable[[], ValidatedIndexTable]) -> Vali
     path = _path(digest)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(path.with_name("lock"), timeout=300):  # If ranks start together, only one writes.
+        with cached_files.copies_lock(timeout=300):  # If ranks start together, only one writes.
             if copy := find(digest, verify=True):
                 return copy
             table, warning = load()
             table = table.replace_schema_metadata({**table.schema.metadata, _WARNING_KEY: warning})
-            _delete_old_files(path.parent)
+            cached_files.delete_old_files()
             with atomic_write(path) as file:
                 with pa.ipc.new_file(file, table.schema) as writer:
                     writer.write_table(table)
                 file.seek(0)
                 file.write(file_digest(file).encode())
+            return find(digest, verify=False)
     except OSError:
         return None
-    return find(digest, verify=False)
 
 
 def exists(digest: str) -> bool:
     return os.path.exists(_path(digest))
 
 
-def cache_folder() -> Path:
-    return platformdirs.user_cache_path("s3stream", appauthor=False) / "indexes"
-
-
 def _path(digest: str) -> Path:
-    return cache_folder() / f"{digest}.{_LAYOUT_VERSION}.arrow"
-
-
-def _delete_old_files(folder: Path) -> None:
-    # A process that has mapped a deleted copy keeps its rows, and writes the copy again for its workers.
-    files, total_bytes = [], 0
-    for path in [*folder.glob("*.arrow"), *folder.glob("*.parquet"), *folder.glob(".*.draft*")]:
-        with contextlib.suppress(OSError):
-            files.append((path.stat(), path))
-    for stat, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        total_bytes, age = total_bytes + stat.st_size, time.time() - stat.st_mtime
-        if age > _MAX_AGE_SECONDS or (total_bytes > _MAX_TOTAL_BYTES and age > 600):
-            with contextlib.suppress(OSError):
-                path.unlink()
+    return cached_files.cache_folder() / f"{digest}.{_LAYOUT_VERSION}.arrow"

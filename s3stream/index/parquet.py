@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from s3stream.errors import BadIndexError, printable
-from s3stream.index import schema
+from s3stream.index import schema, unpacked_size
 from s3stream.index.validation import ValidatedIndexTable, validate
 
 _ROW_GROUP_SIZE = 1 << 18
@@ -42,7 +42,9 @@ def read(file: BinaryIO, subject: str) -> ValidatedIndexTable:
         schema.read_metadata(footer.schema_arrow, subject)  # Refuses a newer format before reading rows.
         schema.check_row_count(footer.metadata.num_rows, subject)
         encoded = schema.dictionary_columns(footer.schema_arrow.names)
-        table = pq.ParquetFile(file, read_dictionary=encoded, **options).read(use_threads=False)
+        encoded = unpacked_size.check_parquet(file, footer.metadata, subject, encoded)
+        reader = pq.ParquetFile(file, metadata=footer.metadata, read_dictionary=encoded, **options)
+        table = reader.read(use_threads=False)
         table.validate(full=True)
         if table.num_rows != footer.metadata.num_rows:
             raise ValueError("rows are missing")
@@ -56,13 +58,15 @@ def read(file: BinaryIO, subject: str) -> ValidatedIndexTable:
 
 def write(table: pa.Table, path: Path) -> None:
     # pandas and Polars would load a dictionary column as a category, which is hard to edit.
-    types = table.schema
-    for name in schema.dictionary_columns(types.names):
+    types, encoded = table.schema, schema.dictionary_columns(table.column_names)
+    for name in encoded:
         types = types.set(types.get_field_index(name), pa.field(name, pa.string()))
+    # Where other text has no dictionary, the footer alone says what the file unpacks to.
+    options = {"compression": "zstd", "write_page_checksum": True, "use_dictionary": encoded}
     with (
         _translate_write_errors(path),
         atomic_write(path) as file,
-        pq.ParquetWriter(file, types, compression="zstd", write_page_checksum=True) as writer,
+        pq.ParquetWriter(file, types, **options) as writer,
     ):
         for start in range(0, table.num_rows, _ROW_GROUP_SIZE):
             writer.write_table(table.slice(start, _ROW_GROUP_SIZE).cast(types))

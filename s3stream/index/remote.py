@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
 
 from s3stream.errors import (
     AccessError,
@@ -20,12 +19,11 @@ from s3stream.errors import (
     UsageError,
     printable,
 )
-from s3stream.index.mapped import cache_folder
+from s3stream.index.cached_files import cache_folder, download_lock
+from s3stream.index.unpacked_size import MAX_FILE_BYTES
 from s3stream.store import ObjectStore, StoreFactory, as_folder, scheme_of
 
 Location = str | os.PathLike[str]
-
-_MAX_FILE_BYTES = 32 << 30
 
 
 def is_url(location: object) -> bool:
@@ -70,7 +68,7 @@ def cached_download(url: str, stores: StoreFactory) -> Iterator[Path]:
         stem = xxhash.xxh3_128_hexdigest((store.address + key).encode())
         try:
             cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = FileLock(cache_folder() / f"{stem}.lock")
+            lock = download_lock(stem)
             lock.acquire()
             lock.release()
         except OSError:  # The cache folder is not writable.
@@ -145,5 +143,5 @@ def _download(store: ObjectStore, key: str, stem: str, version: str, subject: st
 
 
 def _check_size(size: int, subject: str) -> None:
-    if size > _MAX_FILE_BYTES:
+    if size > MAX_FILE_BYTES:
         raise BadIndexError(f"{subject} has {size:,} bytes, but the limit is 32 GiB. Is it the right file?")

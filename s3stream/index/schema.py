@@ -1,6 +1,7 @@
 """The index's columns, their Arrow types, and its metadata. docs/index-format.md describes them."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, UsageError, printable
+from s3stream.index.class_names import NumberedClassNames
 
 IntArray = NDArray[np.int64]
 
@@ -113,7 +115,7 @@ def refuse_rows(is_wrong: pa.ChunkedArray, problem: str, subject: str) -> None:
         raise BadIndexError(f"{subject}: row {row} has {printable(problem)}. Fix or drop that row.")
 
 
-def with_classes(table: pa.Table, classes: list[str]) -> pa.Table:
+def with_classes(table: pa.Table, classes: Sequence[str]) -> pa.Table:
     """Return `table` with the format version and the class list as its metadata."""
     names = table.column_names
     member_keys = [
@@ -122,7 +124,9 @@ def with_classes(table: pa.Table, classes: list[str]) -> pa.Table:
         if has_members(names, pair)
         and table[names.index(pair_column(pair, "archive"))].null_count < len(table)
     ]
-    metadata = {"version": 1, "classes": classes}
+    metadata: dict[str, Any] = {"version": 1, "classes": classes}
+    if isinstance(classes, NumberedClassNames):
+        metadata |= {"classes": [], "numbered_classes": vars(classes)}
     if member_keys:
         metadata |= {"version": 2, "members": member_keys}
     return table.replace_schema_metadata({_METADATA_KEY: json.dumps(metadata)})
@@ -131,7 +135,7 @@ def with_classes(table: pa.Table, classes: list[str]) -> pa.Table:
 class IndexMetadata(NamedTuple):
     """What an index's metadata says. Other tools may have dropped it, or left it out of date."""
 
-    classes: list[str] | None
+    classes: Sequence[str] | None
     members: list[str]  # The key columns, such as `key` and `mask_key`, that name archive members.
 
 
@@ -146,13 +150,29 @@ def read_metadata(schema: pa.Schema, subject: str) -> IndexMetadata:
                 f"{subject} has format version {metadata['version']}, but this s3stream reads only up to "
                 f"version {VERSION}. Upgrade s3stream, or build the index again."
             )
-        lists = metadata["classes"], metadata.get("members", [])
-        if not all(isinstance(names, list) and set(map(type, names)) <= {str} for names in lists):
-            raise TypeError
-    except (ValueError, KeyError, TypeError):
+        classes: Sequence[str] = _texts(metadata["classes"])
+        if numbered := metadata.get("numbered_classes"):
+            if not 0 <= (length := int(numbered["length"])) <= MAX_CLASSES:
+                raise ValueError
+            prefix, *names = _texts([numbered["prefix"], *numbered["names"].values()])
+            classes = NumberedClassNames(
+                length, prefix, dict(zip(map(int, numbered["names"]), names, strict=True))
+            )
+        return IndexMetadata(classes, _texts(metadata.get("members", [])))
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
         message = f"{subject} is damaged: its metadata is unreadable. Build it again with `s3stream index`."
         raise BadIndexError(message) from None
-    return IndexMetadata(*lists)
+
+
+def class_names(table: pa.Table) -> Sequence[str]:
+    """Return a validated index's class names. Unlike `Index.classes`, this need not build a list."""
+    return read_metadata(table.schema, "The index").classes or []
+
+
+def _texts(values: Any) -> list[str]:
+    if not isinstance(values, list) or not set(map(type, values)) <= {str}:
+        raise TypeError
+    return values
 
 
 def is_list(dtype: pa.DataType) -> bool:

@@ -3,8 +3,11 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from s3stream.index import Index, schema
+from s3stream.index.class_names import NumberedClassNames
 from s3stream.index.rows import ObjectLocations, rows_by_pair
 from s3stream.store import scheme_of
 
@@ -14,7 +17,7 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 def index_statistics(index: Index) -> dict[str, Any]:
     """Return the statistics that `s3stream info --json` prints."""
-    table, parts, classes = index.table, rows_by_pair(index), index.classes
+    table, parts, classes = index.table, rows_by_pair(index), schema.class_names(index.table)
     standard = set(schema.standard_columns(table.column_names))
     if is_multi_label := schema.is_multilabel(table.schema):
         standard.update(schema.MULTI_LABEL_COLUMNS)
@@ -24,33 +27,67 @@ def index_statistics(index: Index) -> dict[str, Any]:
     else:
         labels = parts[""].labels[parts[""].labels != schema.UNLABELLED]
         unlabelled = len(index) - len(labels)
-    counts = np.bincount(labels, minlength=len(classes)).tolist()
-    gets = sum(map(_count_rows_in_s3, parts.values()))
+    counts = dict(zip(*(array.tolist() for array in np.unique(labels, return_counts=True)), strict=True))
+    listed = counts if isinstance(classes, NumberedClassNames) else range(len(classes))
+    reads = [_epoch_reads(table, pair, rows) for pair, rows in parts.items()]
+    gets = sum(requests for requests, _ in reads)
     return {
         "rows": len(index),
-        **_object_statistics(parts[""]),
+        **_object_statistics(table, "", parts[""]),
         "multi_label": is_multi_label,
-        "classes": [{"name": name, "rows": count} for name, count in zip(classes, counts, strict=True)],
+        "class_count": len(classes),
+        "classes": [{"name": classes[label], "rows": counts.get(label, 0)} for label in listed],
         "unlabelled": int(unlabelled),
-        "pairs": {pair: _object_statistics(rows) for pair, rows in parts.items() if pair},
+        "pairs": {pair: _object_statistics(table, pair, rows) for pair, rows in parts.items() if pair},
         "columns": [name for name in table.column_names if name not in standard],
         "epoch": {
             "objects": len(index) * len(parts),
-            "bytes": sum(int(rows.sizes.sum()) for rows in parts.values()),
+            "bytes": sum(size for _, size in reads),
             "s3_requests": gets,
             "dollars": round(gets * DOLLARS_PER_GET, 9),
         },
     }
 
 
-def _object_statistics(rows: ObjectLocations) -> dict[str, Any]:
+def _object_statistics(table: pa.Table, pair: str, rows: ObjectLocations) -> dict[str, Any]:
     sizes = {}
     if len(rows.sizes):
         percentiles = np.percentile(rows.sizes, list(_PERCENTILES.values()), method="nearest")
         sizes = dict(zip(_PERCENTILES, map(int, percentiles), strict=True))
-    return {"sources": rows.sources, "bytes": int(rows.sizes.sum()), "sizes": sizes}
+    statistics = {"sources": rows.sources, "bytes": int(rows.sizes.sum()), "sizes": sizes}
+    if len(members := _members(table, pair)):
+        archives = members.group_by(["source", "archive"]).aggregate([("archive_size", "max")])
+        packings = members.group_by("packing", use_threads=False).aggregate([([], "count_all")]).to_pydict()
+        statistics["archives"] = {
+            "count": len(archives),
+            "bytes": _total(archives["archive_size_max"]),
+            "members": dict(zip(packings["packing"], packings["count_all"], strict=True)),
+        }
+    return statistics
 
 
-def _count_rows_in_s3(rows: ObjectLocations) -> int:
-    counts = np.bincount(rows.source_numbers, minlength=len(rows.sources)).tolist()
-    return sum(count for source, count in zip(rows.sources, counts, strict=True) if scheme_of(source) == "s3")
+def _epoch_reads(table: pa.Table, pair: str, rows: ObjectLocations) -> tuple[int, int]:
+    """Return the S3 GETs and the bytes that fetch each of `rows` once. A row group is fetched once in all."""
+    is_in_s3 = np.array([scheme_of(source) == "s3" for source in rows.sources], bool)
+    gets, size = int(is_in_s3[rows.source_numbers].sum()), int(rows.sizes.sum())
+    if len(members := _members(table, pair)):
+        size += _total(members["length"]) - _total(members["size"])
+        in_groups = members.filter(pc.equal(members["packing"], schema.ROW_GROUP))
+        groups = in_groups.group_by(["source", "archive", "offset", "length"]).aggregate([([], "count_all")])
+        repeats = groups["count_all"].to_numpy() - 1
+        gets -= int(repeats[is_in_s3[groups["source"].to_numpy()]].sum())
+        size -= int(repeats @ groups["length"].to_numpy())
+    return gets, size
+
+
+def _members(table: pa.Table, pair: str) -> pa.Table:
+    """Return the rows that are archive members, with unprefixed column names and sources as numbers."""
+    if not schema.has_members(table.column_names, pair):
+        return pa.table({})
+    roles = ("source", "size", *schema.MEMBER_COLUMNS)
+    columns = {role: schema.as_array(table[schema.pair_column(pair, role)]) for role in roles}
+    return pa.table({**columns, "source": columns["source"].indices}).filter(columns["archive"].is_valid())
+
+
+def _total(numbers: pa.ChunkedArray) -> int:
+    return int(pc.sum(numbers, min_count=0).as_py())

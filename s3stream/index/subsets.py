@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 
-from s3stream.errors import RowError, UsageError
-from s3stream.index.schema import IntArray, list_rows
+from s3stream.errors import RowError, UsageError, printable
+from s3stream.index.schema import IntArray, as_array, list_rows
+
+_CHUNK_ROWS = 1 << 16
 
 
 def selected_rows(mask_or_rows: Any, length: int) -> IntArray:
@@ -37,12 +41,7 @@ def stratified_split(strata: IntArray, fractions: Any, seed: int) -> list[IntArr
     The rows are grouped by class and shuffled within it, and each part takes evenly spaced rows. So a part
     gets its share of the whole and of each class, even if classes have a single row.
     """
-    shares = list(fractions) if isinstance(fractions, list | tuple | np.ndarray) else []
-    are_positive = all(isinstance(share, Real) and float(share) > 0 for share in shares)
-    if not are_positive or not math.isclose(sum(shares), 1):
-        raise UsageError(f"fractions must be above 0 and add up to 1, such as [0.9, 0.1], not {fractions!r}.")
-    if not isinstance(seed, Integral) or seed < 0:
-        raise UsageError(f"seed must be a non-negative integer, not {seed!r}.")
+    shares = _check_split(fractions, seed)
     bits = np.random.PCG64(seed)  # numpy promises that its raw output never changes.
     distinct, stratum = np.unique(strata, return_inverse=True)
     rest = np.lexsort((bits.random_raw(len(strata)), bits.random_raw(len(distinct))[stratum]))
@@ -54,10 +53,51 @@ def stratified_split(strata: IntArray, fractions: Any, seed: int) -> list[IntArr
     return parts
 
 
+def split_by_value(table: pa.Table, column: Any, fractions: Any, seed: int) -> list[IntArray]:
+    """Return the row numbers of each part of a split in which a row's part depends only on `column`.
+
+    A hash of the seed and the value gives a point between 0 and 1, and each part owns an interval of those.
+    Users rely on getting the same parts in later releases, so the hash must not change.
+    """
+    shares = _check_split(fractions, seed)
+    if table.column_names.count(column) != 1:
+        names = ", ".join(table.column_names[:30])
+        raise UsageError(printable(f"by must name one of the index's columns ({names}), not {column!r}."))
+    values = as_array(table[column])
+    if pa.types.is_nested(values.type):
+        message = f"The column '{column}' has several values in a row. Split by a column that has one."
+        raise UsageError(printable(message))
+    if (row := pc.index(values.is_null(nan_is_null=True), True).as_py()) >= 0:
+        message = f"{table['key'][row]} has no value in '{column}'. Fill it in, or `select` the other rows."
+        raise UsageError(printable(message))
+    chunks = (values[start : start + _CHUNK_ROWS].to_pylist() for start in range(0, len(values), _CHUNK_ROWS))
+    hashes = np.fromiter((_hash(value, seed) for chunk in chunks for value in chunk), np.uint64, len(values))
+    parts = np.searchsorted(np.cumsum(shares[:-1], dtype=float), hashes / 2.0**64, side="right")
+    return [np.flatnonzero(parts == number) for number in range(len(shares))]
+
+
+def _hash(value: object, seed: int) -> int:
+    # pandas turns 7 into 7.0 as soon as the column has a gap, and that must move no row.
+    text = int(value) if isinstance(value, float) and value.is_integer() else value
+    return xxhash.xxh3_64_intdigest(f"{int(seed)} {text}".encode())
+
+
+def _check_split(fractions: Any, seed: int) -> list[Any]:
+    """Validate the arguments of a split, and return `fractions` as a list."""
+    shares = list(fractions) if isinstance(fractions, list | tuple | np.ndarray) else []
+    are_positive = all(isinstance(share, Real) and float(share) > 0 for share in shares)
+    if not are_positive or not math.isclose(sum(shares), 1):
+        raise UsageError(f"fractions must be above 0 and add up to 1, such as [0.9, 0.1], not {fractions!r}.")
+    if not isinstance(seed, Integral) or seed < 0:
+        raise UsageError(f"seed must be a non-negative integer, not {seed!r}.")
+    return shares
+
+
 def rarest_labels(label_lists: pa.Array) -> IntArray:
     """Return the rarest label of each row of a multi-label index, or -1 for a row that has none."""
     labels, rows = label_lists.flatten().to_numpy(), list_rows(label_lists)
-    order = np.lexsort((labels, np.bincount(labels)[labels], rows))
+    _, positions, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    order = np.lexsort((labels, counts[positions], rows))
     labelled_rows, first = np.unique(rows[order], return_index=True)
     rarest = np.full(len(label_lists), -1)
     rarest[labelled_rows] = labels[order][first]

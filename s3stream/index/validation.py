@@ -1,13 +1,13 @@
 """The validation of an index's table, which other tools may have filtered, joined or given other types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
-from s3stream.index import member_validation, schema
+from s3stream.index import class_names, member_validation, schema
 from s3stream.index.schema import MAX_CLASSES, UNLABELLED, refuse_rows
 from s3stream.store import as_folder
 
@@ -94,7 +94,7 @@ def _compact_dictionary(values: pa.Array, normalise: Callable[[str], str]) -> pa
     return pa.DictionaryArray.from_arrays(indices, distinct.dictionary)
 
 
-def _find_classes(table: pa.Table, stored: list[str] | None, subject: str) -> tuple[list[str], str]:
+def _find_classes(table: pa.Table, stored: Sequence[str] | None, subject: str) -> tuple[Sequence[str], str]:
     """Return `(class names, warning or "")`. If `stored` is None or contradicts the rows, use their names."""
     distinct = _labels_and_names(table, subject).group_by(["label", "class_name"], use_threads=False)
     name_of: dict[int, str] = {}
@@ -115,15 +115,15 @@ def _find_classes(table: pa.Table, stored: list[str] | None, subject: str) -> tu
             "If you want to join indexes, build them with --classes-from."
         )
     if stored is not None and highest < len(stored) and all(stored[i] == name_of[i] for i in name_of):
-        return stored, ""
+        return class_names.shortest_form(stored, len(name_of)), ""
     if highest == UNLABELLED:
         return [], ""
-    classes = [name_of[i] if i in name_of else _placeholder_name(i, label_of) for i in range(highest + 1)]
+    classes = class_names.shortest_form(class_names.with_placeholders(name_of, highest + 1), len(name_of))
     problem = "has no class list" if stored is None else "has a class list that its rows contradict"
     unnamed = len(classes) - len(name_of)
-    placeholders = f" ({unnamed} with no row got a placeholder name)" if unnamed else ""
+    placeholders = f" ({unnamed:,} with no row got a placeholder name)" if unnamed else ""
     return classes, (
-        f"{problem}, so its {len(classes)} classes were read from the rows{placeholders}. Labels are "
+        f"{problem}, so its {len(classes):,} classes were read from the rows{placeholders}. Labels are "
         "unchanged, but trailing classes may be missing. To accept this list, open the index and `save` it."
     )
 
@@ -139,10 +139,3 @@ def _labels_and_names(table: pa.Table, subject: str) -> pa.Table:
     if len(flat) and (flat.null_count or not 0 <= pc.min(flat).as_py() <= pc.max(flat).as_py() < MAX_CLASSES):
         raise BadIndexError(f"{subject}: `labels` must hold numbers from 0 to {MAX_CLASSES - 1:,}. Fix it.")
     return pa.table({"label": flat, "class_name": names.flatten()})
-
-
-def _placeholder_name(label: int, taken: dict[str, int]) -> str:
-    name = f"class_{label}"
-    while name in taken:
-        name += "_"
-    return name

@@ -1,18 +1,21 @@
 """S3 Inventory reports, which are read in place of a listing."""
 
+import gzip
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_plus
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
 from s3stream.errors import BadIndexError, UsageError, printable
-from s3stream.index import remote
+from s3stream.index import remote, unpacked_size
 from s3stream.store import ARCHIVED, ListedObject, StoreFactory, clean_etag, scheme_of, split_url
 
 # The fields that we read, each with the value to use if it is missing.
@@ -27,6 +30,8 @@ _FIELDS = {
 }
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 _TYPES = {name: _ARROW_TYPES[type(default)] for name, default in _FIELDS.items()}
+_BATCH_ROWS, _CSV_BLOCK_BYTES = 1024, 1 << 20
+_MAX_VALUE_BYTES = 3 * 1024  # S3's longest key has 1,024 bytes, and a CSV file may quote each as %XX.
 
 
 class S3InventoryReport:
@@ -60,9 +65,9 @@ class S3InventoryReport:
             subject = printable(f"The inventory's file {key}")
             with remote.local_file(self._locate(key), self._stores, subject) as path:
                 try:
-                    for batch in self._read(path):
+                    for batch in self._read(path, subject):
                         yield self._to_page(batch, prefix)
-                except (pa.ArrowException, OSError, ValueError) as error:
+                except (pa.ArrowException, OSError, ValueError, EOFError, zlib.error) as error:
                     cause = printable(str(error)[:200])
                     raise BadIndexError(f"{subject} is damaged ({cause}). Use another inventory.") from None
 
@@ -72,16 +77,19 @@ class S3InventoryReport:
         paths = (folder / key.rpartition("/")[2] for folder in folders)
         return next(filter(os.path.isfile, paths), f"s3://{self._report_bucket}/{key}")
 
-    def _read_csv(self, path: Path) -> Iterator[pa.RecordBatch]:
+    def _read_csv(self, path: Path, subject: str) -> Iterator[pa.RecordBatch]:
         types = {name: dtype for name, dtype in _TYPES.items() if name in self._csv_fields}
+        read_options = pyarrow.csv.ReadOptions(column_names=self._csv_fields, use_threads=False)
+        convert_options = pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types))
         with open(path, "rb") as file:
-            compression = "gzip" if file.read(2) == b"\x1f\x8b" else None
-        with pa.input_stream(path, compression=compression) as stream:
-            yield from pyarrow.csv.open_csv(
-                stream,
-                pyarrow.csv.ReadOptions(column_names=self._csv_fields),
-                convert_options=pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
-            )
+            opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+        with opener(path, "rb") as file:
+            # Keys are URL-encoded, so every line break ends a row.
+            while block := file.read(_CSV_BLOCK_BYTES) + file.readline(_CSV_BLOCK_BYTES):
+                unpacked_size.check_bytes(file.tell(), subject)
+                yield from pyarrow.csv.read_csv(
+                    pa.py_buffer(block), read_options, None, convert_options
+                ).to_batches()
 
     def _to_page(self, batch: pa.RecordBatch, prefix: str) -> list[ListedObject]:
         fields = dict(zip(map(_field_name, batch.schema.names), batch.columns, strict=True))
@@ -89,9 +97,7 @@ class S3InventoryReport:
             raise BadIndexError(f"{self._subject} has no Size field. Add Size and ETag to its configuration.")
         self.has_etags = "etag" in fields
         columns: list[list[Any]] = [
-            fields[name].cast(_TYPES[name]).fill_null(default).to_pylist()
-            if name in fields
-            else [default] * len(batch)
+            _to_list(fields[name], default) if name in fields else [default] * len(batch)
             for name, default in _FIELDS.items()
         ]
         if self._format == "csv":
@@ -108,17 +114,29 @@ def _field_name(name: str) -> str:
     return name.strip().lower().replace("_", "")
 
 
-def _read_parquet(path: Path) -> Iterator[pa.RecordBatch]:
-    with pq.ParquetFile(path) as file:
-        columns = [name for name in file.schema_arrow.names if _field_name(name) in _FIELDS]
-        yield from file.iter_batches(columns=columns)
+def _to_list(values: pa.Array, default: object) -> list[Any]:
+    """Return a field's values in the type of `default`, which also replaces its nulls."""
+    values = values.cast(_ARROW_TYPES[type(default)]).fill_null(default)
+    if isinstance(default, str) and pc.any(pc.greater(pc.binary_length(values), _MAX_VALUE_BYTES)).as_py():
+        raise ValueError("it has a value that is longer than any key in S3")
+    return list(values.to_pylist())
 
 
-def _read_orc(path: Path) -> Iterator[pa.RecordBatch]:
-    from pyarrow import orc  # Not every build of pyarrow has this module.
-
+def _read_parquet(path: Path, subject: str) -> Iterator[pa.RecordBatch]:
     with open(path, "rb") as stream:
-        file = orc.ORCFile(stream)
-        columns = [name for name in file.schema.names if _field_name(name) in _FIELDS]
-        for stripe in range(file.nstripes):
-            yield from pa.table(file.read_stripe(stripe, columns)).to_batches(1 << 16)
+        file = pq.ParquetFile(stream)
+        unpacked_size.check_parquet(stream, file.metadata, subject)
+        columns = [name for name in file.schema_arrow.names if _field_name(name) in _FIELDS]
+        yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+
+
+def _read_orc(path: Path, subject: str) -> Iterator[pa.RecordBatch]:
+    from pyarrow import dataset  # This module is slow to import, and not every build of pyarrow has it.
+
+    file, unpacked = dataset.dataset(path, format="orc"), 0
+    columns = [name for name in file.schema.names if _field_name(name) in _FIELDS]
+    for batch in file.to_batches(
+        columns=columns, batch_size=_BATCH_ROWS, batch_readahead=0, use_threads=False
+    ):
+        unpacked_size.check_bytes(unpacked := unpacked + batch.nbytes, subject)
+        yield batch
