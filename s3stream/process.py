@@ -1,7 +1,10 @@
-"""A holder for resources that must not cross a fork or a pickle, such as threads, sockets and locks."""
+"""What belongs to one process: resources that must not cross a fork or a pickle, and a worker's exit."""
 
+import functools
+import multiprocessing.util
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
@@ -14,6 +17,9 @@ class Closeable(Protocol):
 
 
 T = TypeVar("T", bound=Closeable)
+
+_PARENT_POLL_SECONDS = 0.5
+_EXIT_SECONDS = 0.25
 
 # A forked child never closes or collects the resources that it inherits. It shares their kernel objects with
 # its parent, so closing a socket would remove it from the parent's event loop too.
@@ -55,6 +61,41 @@ class ProcessLocal(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLocal, ()
+
+
+def exit_with_parent() -> None:
+    """End this worker process soon after its parent has gone, whatever the worker is doing.
+
+    torch checks only between batches, and under forkserver it watches the wrong process.
+    """
+    _start_watching_parent(os.getpid())
+
+
+def limit_exit_time() -> None:
+    """Keep this worker process from waiting at its exit for a queue that nobody reads, as after Ctrl-C."""
+
+    def exit_soon() -> None:
+        time.sleep(_EXIT_SECONDS)
+        os._exit(0)
+
+    # This runs after the cache has been flushed (priority 10), and before the wait for the queues (-5).
+    thread = threading.Thread(target=exit_soon, name="s3stream-exit", daemon=True)
+    multiprocessing.util.Finalize(None, thread.start, exitpriority=-4)
+
+
+@functools.cache
+def _start_watching_parent(_pid: int) -> None:
+    if (parent := multiprocessing.parent_process()) is None:
+        return
+    first_ppid = os.getppid()
+
+    def watch() -> None:
+        # `is_alive` tests a pipe, which a child that the parent forked later may keep open.
+        while parent.is_alive() and os.getppid() == first_ppid:
+            time.sleep(_PARENT_POLL_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="s3stream-parent", daemon=True).start()
 
 
 def _close(owner: int, resource: Closeable) -> None:

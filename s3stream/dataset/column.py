@@ -11,7 +11,7 @@ from s3stream.dataset.preprocessor import Preprocessor
 from s3stream.errors import DecodeError, UsageError, printable
 from s3stream.index.addresses import RowCacheIdentities
 from s3stream.index.rows import ObjectLocations
-from s3stream.process import ProcessLocal
+from s3stream.process import ProcessLocal, exit_with_parent
 from s3stream.reading import DecodeSteps, ObjectReader
 from s3stream.stats import SharedCounters
 from s3stream.store import ObjectStore
@@ -72,4 +72,5 @@ class DatasetFileSource:
             # A full collection in a forked worker writes to every object of torch's that it inherited,
             # which takes most of a second and copies their pages. Python's docs advise this remedy.
             gc.freeze()
+            exit_with_parent()
         return ObjectReader(self.rows, self._stores, self.open_cache())

@@ -1,5 +1,6 @@
 """torch's loader underneath ours, which starts the workers and carries tasks and batches."""
 
+import contextlib
 import ctypes
 import logging
 import multiprocessing.util
@@ -16,6 +17,13 @@ from s3stream.errors import S3StreamError
 from s3stream.loading.batches import LoaderPosition
 from s3stream.loading.custom_batches import Batches
 from s3stream.loading.device.copier import DeviceCopier
+from s3stream.loading.messages import (
+    OUT_OF_FILES_EXIT_CODE,
+    OUT_OF_FILES_REMEDY,
+    Envelope,
+    LostMessageError,
+    WorkerEndpoint,
+)
 from s3stream.loading.receiver import READY_BATCHES, BatchReceiverThread, send_to_device
 from s3stream.loading.ring import RingBufferReceiver, WorkerRingBuffer
 from s3stream.loading.schedule import BatchScheduler, BatchTask
@@ -26,7 +34,7 @@ log = logging.getLogger("s3stream")
 
 _HELD_BATCHES = 2
 """A training loop holds its current batch, and the one before until the variable is assigned."""
-_JOIN_SECONDS = 5.0
+_LAST_BATCH_SECONDS, _JOIN_SECONDS = 1.0, 5.0
 _SECONDS_BETWEEN_WARNINGS = 30
 
 
@@ -53,13 +61,14 @@ class LoaderWorkerPool:
         ring = WorkerRingBuffer(self._rings.id, prefetch_factor + READY_BATCHES + _HELD_BATCHES)
         self._worker = BatchWorker(loader, form, ring, self._run, timer)
         self._task_feed = _BatchTaskSampler()
-        self._torch_loader = torch.utils.data.DataLoader(
-            self._worker,
+        endpoint = WorkerEndpoint(self._worker)
+        self._torch_loader = torch.utils.data.DataLoader[Any](
+            endpoint if self._workers else self._worker,
             batch_size=None,
             sampler=self._task_feed,
             collate_fn=unchanged,
             num_workers=self._workers,
-            worker_init_fn=self._worker.start_worker,
+            worker_init_fn=endpoint.start_worker,
             multiprocessing_context=loader.multiprocessing_context,
             prefetch_factor=loader.prefetch_factor,
             persistent_workers=self._workers > 0,
@@ -81,7 +90,8 @@ class LoaderWorkerPool:
         schedule = BatchScheduler(batches, start, self._run.value, seed, self._workers, self.depth, continues)
         while self._receiver and not self._receiver.join(1):
             self._raise_if_broken()
-        self.schedule, self._task_feed.tasks = schedule, schedule.tasks()
+        self.schedule, tasks = schedule, schedule.tasks()
+        self._task_feed.tasks = map(Envelope, tasks) if self._workers else tasks
         self._results = iter(self._torch_loader)
         if self._workers:
             self._receiver = BatchReceiverThread(self._results, self.copier)
@@ -96,8 +106,10 @@ class LoaderWorkerPool:
             try:
                 with stage("wait"):
                     result = self._wait_for_result(self._receiver, self.schedule)
-            except (OSError, EOFError):  # A batch's memory is handed over by its worker, which may be dying.
-                time.sleep(0.5)
+            except (LostMessageError, OSError, EOFError):
+                # A batch's memory is handed over by its worker, which may be dying.
+                with contextlib.suppress(RuntimeError):  # torch's signal handler would say less about it.
+                    time.sleep(0.5)
                 self._raise_if_broken()
                 raise
             self.schedule.advance()  # This comes first, so that torch finds a task when the thread goes on.
@@ -130,11 +142,15 @@ class LoaderWorkerPool:
 
     def _close(self) -> None:
         self.cancel()
-        if self._receiver and not self.is_broken():
-            self._receiver.join(_JOIN_SECONDS)
+        # The thread needs the workers to finish receiving. But its batch never comes if Ctrl-C is ending
+        # them, or if one is stuck in the user's code.
+        deadline = time.monotonic() + _LAST_BATCH_SECONDS
+        while self._receiver and not self._receiver.join(0.01):
+            if self.is_broken() or time.monotonic() > deadline:
+                break
         internals.shut_down_workers(self._results)
         if self._receiver:
-            if not self._receiver.join(0):
+            if not self._receiver.join(0.05):
                 internals.wake_receiver(self._results)
                 self._receiver.join(_JOIN_SECONDS)
             self._receiver.stop()  # Its last error holds torch's pipes and batches, in a reference cycle.
@@ -145,18 +161,21 @@ class LoaderWorkerPool:
         """Raise if a worker has ended. torch does not check while it reads a half-written message."""
         for worker in internals.worker_processes(self._results):
             if not worker.is_alive():
+                remedy = "If that is -9, memory may have run out: use fewer workers."
+                if worker.exitcode == OUT_OF_FILES_EXIT_CODE:
+                    remedy = f"It had too many open files. {OUT_OF_FILES_REMEDY}"
                 raise S3StreamError(
                     f"The DataLoader worker with the pid {worker.pid} ended unexpectedly, with the exit code "
-                    f"{worker.exitcode}. If that is -9, memory may have run out: use fewer workers."
+                    f"{worker.exitcode}. {remedy}"
                 )
 
 
 class _BatchTaskSampler:
     """The sampler that we give torch's loader. It yields a request for each batch, in place of indices."""
 
-    tasks: Iterator[BatchTask] = iter(())
+    tasks: Iterator[BatchTask | Envelope] = iter(())
 
-    def __iter__(self) -> Iterator[BatchTask]:
+    def __iter__(self) -> Iterator[BatchTask | Envelope]:
         return self.tasks
 
 

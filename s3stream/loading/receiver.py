@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from s3stream.errors import S3StreamError
 from s3stream.loading.device.copier import DeviceCopier
+from s3stream.loading.messages import LostMessage
 from s3stream.loading.worker import BatchResult
 from s3stream.stages import stage
 
@@ -17,7 +18,7 @@ READY_BATCHES = 2
 class BatchReceiverThread:
     """Receives the workers' batches in the background. Its errors are raised in the training loop."""
 
-    def __init__(self, results: Iterator[BatchResult], copier: DeviceCopier | None) -> None:
+    def __init__(self, results: Iterator[BatchResult | LostMessage], copier: DeviceCopier | None) -> None:
         self._ready: queue.SimpleQueue[tuple[BatchResult | None, BaseException | None]] = queue.SimpleQueue()
         self._free_places = threading.Semaphore(READY_BATCHES)
         self._is_stopped = False
@@ -55,10 +56,12 @@ class BatchReceiverThread:
             self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def _run(self, results: Iterator[BatchResult], copier: DeviceCopier | None) -> None:
+    def _run(self, results: Iterator[BatchResult | LostMessage], copier: DeviceCopier | None) -> None:
         try:
             while self._free_places.acquire() and not self._is_stopped:
                 result = next(results)
+                if isinstance(result, LostMessage):
+                    raise result.as_error("A batch")
                 if not self._is_stopped:
                     self._ready.put((send_to_device(result, copier), None))
                 del result

@@ -1,6 +1,6 @@
 """A block of memory that a worker and the training process both map."""
 
-import contextlib
+import errno
 import mmap
 import os
 import shutil
@@ -30,12 +30,15 @@ class SharedMemoryBlock:
     @classmethod
     def create(cls, size: int) -> "SharedMemoryBlock":
         """Return a new block, filled with zeros."""
-        with contextlib.suppress(AttributeError, OSError):  # This is another system, or a strict sandbox.
+        try:
             file = open(os.memfd_create("s3stream-ring"), "r+b", buffering=0)  # noqa: SIM115
             file.truncate(size)
             block = cls(mmap.mmap(file.fileno(), size), file.fileno())
             weakref.finalize(block, file.close)
             return block
+        except (AttributeError, OSError) as error:  # This is another system, or a strict sandbox.
+            if getattr(error, "errno", None) == errno.EMFILE:
+                raise
         # Older versions of torch do not check, and the worker would die of a bus error.
         if SHARED_MEMORY.is_dir() and shutil.disk_usage(SHARED_MEMORY).free < size:
             raise S3StreamError(
