@@ -73,14 +73,10 @@ def exit_with_parent() -> None:
 
 def limit_exit_time() -> None:
     """Keep this worker process from waiting at its exit for a queue that nobody reads, as after Ctrl-C."""
-
-    def exit_soon() -> None:
-        time.sleep(_EXIT_SECONDS)
-        os._exit(0)
-
-    # This runs after the cache has been flushed (priority 10), and before the wait for the queues (-5).
-    thread = threading.Thread(target=exit_soon, name="s3stream-exit", daemon=True)
-    multiprocessing.util.Finalize(None, thread.start, exitpriority=-4)
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    # The wait for the queues has the priority -5. Other work at exit, such as the user's, is not limited.
+    multiprocessing.util.Finalize(None, timer.start, exitpriority=-4)
+    multiprocessing.util.Finalize(None, timer.cancel, exitpriority=-6)
 
 
 @functools.cache

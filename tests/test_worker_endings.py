@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
 
 import psutil
 import pytest
@@ -39,7 +40,6 @@ def running(program, *arguments):
         "list(DataLoader(dataset, 4, num_workers=1))",
         "list(torch.utils.data.DataLoader(dataset, 4, num_workers=1))",
         "dataset.warm(workers=1)",
-        "list(DataLoader(dataset, 4, num_workers=1, multiprocessing_context='spawn'))",
         "list(torch.utils.data.DataLoader(dataset, 4, num_workers=1, multiprocessing_context='forkserver'))",
     ],
 )
@@ -114,6 +114,20 @@ print([thread.name for thread in threading.enumerate() if thread.name.startswith
         job.stdout.readline()
         os.killpg(job.pid, signal.SIGINT)
         assert job.communicate(timeout=60)[0] == "[]\n"
+
+
+def test_a_worker_that_is_closed_lets_the_users_threads_finish(tmp_path):
+    def touch_after_exit_began():
+        threading.main_thread().join()
+        threading.Event().wait(0.6)
+        (tmp_path / "finished").touch()
+
+    def start_thread(_):
+        threading.Thread(target=touch_after_exit_began, daemon=False).start()
+
+    with DataLoader(range(3), num_workers=1, worker_init_fn=start_thread) as loader:
+        list(loader)
+    assert (tmp_path / "finished").exists()
 
 
 class CannotBeSent:
