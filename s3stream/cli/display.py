@@ -10,14 +10,14 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, unit: str) -> Iterator[Callable[[int], None]]:
-    """Show a progress bar if stderr is a terminal. Yield a function to call with the count so far."""
+def progress_bar(title: str, unit: str) -> Iterator[Callable[..., None]]:
+    """Show a progress bar if stderr is a terminal. Yield a function to call with the count (and total)."""
     console = Console(stderr=True)
     columns = TextColumn(title), BarColumn(), TextColumn(f"{{task.completed:,}} {unit}"), TimeElapsedColumn()
     progress = Progress(*columns, console=console, transient=True)
     with progress if console.is_terminal else contextlib.nullcontext():
         bar = progress.add_task("", total=None)
-        yield lambda count: progress.update(bar, completed=count)
+        yield lambda count, total=None: progress.update(bar, completed=count, total=total)
 
 
 @contextlib.contextmanager
