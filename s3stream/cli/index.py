@@ -1,5 +1,8 @@
 """The `s3stream index` command."""
 
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -20,6 +23,7 @@ from s3stream.store import S3Options, StoreFactory
 @click.option("-o", "--output", required=True, metavar="INDEX", help="The Parquet file or URL to write.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Take only keys that match. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out keys that match. Repeatable.")
+@click.option("--archives", multiple=True, metavar="GLOB", help="Look into these archives too. Repeatable.")
 @click.option("--class-depth", type=int, metavar="N", help="The first N folders name the class; 0 for none.")
 @click.option(
     "--classes-from", metavar="FILE", help="Number the classes as that index or list of names does."
@@ -47,13 +51,26 @@ def index(source: str, output: str, s3: S3Options, **flags: Any) -> None:
 
     SOURCE is s3://bucket/prefix, a local folder or any fsspec URL. Without --labels, the top-level folders
     are the classes, as in ImageFolder. Globs match the key below SOURCE, and * crosses slashes.
+
+    If there are no loose images, the tar, zip or Parquet files there are indexed, member by member. SOURCE
+    may also name them, in quotes: 'shards/{000..099}.tar' or 'data/train-*.parquet'.
     """
     label_options = LabelFileOptions(*map(flags.pop, LabelFileOptions._fields))
     files = list(flags.pop("labels"))
     labels = files[0] if len(files) == 1 else files or None
     options = IndexBuildOptions(labels=labels, label_options=label_options, **flags)
-    with progress_bar("Listing", "keys") as on_page:
-        built, summary = build_with_summary(source, output, options, StoreFactory(s3), on_page)
+    with contextlib.ExitStack() as bars:
+        on_page = bars.enter_context(progress_bar("Listing", "keys"))
+
+        @functools.cache
+        def archives_bar() -> Callable[..., None]:
+            bars.close()
+            return bars.enter_context(progress_bar("Reading archives", "MB"))
+
+        def on_scan(done: int, total: int) -> None:
+            archives_bar()(done // 10**6, total // 10**6)
+
+        built, summary = build_with_summary(source, output, options, StoreFactory(s3), on_page, on_scan)
     click.echo("\n".join(map(printable, _format_summary(built, summary, output))))
 
 

@@ -10,9 +10,14 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
 from s3stream.index import parquet, remote, schema
+from s3stream.index.building.archives import finding
+from s3stream.index.building.archives.labelling import LabelRequest
+from s3stream.index.building.archives.member_table import collect_members
+from s3stream.index.building.archives.samples import ArchivedSamples
+from s3stream.index.building.archives.scanning import ScanProgress
 from s3stream.index.building.folders import check_class_depth, label_by_folder
 from s3stream.index.building.inventory import S3InventoryReport
-from s3stream.index.building.listing import list_objects
+from s3stream.index.building.listing import SourceListing, list_objects, no_objects
 from s3stream.index.building.pairs import PairOption, parse_pairs
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, KeyFilter
 from s3stream.index.building.summary import IndexBuildSummary
@@ -21,6 +26,8 @@ from s3stream.index.labels.class_list import CLASS_LIST_EXTENSIONS, read_class_l
 from s3stream.index.labels.label_file import LabelFile, LabelFileOptions
 from s3stream.index.remote import Location
 from s3stream.store import S3Options, StoreFactory, scheme_of
+
+_NO_LABEL_FILE = "The key and label options describe a label file. Pass that file with --labels."
 
 
 class IndexBuildOptions(NamedTuple):
@@ -59,7 +66,8 @@ def build_index(
     """List the images under `source`, and return an index of them.
 
     Args:
-        source: `s3://bucket/prefix`, a local folder or any fsspec URL.
+        source: `s3://bucket/prefix`, a local folder or any fsspec URL. It may also be a tar, zip or Parquet
+            file, or a pattern for several, such as `shards/{000..099}.tar` or `data/train-*.parquet`.
         output: A path or a URL to save the index to.
         include, exclude: Globs that match the keys below the source.
         archives: Globs for the archives to look into, such as "*.zip", if loose images lie beside them.
@@ -70,7 +78,7 @@ def build_index(
         pair: Templates for the keys of each image's partners, such as `{"mask": "masks/{stem}.png"}`.
         labels: A label file, a list or glob of them, or a DataFrame, to use instead of class folders.
         key_column, label_column: The label file's columns, if they are not detected. The label column may be
-            "none".
+            "none", or a column of the Parquet files that hold the images.
         key_template: A template that turns a value of the key column into a key, such as `"train/{}.jpg"`.
         label_separator: The text between the labels of a row that has several, such as "|".
         s3: The endpoint, the profile and other S3 settings.
@@ -93,8 +101,12 @@ def build_with_summary(
     options: IndexBuildOptions,
     stores: StoreFactory,
     on_page: Callable[[int], object] = lambda _: None,
+    on_scan: ScanProgress = lambda *_: None,
 ) -> tuple[Index, IndexBuildSummary]:
-    """Build an index, and return it with its summary. `on_page` receives the number of keys listed so far."""
+    """Build an index, and return it with its summary.
+
+    `on_page` receives the number of keys listed so far, and `on_scan` the progress through the archives.
+    """
     # The listing may take long, so everything that can be checked without it is checked first.
     source = stores.source(location)
     check_class_depth(options.class_depth)
@@ -105,29 +117,56 @@ def build_with_summary(
         if os.path.realpath(output) in paths:
             raise UsageError("The index would overwrite the label file. Give it another name.")
     classes = None if options.classes_from is None else _classes_of(options.classes_from, stores)
-    if options.labels is None and options.label_options != LabelFileOptions():
-        raise UsageError("The key and label options describe a label file. Pass that file with --labels.")
+    label_column = options.label_options.label_column
+    if options.labels is None and options.label_options != LabelFileOptions(label_column=label_column):
+        raise UsageError(_NO_LABEL_FILE)
     labels = None if options.labels is None else LabelFile(options.labels, options.label_options, stores)
+    named, given_source = finding.find_named_archives(source, stores), source
+    source = named.folder if named else source
     pairs = parse_pairs(options.pair, source, labels.column_names if labels else [])
-    key_filter = KeyFilter(options.include, options.exclude, [pair.pattern for pair in pairs if pair.pattern])
+    patterns = [pair.pattern for pair in pairs if pair.pattern]
+    key_filter = KeyFilter(options.include, options.exclude, patterns, None if named else options.archives)
     inventory = None if options.inventory is None else S3InventoryReport(options.inventory, stores)
 
-    # An empty folder gets a label, as in ImageFolder, only if there is no label file and no pair.
-    with_folders = not (labels or pairs)
-    objects, folders, summary = list_objects(inventory or stores, source, key_filter, on_page, with_folders)
+    if named:
+        listing = SourceListing(no_objects(), set(), IndexBuildSummary(listed=len(named.archives)), [])
+    else:
+        # An empty folder gets a label, as in ImageFolder, only if there is no label file and no pair.
+        listing = list_objects(inventory or stores, source, key_filter, on_page, not (labels or pairs))
+        named = finding.NamedArchives(source, finding.choose_archives(listing, source, key_filter), False)
+    objects, folders, summary, _ = listing
+    samples = None
+    if named.archives:
+        members = collect_members(stores, named, key_filter, summary, on_scan)
+        folders -= {archive.key.partition("/")[0] for archive in named.archives}
+        folders = set() if labels or pairs else members.folders | (folders if len(objects["key"]) else set())
+        samples = ArchivedSamples(members, source, summary)
+        objects = samples.join(objects)
+    elif label_column is not None and not labels:
+        raise UsageError(_NO_LABEL_FILE)
     if not len(objects["key"]):
-        raise BadIndexError(_explain_empty_listing(source, summary))
+        raise BadIndexError(_explain_empty_listing(given_source, summary))
     if inventory and not inventory.has_etags:
         summary.warnings.append("The inventory has no ETag field, so the objects cannot be cached.")
-    class_names = labels.attach(objects, source, classes, summary) if labels else None
+
+    class_names = None
+    if labels and samples:
+        class_names = samples.attach_labels(labels, objects, given_source, classes)
+    elif labels:
+        class_names = labels.attach(objects, source, classes, summary)
     if class_names and options.class_depth is not None:
         raise UsageError("The label file gives the classes. Drop --class-depth, or add --label-column none.")
     if class_names is None or options.class_depth:
-        class_names = label_by_folder(
-            objects, folders, classes, summary, sort=labels is None, class_depth=options.class_depth
-        )
+        depth, sort = options.class_depth, labels is None
+        if samples:
+            request = LabelRequest(None if labels else label_column, depth, classes, folders, sort)
+            class_names = samples.label(objects, request)
+        else:
+            class_names = label_by_folder(objects, folders, classes, summary, sort=sort, class_depth=depth)
     for pair in pairs:
-        pair.attach(objects, inventory or stores, summary)
+        pair.attach(objects, inventory or stores, summary, stores, samples)
+    if samples:
+        samples.finish(objects)
 
     objects["source"] = schema.constant_column(source, len(objects["key"]))
     table = pa.table({name: objects[name] for name in (*schema.COLUMNS, *objects)})
@@ -138,12 +177,13 @@ def build_with_summary(
 
 
 def open_index(index: Index | Location, stores: StoreFactory, **listing_options: Any) -> Index:
-    """Resolve a dataset's `index` argument: an Index, an index file, or a folder, which is listed now.
+    """Resolve a dataset's `index` argument: an Index, an index file, or a folder or archives to index now.
 
     `listing_options` are arguments of `build_index`. They must be None unless a folder is listed.
     """
     is_url, text = (False, "") if isinstance(index, Index) else (remote.is_url(index), os.fspath(index))
-    if text.endswith("/") or (not is_url and os.path.isdir(os.path.expanduser(text))):
+    is_folder = text.endswith("/") or (not is_url and os.path.isdir(os.path.expanduser(text)))
+    if is_folder or finding.reads_like_archives(text):
         return build_index(text, s3=stores.s3, filesystem=stores.filesystem, **listing_options)
     if given := [name for name, value in listing_options.items() if value is not None]:
         raise UsageError(f"{given[0]} applies when a prefix is listed. Pass it when you build the index.")
@@ -176,8 +216,8 @@ def _classes_of(index: Index | Location, stores: StoreFactory) -> list[str]:
 def _explain_empty_listing(source: str, summary: IndexBuildSummary) -> str:
     if not summary.listed:
         return (
-            f"There are no objects under {printable(source)}. Check the prefix: it must name a folder, "
-            "it takes no wildcard, and letter case matters."
+            f"There are no objects under {printable(source)}. Check the prefix: it must name a folder "
+            "or archives, and letter case matters."
         ) + ("" if scheme_of(source) else " A bucket is written as s3://bucket/prefix.")
     advice = f"Images end in {', '.join(IMAGE_EXTENSIONS)}. To index other files, use --include '*.npy'."
     return (

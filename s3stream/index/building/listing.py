@@ -18,7 +18,7 @@ Columns = dict[str, pa.Array]
 
 _LISTED_COLUMNS = ("key", "size", "etag")
 # An object that is skipped for one of these reasons does not make its folder a class.
-_IGNORED = (SkipReason.EXCLUDED, SkipReason.NOT_INCLUDED, SkipReason.PARTNER, SkipReason.NOT_UTF8)
+IGNORED_REASONS = (SkipReason.EXCLUDED, SkipReason.NOT_INCLUDED, SkipReason.PARTNER, SkipReason.NOT_UTF8)
 
 
 class SourceListing(NamedTuple):
@@ -27,6 +27,7 @@ class SourceListing(NamedTuple):
     objects: Columns  # The rows are in no fixed order.
     folders: set[str]  # The top-level folders that ImageFolder would see in a local copy, if requested.
     summary: IndexBuildSummary
+    archives: list[ListedObject]  # These are sorted, and the summary does not count them as skipped.
 
 
 def list_objects(
@@ -54,24 +55,39 @@ def take_rows(columns: Columns, rows: object) -> None:
         pa.default_memory_pool().release_unused()
 
 
+def concat_rows(first: Columns, second: Columns) -> Columns:
+    """Return the rows of `first` and then those of `second`. A column that one lacks is null there."""
+    table = pa.concat_tables([pa.table(first), pa.table(second)], promote_options="default")
+    return {name: schema.as_array(table[name]) for name in table.column_names}
+
+
+def no_objects() -> Columns:
+    return {name: pa.array([], schema.COLUMNS[name]) for name in _LISTED_COLUMNS}
+
+
 def _collect(
     pages: Iterable[list[ListedObject]],
     key_filter: KeyFilter,
     on_page: Callable[[int], object],
     with_folders: bool,
 ) -> SourceListing:
-    chunks = {name: [pa.array([], schema.COLUMNS[name])] for name in _LISTED_COLUMNS}
-    folders, summary, row_count = set(), IndexBuildSummary(), 0
+    chunks = {name: [empty] for name, empty in no_objects().items()}
+    folders, summary, row_count, archives = set(), IndexBuildSummary(), 0, []
     for page in pages:
         accepted = []
         for listed in page:
+            if key_filter.names_archives and key_filter.is_archive(listed.key):
+                archives.append(listed)
+                continue
             reason = key_filter.skip_reason(listed)
             if reason is None:
                 accepted.append(listed)
+            elif key_filter.is_archive(listed.key):
+                archives.append(listed)
             else:
                 summary.skip(reason, listed.key)
             folder, slash, _ = listed.key.partition("/")
-            if with_folders and folder and slash and reason not in _IGNORED:
+            if with_folders and folder and slash and reason not in IGNORED_REASONS:
                 folders.add(folder)
         for name, values in zip(_LISTED_COLUMNS, zip(*accepted, strict=True), strict=False):
             chunks[name].append(pa.array(values, schema.COLUMNS[name]))
@@ -84,4 +100,4 @@ def _collect(
     for name in _LISTED_COLUMNS:
         objects[name] = pa.concat_arrays(chunks.pop(name))
         pa.default_memory_pool().release_unused()
-    return SourceListing(objects, folders, summary)
+    return SourceListing(objects, folders, summary, sorted(archives))

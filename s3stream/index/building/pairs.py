@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import schema
+from s3stream.index.building.archives.member_table import members_below
+from s3stream.index.building.archives.samples import ArchivedSamples
 from s3stream.index.building.inventory import S3InventoryReport
 from s3stream.index.building.listing import Columns, list_objects, take_rows
 from s3stream.index.building.selection import KeyFilter
@@ -18,6 +22,15 @@ from s3stream.store import StoreFactory, as_folder, beside, scheme_of
 PairOption = Mapping[str, str] | str | Iterable[str] | None
 
 
+class _Partners(NamedTuple):
+    """The files among which a pair's partners were looked for."""
+
+    folder: str  # This says where, for messages.
+    source: str  # The keys in `columns` are relative to this.
+    columns: Columns
+    matches: pa.Array  # For each image, this is its partner's row in `columns`, or null.
+
+
 class PartnerFileRule:
     """One `--pair NAME=TEMPLATE` option: the rule that finds each image's partner, such as its mask."""
 
@@ -25,6 +38,7 @@ class PartnerFileRule:
         taken = {*schema.COLUMNS, *schema.MULTI_LABEL_COLUMNS, "row", *label_columns}
         if not re.fullmatch(r"[^\W\d]\w*", name) or taken & {name, *schema.pair_columns(name)}:
             raise UsageError(f"A pair needs a plain name that no column has, such as mask, not {name!r}.")
+        self._source = source
         self.name, template = name, template.removeprefix("./")
         prefix = template[: template.partition("{")[0].rfind("/") + 1]  # The folders before the first field.
         self._template = KeyTemplate(template[len(prefix) :], "--pair", label_columns)
@@ -41,18 +55,22 @@ class PartnerFileRule:
         self.pattern = re.escape(subfolder) + (pattern or ".*") if is_inside else None
 
     def attach(
-        self, objects: Columns, lister: StoreFactory | S3InventoryReport, summary: IndexBuildSummary
+        self,
+        objects: Columns,
+        lister: StoreFactory | S3InventoryReport,
+        summary: IndexBuildSummary,
+        stores: StoreFactory,
+        samples: ArchivedSamples | None,
     ) -> None:
         """Add columns for each image's paired file, such as a mask, to `objects`. Drop unpaired images."""
-        for folder in self._folders:
-            partners, _, folder_summary = list_objects(lister, folder, KeyFilter("*"))
-            if folder_summary.listed:
-                break
-        expected_keys = self._template.fill(objects["key"], objects)
-        matches = pc.index_in(expected_keys, partners["key"])
+        if not objects.keys().isdisjoint(schema.pair_columns(self.name)):
+            raise UsageError(f"The archives already give a column the name {self.name!r}. Rename the pair.")
+        found = samples and self._match_members(objects, samples)
+        folder, source, partners, matches = found or self._match_objects(objects, lister, stores, samples)
         if matches.null_count:
             row = pc.index(matches.is_null(), True).as_py()
-            example = f"{objects['key'][row]}, whose {self.name} would be {folder}{expected_keys[row]}"
+            expected = self._template.fill(objects["key"], objects)[row]
+            example = f"{objects['key'][row]}, whose {self.name} would be {folder}{expected}"
             if matches.null_count == len(matches):
                 keys = abbreviate_list(partners["key"][:3].to_pylist())
                 found = f"That folder has {keys}" if keys else f"{' or '.join(self._folders)} has no objects"
@@ -68,9 +86,45 @@ class PartnerFileRule:
                 f"they should not, use {{path}} in the template, which keeps their folders."
             )
         take_rows(partners, positions)
-        partners = {"source": schema.constant_column(folder, len(positions)), **partners}
+        partners = {"source": schema.constant_column(source, len(positions)), **partners}
         objects.update({schema.pair_column(self.name, column): values for column, values in partners.items()})
         summary.notes.append(("pair", f"{self.name}, in {folder}"))
+
+    def _match_members(self, objects: Columns, samples: ArchivedSamples) -> _Partners | None:
+        """Look for the partners in the source's own archives. Return None if no image has one there."""
+        if not self._folders[0].startswith(self._source):
+            return None
+        subfolder = pa.scalar(self._folders[0].removeprefix(self._source), pa.large_string())
+
+        def fill(keys: pa.Array) -> pa.Array:
+            nothing = pa.scalar("", pa.large_string())
+            return pc.binary_join_element_wise(subfolder, self._template.fill(keys, objects), nothing)
+
+        rows = samples.find_partners(objects, fill).dictionary_encode()
+        if not len(rows.dictionary):
+            return None
+        partners = samples.members.index_columns(rows.dictionary)
+        return _Partners(f"{subfolder.as_py() or 'the archives'}", self._source, partners, rows.indices)
+
+    def _match_objects(
+        self,
+        objects: Columns,
+        lister: StoreFactory | S3InventoryReport,
+        stores: StoreFactory,
+        samples: ArchivedSamples | None,
+    ) -> _Partners:
+        """Look for the partners in their folder, which may be an archive, as `masks.zip/` is."""
+        for folder in self._folders:
+            partners, _, folder_summary, _ = list_objects(lister, folder, KeyFilter("*"))
+            source, names = folder, partners["key"]
+            if folder_summary.listed:
+                break
+            if archived := members_below(folder, stores):
+                source, partners = archived
+                names = pc.utf8_slice_codeunits(partners["key"], len(folder) - len(source))
+                break
+        keys = samples.inner_names(objects) if samples else objects["key"]
+        return _Partners(folder, source, partners, pc.index_in(self._template.fill(keys, objects), names))
 
 
 def parse_pairs(option: PairOption, source: str, label_columns: list[str]) -> list[PartnerFileRule]:

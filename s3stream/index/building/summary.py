@@ -24,6 +24,16 @@ class SkipReason(enum.Enum):
     EMPTY_LABEL = "rows with an empty label"
     DUPLICATE_KEY = "rows that repeat an earlier key"
     NO_PARTNER = "with no partner"
+    UNPAIRED = "named like partners, but with no sample"
+    SYSTEM_FILE = "left by an operating system"
+    NOT_A_FILE = "devices or pipes"
+    SPARSE = "sparse members, which do not lie in one piece (pack them without --sparse)"
+    BROKEN_LINK = "links to no file in their archive"
+    ZIP_LINK = "links in a zip file (pack it without --symlinks)"
+    REPLACED = "replaced by a later member of the same name"
+    COMPRESSED_TAR = "compressed tar files, which cannot be read at random"
+    NO_IMAGE_COLUMN = "Parquet files with no column of images"
+    NO_IMAGE_BYTES = "Parquet rows with no image bytes"
 
 
 # The user asked for these, or ImageFolder would skip them too, so `build_index` does not warn about them.
@@ -34,7 +44,11 @@ _EXPECTED = (
     SkipReason.NOT_AN_IMAGE,
     SkipReason.PARTNER,
     SkipReason.AT_ROOT,
+    SkipReason.SYSTEM_FILE,
+    SkipReason.NOT_A_FILE,
+    SkipReason.NO_IMAGE_COLUMN,
 )
+_MAX_ARCHIVE_WARNINGS = 5
 
 
 @dataclass
@@ -52,6 +66,13 @@ class IndexBuildSummary:
         # Pages arrive in no fixed order, so the smallest example is kept, to make the summary repeatable.
         total, smallest = self.skipped.get(reason, (0, example))
         self.skipped[reason] = (total + count, min(smallest, example))
+
+    def merge(self, other: "IndexBuildSummary", prefix: str) -> None:
+        """Add the summary of one archive. `prefix` turns the names of its members into keys."""
+        for reason, (count, example) in other.skipped.items():
+            self.skip(reason, prefix + example, count)
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.warnings += other.warnings[: max(0, _MAX_ARCHIVE_WARNINGS - len(self.warnings))]
 
     def glob_advice(self) -> str:
         return (

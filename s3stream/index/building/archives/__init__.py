@@ -1,0 +1,1 @@
+"""Indexing the members of tar, zip and Parquet files, where those files lie."""

@@ -1,0 +1,142 @@
+"""Grouping members into samples, as WebDataset does: `17.jpg`, `17.txt` and `17.cls` are one sample.
+
+A member's *stem* is its name up to the first dot of the file name, and its *extension* is all the rest.
+"""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from s3stream.index.building.archives.member_table import MemberTable
+from s3stream.index.building.selection import IMAGE_EXTENSIONS
+from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
+from s3stream.index.building.templates import remove_pattern
+from s3stream.index.schema import IntArray
+
+LABEL_EXTENSION = "cls"
+_STEM_AND_EXTENSION = r"(?s)^(?P<stem>(?:.*/)?[^./]*)\.?(?P<extension>[^/]*)$"
+_NAMES_THE_IMAGE = re.compile(r"((image|img|rgb|color|input)\.)?[^.]*")
+_HAS_NUMBER = re.compile(r"\d.*\.")
+_MAX_PARTNERS = 32
+_MISSING = -1
+
+
+class Samples(NamedTuple):
+    """The members that are samples, and their partners, as rows of a `MemberTable`."""
+
+    rows: IntArray
+    partners: dict[str, IntArray]  # For each extension, this has the partner of each sample.
+
+
+def group_members(members: MemberTable, summary: IndexBuildSummary) -> Samples:
+    """Choose the samples among the members, and find their partners. Count the other members as skipped."""
+    is_accepted = members.has_verdict(None)
+    # --include chooses the samples, and leaves them their partners. A caption may well be empty.
+    is_usable = members.has_verdict(None, SkipReason.NOT_AN_IMAGE, SkipReason.NOT_INCLUDED, SkipReason.EMPTY)
+    is_usable &= np.asarray(members.columns["crc32"].is_null())  # Zip files are not grouped.
+    rows = np.flatnonzero(is_usable)
+    groups = _Groups(members, rows, is_accepted[rows])
+    partner_extensions = groups.partner_extensions()
+
+    is_partner = np.zeros(len(members), bool)
+    is_partner[rows] = np.isin(groups.extensions, partner_extensions)
+    sample_rows = np.flatnonzero(is_accepted & ~is_partner)
+    stem_of = np.full(
+        len(members), groups.stem_count
+    )  # A member outside the groups gets a stem with nothing.
+    stem_of[rows] = groups.stems
+    partners, rare = {}, []
+    is_complete, is_paired = np.ones(len(sample_rows), bool), np.zeros(len(members), bool)
+    for extension in partner_extensions:
+        row_of_stem, has_it = np.full(groups.stem_count + 1, _MISSING), groups.extensions == extension
+        row_of_stem[groups.stems[has_it]] = rows[has_it]
+        found, name = row_of_stem[stem_of[sample_rows]], groups.names[extension]
+        if 2 * np.count_nonzero(found != _MISSING) < len(found):
+            rare.append(name)
+            continue
+        partners[name], is_paired[found[found != _MISSING]] = found, True
+        if len(lacking := sample_rows[(found == _MISSING) & is_complete]):
+            members.count_skipped(lacking, summary, SkipReason.NO_PARTNER)
+            summary.warnings.append(
+                f"Samples with no .{name} are left out. To keep them, and do without .{name}, "
+                f"pass --exclude '*.{name}'."
+            )
+        is_complete &= found != _MISSING
+    if rare:
+        note = f"not paired, as most samples lack them: {abbreviate_list([f'.{name}' for name in rare])}"
+        summary.notes.append(("grouping", note))
+    members.count_skipped(np.flatnonzero(is_partner & ~is_paired & is_accepted), summary, SkipReason.UNPAIRED)
+    members.count_skipped(np.flatnonzero(~is_paired & ~is_accepted), summary)
+    return Samples(sample_rows[is_complete], {name: found[is_complete] for name, found in partners.items()})
+
+
+class _Groups:
+    """Some members' stems and extensions as numbers, from which the partners' extensions are worked out."""
+
+    def __init__(self, members: MemberTable, rows: IntArray, is_accepted: NDArray[np.bool_]) -> None:
+        stems, extensions = pc.extract_regex(
+            members.columns["name"].take(rows), _STEM_AND_EXTENSION
+        ).flatten()
+        stems, extensions = stems.dictionary_encode(), pc.utf8_lower(extensions).dictionary_encode()
+        archives = members.columns["archive_number"].to_numpy()[rows].astype(np.int64)
+        distinct, self.stems = np.unique(archives << 32 | stems.indices.to_numpy(), return_inverse=True)
+        self.stem_count = len(distinct)
+        self.extensions: IntArray = extensions.indices.to_numpy()
+        self.names: list[str] = extensions.dictionary.to_pylist()
+        self._is_accepted, self._distinct_stems = is_accepted, stems.dictionary
+        self._in_parquet = np.asarray(members.columns["columns_row"].is_valid())[rows]
+
+    def partner_extensions(self) -> list[int]:
+        """Return the extensions whose members accompany a sample, and so are not samples themselves."""
+        in_parquet = np.unique(self.extensions[self._in_parquet]).tolist()
+        return sorted(number for number in {*self._tar_partners(), *in_parquet} if self.names[number])
+
+    def _tar_partners(self) -> list[int]:
+        counts, sample_count = self._count_companions()
+        totals = np.bincount(self.extensions, minlength=len(self.names))
+        of_samples = set(np.unique(self.extensions[self._is_accepted]).tolist())
+        # Where some samples are JPEGs and the others PNGs, a sample with both does not make PNGs partners.
+        found = [
+            n for n in np.flatnonzero(counts).tolist() if n not in of_samples or 2 * counts[n] > totals[n]
+        ]
+        common = [n for n in found if 2 * counts[n] >= sample_count]
+        if len(found) <= _MAX_PARTNERS and any(
+            n not in of_samples and "." not in self.names[n] for n in common
+        ):
+            return found  # Most images have a .cls, a .txt or the like, so this is a WebDataset.
+        # Photos are called cat.1.jpg and cat.2.jpg too, but then there are few stems for each folder.
+        folders = pc.count_distinct(remove_pattern(self._distinct_stems, "[^/]*$")).as_py()
+        few_stems = max(len(found) + 1, folders)
+        chosen = [
+            n
+            for n in common
+            if counts[n] > max(sample_count / 2, few_stems if _HAS_NUMBER.search(self.names[n]) else 1)
+        ]
+        return chosen if len(chosen) <= _MAX_PARTNERS else []
+
+    def _count_companions(self) -> tuple[IntArray, int]:
+        """Count for each extension the members that lie beside a likelier sample. Count the samples too."""
+        order = sorted(range(len(self.names)), key=lambda number: _sample_priority(self.names[number]))
+        ranks = np.argsort(np.array(order, np.int64))[self.extensions]
+        best = np.full(self.stem_count, len(order))
+        np.minimum.at(best, self.stems[self._is_accepted], ranks[self._is_accepted])
+        is_companion = (best[self.stems] < len(order)) & (ranks != best[self.stems])
+        counts = np.bincount(self.extensions[is_companion], minlength=len(order))
+        return counts, int(np.count_nonzero(best < len(order)))
+
+
+def _sample_priority(extension: str) -> tuple[bool, ...]:
+    """Return a sort key that puts first the extension of a sample's main file: `jpg` before `seg.png`."""
+    dotted = f".{extension or 'jpg'}"  # A Parquet row has no extension.
+    is_image = dotted.endswith(IMAGE_EXTENSIONS)
+    is_note = extension in (LABEL_EXTENSION, "json", "txt")
+    return (
+        not is_image,
+        is_note,
+        not _NAMES_THE_IMAGE.fullmatch(extension),
+        not dotted.endswith((".jpg", ".jpeg")),
+        bool(extension),
+    )

@@ -1,0 +1,151 @@
+"""`ArchivedSamples`, which turns the members of archives into rows like those of listed objects."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from s3stream.errors import BadIndexError, UsageError
+from s3stream.index import schema
+from s3stream.index.building.archives import labelling
+from s3stream.index.building.archives.grouping import LABEL_EXTENSION, group_members
+from s3stream.index.building.archives.member_table import MemberTable
+from s3stream.index.building.listing import Columns, concat_rows, take_rows
+from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
+from s3stream.index.labels.column_roles import RESERVED_NAMES
+from s3stream.index.labels.label_file import LabelFile
+
+# These columns follow the rows until they are labelled. No user's column has such a name.
+_MEMBER_ROW, _CLS, _KEY = "\0member", "\0cls", "\0key"
+_TAKEN_NAMES = {*RESERVED_NAMES, *schema.MEMBER_COLUMNS}
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|val(?=(?:id|idation)?(?![a-z]))|test(?![a-z]))")
+
+
+class ArchivedSamples:
+    """The samples in a source's archives, with their partners, their columns and their labels."""
+
+    def __init__(self, members: MemberTable, source: str, summary: IndexBuildSummary) -> None:
+        self.members, self._source, self._summary = members, source, summary
+        self._names_in_index: dict[str, str] = {}  # A Parquet column is renamed if the index has its name.
+
+    def join(self, loose: Columns) -> Columns:
+        """Return the rows of the `loose` objects, and after them those of the archives' samples."""
+        members, summary = self.members, self._summary
+        rows, partners = group_members(members, summary)
+        objects = {**members.index_columns(rows), _MEMBER_ROW: pa.array(rows)}
+        grouping = []
+        if (label_rows := partners.pop(LABEL_EXTENSION, None)) is not None:
+            objects[_CLS] = members.columns["cls"].take(label_rows)
+        for extension, partner_rows in partners.items():
+            name = _free_name(extension, objects)
+            columns = {"source": schema.constant_column(self._source, len(rows))}
+            columns |= members.index_columns(partner_rows)
+            objects |= {schema.pair_column(name, column): values for column, values in columns.items()}
+            grouping.append(f".{extension} is target={name!r}")
+        if grouping or _CLS in objects:
+            grouping += [f".{LABEL_EXTENSION} is the label"] * (_CLS in objects)
+            summary.notes.append(
+                ("grouping", f"members that share a name are a sample: {', '.join(grouping)}")
+            )
+        self._add_parquet_columns(objects, members.columns["columns_row"].take(rows))
+        if len(loose["key"]) and grouping:
+            summary.skip(SkipReason.NO_PARTNER, pc.min(loose["key"]).as_py(), len(loose["key"]))
+        elif len(loose["key"]):
+            take_rows(loose, pc.sort_indices(loose["key"]))
+            return concat_rows(loose, objects)
+        return objects
+
+    def label(self, objects: Columns, request: labelling.LabelRequest) -> list[str]:
+        """Label `objects` by their .cls members, a Parquet column or their folders. Return the classes."""
+        summary, parquet = self._summary, self.members.parquet
+        if request.wants_no_labels:
+            return labelling.leave_unlabelled(objects)
+        if request.class_depth is None:
+            columns = {column: objects[name] for column, name in self._names_in_index.items()}
+            if column := labelling.choose_label_column(columns, parquet.class_names, request.column, summary):
+                name = self._names_in_index[column]
+                values = objects.pop(name) if column == "label" else objects[name]
+                names = parquet.class_names.get(column)
+                return labelling.label_by_values(objects, values, name, names, request.classes, summary)
+            if _CLS in objects:
+                return labelling.label_by_values(objects, objects[_CLS], "", None, request.classes, summary)
+        return labelling.label_by_inner_folder(objects, objects[_MEMBER_ROW], self.members, request, summary)
+
+    def finish(self, objects: Columns) -> None:
+        """Remove the columns that were only needed for labelling, and complete the summary."""
+        archives = pc.unique(objects["archive"]).drop_null().to_pylist()[::-1]
+        splits = {match[1]: key for key in archives if (match := _SPLIT_NAME.search(key.lower()))}
+        if len(splits) > 1:
+            self._summary.warnings.append(
+                f"The archives {abbreviate_list(sorted(splits.values()))} seem to be different splits, and "
+                "are all in this index. To take one split, end the source with a pattern such as 'train-*'."
+            )
+        objects.pop(_MEMBER_ROW)
+        objects.pop(_CLS, None)
+        copied = {column: name for column, name in self._names_in_index.items() if name in objects}
+        names = [name if name == column else f"{column} as {name}" for column, name in copied.items()]
+        if names:
+            self._summary.notes.append(("columns", abbreviate_list(names, 20)))
+
+    def attach_labels(
+        self, labels: LabelFile, objects: Columns, source: str, classes: list[str] | None
+    ) -> list[str] | None:
+        """Join a label file to `objects`. It may name members by their keys, or as if they were unpacked."""
+        spellings = [objects["key"]]
+        if not self.members.is_single and _are_distinct(names := self.inner_names(objects)):
+            spellings.append(names)
+        joins, errors = [], []
+        for keys in spellings:
+            joined, summary = {**objects, "key": keys, _KEY: objects["key"]}, IndexBuildSummary()
+            try:
+                joins.append((joined, summary, labels.attach(joined, source, classes, summary)))
+            except (BadIndexError, UsageError) as error:
+                errors.append(error)
+            if joins and len(joins[0][0]["key"]) == len(keys):
+                break
+        if not joins:
+            raise errors[-1]
+        joined, summary, class_names = max(joins, key=lambda join: len(join[0]["key"]))
+        joined["key"] = joined.pop(_KEY)
+        objects.update(joined)
+        self._summary.merge(summary, "")
+        return class_names
+
+    def find_partners(self, objects: Columns, fill: Callable[[pa.Array], pa.Array]) -> pa.Array:
+        """Return the row in `members` of each object's partner, or null. `fill` gives a partner's key.
+
+        The template may spell keys, names in the image's own archive, or names in any archive.
+        """
+        members, own_rows = self.members, objects[_MEMBER_ROW]
+        rows = np.flatnonzero(members.columns["size"].to_numpy())
+        keys, names = members.keys(rows), self.inner_names(objects)
+        expected = fill(names)
+        attempts = [(fill(objects["key"]), keys), (expected, keys), (members.keys(own_rows, expected), keys)]
+        candidates = members.columns["name"].take(rows)
+        if _are_distinct(names) and _are_distinct(candidates.filter(pc.is_in(candidates, expected))):
+            attempts.append((expected, candidates))
+        found = (pa.array(rows).take(pc.index_in(*attempt)) for attempt in attempts)
+        others = (pc.if_else(pc.equal(row, own_rows).fill_null(False), None, row) for row in found)
+        return min(others, key=lambda partner_rows: partner_rows.null_count)
+
+    def inner_names(self, objects: Columns) -> pa.Array:
+        """Return each row's name inside its archive. A loose object has its key."""
+        return pc.coalesce(self.members.columns["name"].take(objects[_MEMBER_ROW]), objects["key"])
+
+    def _add_parquet_columns(self, objects: Columns, rows: pa.Array) -> None:
+        for column, values in self.members.parquet.take(rows, self._summary).items():
+            name = self._names_in_index[column] = _free_name(column, objects)
+            objects[name] = values
+
+
+def _are_distinct(texts: pa.Array) -> bool:
+    return bool(pc.count_distinct(texts).as_py() == len(texts))
+
+
+def _free_name(name: str, objects: Columns) -> str:
+    """Add underscores to the name of a column or a pair until it is none of the index's own."""
+    while name in _TAKEN_NAMES or not objects.keys().isdisjoint([name, *schema.pair_columns(name)]):
+        name += "_"
+    return name
