@@ -351,6 +351,7 @@ def test_serialized_values_come_back_unchanged(value):
     assert snapshot(serialization.unpack(memoryview(bytearray(serialization.pack(value))))) == snapshot(value)
 
 
+@pytest.mark.filterwarnings("ignore:A TIFF file has several pages")
 def test_an_image_with_several_frames_keeps_them(s3, tmp_path):
     pages = encode(picture(0), "TIFF", save_all=True, append_images=[picture(1), picture(2)])
     cache = Cache(disk="9MB", dir=tmp_path, store="pixels")

@@ -1,13 +1,16 @@
 """`s3stream check --decode`: fetches and decodes every image of an index."""
 
 import contextlib
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError
+from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError, S3StreamWarning, printable
 from s3stream.index import Index
 from s3stream.index.checks import IndexCheckReport, has_image_extension
 from s3stream.index.rows import ObjectLocations, rows_by_pair
@@ -25,35 +28,41 @@ def decode_all(
 ) -> None:
     """Decode the images and paired files of the rows in `report.is_good`, and add failures to `report`.
 
-    Files without an image extension are skipped.
+    Files without an image extension are skipped. Each warning that a dataset would give is given once.
     """
-    from s3stream.images import ImageDecoder  # Here, since it imports torch.
-
     for number, rows in enumerate(list(rows_by_pair(index).values())):
-        decoder = ImageDecoder(None if number else "RGB")
         is_image = has_image_extension(rows.keys)
         report.not_images += int((report.is_good & ~is_image).sum())
         wanted, counters = np.flatnonzero(report.is_good & is_image), SharedCounters()
         stores = {source: access.store(source, counters) for source in rows.sources}
         with contextlib.closing(ObjectReader(rows, stores, None)) as reader:
-            _decode(reader, rows, wanted, decoder.image, report, on_done)
+            _decode(reader, rows, wanted, partial(_warnings_of, is_partner=number > 0), report, on_done)
+
+
+def _warnings_of(data: bytes, is_partner: bool) -> list[str]:
+    """Decode a file as a dataset does by default, and return the messages of its warnings."""
+    from s3stream.images import ImageDecoder  # Here, since it imports torch.
+
+    found: dict[str, str] = {}
+    ImageDecoder(None if is_partner else "RGB", is_partner=is_partner, warn=found.__setitem__).image(data)
+    return list(found.values())
 
 
 def _decode(
     reader: ObjectReader,
     rows: ObjectLocations,
     wanted: NDArray[np.int64],
-    decode: Callable[[bytes], object],
+    decode: Callable[[bytes], list[str]],
     report: IndexCheckReport,
     on_done: Callable[[int], object],
 ) -> None:
-    def error_of(row: int) -> Exception | None:
+    def outcome_of(row: int) -> Exception | list[str]:
         try:
-            reader.read(DecodeSteps(None, fused=decode), row)
+            return list(reader.read(DecodeSteps(None, fused=decode), row))
         except (BadSampleError, ChangedObjectError) as error:
             return error
-        return None
 
+    counts, first_rows = Counter[str](), dict[str, int]()
     cores = usable_cores()
     step = max(_MIN_CHUNK_ROWS, 8 * cores)
     threads = ThreadPoolExecutor(cores)  # Pillow releases the GIL while it decodes.
@@ -62,13 +71,20 @@ def _decode(
             chunk = wanted[start : start + step].tolist()
             with reader.batch(chunk):
                 reader.prefetch(wanted[start + step : start + 2 * step].tolist())
-                for row, error in zip(chunk, threads.map(error_of, chunk), strict=True):
-                    if error is not None:
-                        kind = _KINDS.get(type(error), "undecodable")
+                for row, outcome in zip(chunk, threads.map(outcome_of, chunk), strict=True):
+                    if isinstance(outcome, Exception):
+                        kind = _KINDS.get(type(outcome), "undecodable")
                         report.add(kind, rows.source(row), rows.keys[row : row + 1])
-                        report.causes[rows.url(row)], report.is_good[row] = str(error), False
+                        report.causes[rows.url(row)], report.is_good[row] = str(outcome), False
+                        continue
+                    for message in outcome:
+                        counts[message] += 1
+                        first_rows.setdefault(message, row)
             report.decoded += len(chunk)
             on_done(report.decoded)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         reader.cancel_requests(awaited_too=True)
+    for message, row in first_rows.items():
+        files = f"{counts[message]:,} of {len(wanted):,} files, such as {printable(rows.url(row))}"
+        warnings.warn(f"{message} This applies to {files}.", S3StreamWarning, stacklevel=2)

@@ -20,6 +20,8 @@ from s3stream.dataset import pairs, preview
 from s3stream.dataset.bad_samples import BadSamplePolicy, check_error_policy
 from s3stream.dataset.batched import BatchedDataset
 from s3stream.dataset.column import DatasetFileSource
+from s3stream.dataset.fixed_arguments import FixedArgumentGuard, fix_arguments
+from s3stream.dataset.outdated_pixels import ImageFileSource, are_all_outdated
 from s3stream.dataset.preprocessor import Preprocessor
 from s3stream.dataset.routing import announce, route
 from s3stream.dataset.sample_reader import SampleReader
@@ -40,9 +42,10 @@ from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop, as_crop
 
 _SERIAL_READS_TO_WARN = 4
+_ASSIGNABLE = {"transform", "target_transform", "transforms"}
 
 
-class S3ImageDataset(BatchedDataset):
+class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
     """A map-style dataset like ImageFolder, for images in S3. Each item is `(image, target)`.
 
     The objects of a batch are fetched at the same time, under torch's DataLoader as well as ours.
@@ -56,6 +59,8 @@ class S3ImageDataset(BatchedDataset):
         transforms: A function of the image and the target that returns both. It replaces the two above.
         mode: "RGB", "L", "RGBA", or None to keep each image as it is stored.
         exif_transpose: Turn photos upright by their EXIF orientation, which ImageFolder does not do.
+        value_range: The stored values that become 0 and 255 in an image of more than 8 bits, such as
+            `(0, 4095)`. By default, the depth that the file declares sets them.
         short_side: Shrink each image until its shorter side has this many pixels. No image is enlarged.
         preprocess: Your own deterministic step, which runs after `short_side` and before `transform`.
         preprocess_key: The name under which the cache keeps the results of `preprocess` or `decoder`.
@@ -79,6 +84,7 @@ class S3ImageDataset(BatchedDataset):
         transforms: Callable[[Any, Any], tuple[Any, Any]] | None = None,
         mode: str | None = "RGB",
         exif_transpose: bool = False,
+        value_range: tuple[float, float] | None = None,
         short_side: int | None = None,
         preprocess: Callable[[Any], Any] | None = None,
         preprocess_key: str | None = None,
@@ -91,6 +97,7 @@ class S3ImageDataset(BatchedDataset):
         s3: S3Options | None = None,
         filesystem: Any = None,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "index")}
         hooks = {"transform": transform, "target_transform": target_transform, "decoder": decoder}
         for name, hook in (*hooks.items(), ("preprocess", preprocess), ("transforms", transforms)):
             if hook is not None and not callable(hook):
@@ -105,7 +112,7 @@ class S3ImageDataset(BatchedDataset):
         self.transform = transform
         self.target_transform = target_transform
         self.transforms = transforms
-        counters, image_decoder = SharedCounters(), ImageDecoder(mode, exif_transpose)
+        counters, image_decoder = SharedCounters(), ImageDecoder(mode, exif_transpose, value_range)
         preprocessor = Preprocessor(image_decoder, decoder, short_side, preprocess, preprocess_key, counters)
         budgets, stores = resolve_budgets(cache), StoreFactory(s3, filesystem)
         gpu_cache = cache if isinstance(cache, Cache) and cache.gpu else None
@@ -118,10 +125,10 @@ class S3ImageDataset(BatchedDataset):
         _refuse_crop_without_partner(targets, transform)
         if warning := pairs.check_pair_usage(self._index, targets, transform, transforms):
             warnings.warn(warning, S3StreamWarning, stacklevel=2)
-        images, partners = (
-            DatasetFileSource(self._rows, preprocessor, make_store, budgets, pixel_form, counters),
-            {},
-        )
+        if budgets and pixel_form and are_all_outdated(preprocessor, self._rows):
+            pixel_form = preprocessor.pixel_form(budgets, transform, renamed=True)
+        images = ImageFileSource(self._rows, preprocessor, make_store, budgets, pixel_form, counters)
+        partners = {}
         for name in targets.pairs:
             rows = ObjectLocations(self._index, name)
             for_partners = preprocessor.for_partners(rows.keys[0].as_py() if len(rows) else "")
@@ -130,6 +137,7 @@ class S3ImageDataset(BatchedDataset):
         bad_samples = BadSamplePolicy(on_error, max_bad, len(self._index), counters)
         self._sample_reader = SampleReader(images, partners, targets, bad_samples, counters, gpu_cache)
         self._serial_reads = 0
+        fix_arguments(self, {name: arguments[name] for name in arguments.keys() - _ASSIGNABLE})
 
     @property
     def index(self) -> Index:

@@ -2,12 +2,14 @@
 
 import re
 import sys
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
 from s3stream.dataset.targets import TargetLookup
+from s3stream.images.short_side import possible_shapes
 from s3stream.index import Index, schema
 
 
@@ -38,6 +40,17 @@ def size_mismatch(image: object, name: str, partner: object) -> str:
     return (
         f"is {image.width}x{image.height} and its {name} {partner.width}x{partner.height}, so they may not "
         "line up. If one lies sideways, change exif_transpose; else resize them alike in `transforms`."
+    )
+
+
+def unshrunk_mask(image_shape: tuple[int, int] | None, name: str, partner: Any) -> str:
+    """Return a warning if `short_side` leaves out an array that seems to be a mask. Else ""."""
+    shapes = possible_shapes(partner)
+    if not image_shape or not shapes or image_shape in shapes or "mask" not in name.lower():
+        return ""
+    return (
+        f"has the height and width {image_shape}, and its {name} the shape {tuple(partner.shape)}. "
+        "short_side shrinks only an array that has its image's shape, so resize this one in `transforms`."
     )
 
 

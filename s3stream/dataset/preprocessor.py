@@ -1,7 +1,9 @@
 """The deterministic steps before `transform`: decoding, `short_side` and the user's `preprocess`."""
 
+import dataclasses
 import io
 import json
+import math
 import pickle
 import random
 from collections.abc import Callable
@@ -16,9 +18,10 @@ import torch
 from PIL import Image
 
 from s3stream.cache import Cache, CachedPixelSpec, CacheEntryWriteParts
+from s3stream.dataset.decoded import DecodedFile
 from s3stream.errors import DecodeError, UsageError
 from s3stream.images import ImageDecoder, pixels_of, serialization
-from s3stream.images.short_side import decode_to_short_side, shrink_image, shrink_mask
+from s3stream.images.short_side import decode_to_short_side, shape_of, shrink_image, shrink_partner
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.reading import DecodeSteps
 from s3stream.stats import SharedCounters
@@ -48,7 +51,8 @@ class Preprocessor:
     ) -> None:
         if custom_decoder is not None and image_decoder != ImageDecoder():
             raise UsageError(
-                "mode and exif_transpose control our own decoding, which decoder replaces. Remove them."
+                "mode, exif_transpose and value_range control our own decoding, which decoder replaces. "
+                "Remove them."
             )
         if short_side is not None and (
             not isinstance(short_side, Integral) or short_side is True or short_side < 1
@@ -61,36 +65,44 @@ class Preprocessor:
         self.custom_decoder, self.short_side = custom_decoder, short_side and int(short_side)
         self.runs_user_code = custom_decoder is not None or preprocess is not None
         self.gives_plain_rgb = image_decoder.mode == "RGB" and not self.runs_user_code
-        self._decoder, self._preprocess, self._key = image_decoder, preprocess, preprocess_key
+        self._decoder = dataclasses.replace(image_decoder, warn=counters.warn_once)
+        self._preprocess, self._key = preprocess, preprocess_key
         self._counters, self._is_partner = counters, is_partner
         self._has_checked_randomness = False
         # Our crops take an array, which is also the fastest form to shrink and to cache.
         self._gives_array = bool(short_side) and self.gives_plain_rgb
 
-    def __call__(self, data: bytes) -> Any:
-        if self.custom_decoder is None and self.short_side and self._decoder.mode == "RGB":
-            value = decode_to_short_side(data, self._decoder, self.short_side)
-            if self._gives_array:
-                return value
-            value = Image.fromarray(value)
+    def __call__(self, data: bytes) -> DecodedFile:
+        warnings: dict[str, str] = {}
+        decoder, shape = dataclasses.replace(self._decoder, warn=warnings.__setitem__), None
+        value: Any
+        if self.custom_decoder is None and self.short_side and decoder.mode == "RGB":
+            value, shape = decode_to_short_side(data, decoder, self.short_side)
+            value = value if self._gives_array else Image.fromarray(value)
         else:
             custom = self.custom_decoder
-            value = self._decoder.image(data) if custom is None else _run_decoder(custom, data)
+            value = decoder.image(data) if custom is None else _run_decoder(custom, data)
             if self.short_side:
-                value = (shrink_mask if self._is_partner else shrink_image)(value, self.short_side)
-        return value if self._preprocess is None else self._run_preprocess(self._preprocess, value)
+                small = (shrink_partner if self._is_partner else shrink_image)(value, self.short_side)
+                value, shape = small, shape_of(value)
+        if self._preprocess is not None:
+            value = self._run_preprocess(self._preprocess, value)
+        return self._give_warnings(DecodedFile(value, shape, tuple(warnings.items())))
 
     def for_partners(self, key: str) -> "Preprocessor":
         """Return the `Preprocessor` for paired files (such as masks) of the same file type as `key`.
 
-        Its resizing never interpolates between their values.
+        It shrinks image files, without interpolating between their values. Whether any other file is shrunk
+        depends on its image, so `SampleReader` does that.
         """
         custom = None if key.lower().endswith(IMAGE_EXTENSIONS) else self.custom_decoder
         name = self._key if custom else None
         if custom is None and key.lower().endswith(".npy"):
             custom, name = _array_in, "npy"
-        decoder = ImageDecoder() if custom else ImageDecoder(None, self._decoder.exif_transpose)
-        return Preprocessor(decoder, custom, self.short_side, None, name, self._counters, is_partner=True)
+        if custom:
+            return Preprocessor(ImageDecoder(), custom, None, None, name, self._counters, is_partner=True)
+        decoder = ImageDecoder(None, self._decoder.exif_transpose, is_partner=True)
+        return Preprocessor(decoder, None, self.short_side, None, None, self._counters, is_partner=True)
 
     def sample_plan(self, caches_pixels: bool) -> DecodeSteps:
         """Return the decoding steps that give the input of the user's transform: usually a PIL image."""
@@ -102,7 +114,7 @@ class Preprocessor:
             raise UsageError(_REDUCED_DECODE_ERROR)
         draw = partial(crop_steps.draw, crop)
         if caches_pixels or self.short_side or self.runs_user_code:
-            return self._plan(draw, caches_pixels)
+            return self._plan(draw if self._gives_array else partial(self._draw, crop), caches_pixels)
         # A reduced scale depends on a random draw, so then nothing can be decoded early.
         decode = None if crop.reduced_decode else self._decoder.pixels
         return DecodeSteps(decode, draw, fused=partial(crop_steps.decode_and_draw, crop, self._decoder))
@@ -113,8 +125,11 @@ class Preprocessor:
             return self._plan(None if self._gives_array else pixels_of, caches_pixels)
         return DecodeSteps(self._jpeg_or_rgb if sends_jpegs else self._rgb)
 
-    def pixel_form(self, cache: Cache, transform: object) -> CachedPixelSpec | None:
-        """Return the settings that identify the cached pixels, or None to cache only file bytes."""
+    def pixel_form(self, cache: Cache, transform: object, *, renamed: bool = False) -> CachedPixelSpec | None:
+        """Return the settings that identify the cached pixels, or None to cache only file bytes.
+
+        With `renamed`, no entry that version 0.1 wrote is found.
+        """
         crop, is_required = as_crop(transform), cache.store == "pixels"
         if cache.store == "bytes":
             return None
@@ -133,13 +148,16 @@ class Preprocessor:
         settings: dict[str, object] = {"short_side": self.short_side, "preprocess_key": self._key}
         if (custom := self.custom_decoder) is None:
             settings |= {"mode": self._decoder.mode, "exif_transpose": self._decoder.exif_transpose}
+            if self._decoder.value_range:  # It is otherwise left out, so that older entries keep their names.
+                settings["value_range"] = self._decoder.value_range
         else:  # The module is left out, because it is `__main__` in one script and imported in the next.
             settings["decoder"] = getattr(custom, "__qualname__", type(custom).__qualname__)
         if self._is_partner:
             settings["partner"] = True
         libraries = [PIL.__version__, simplejpeg.__version__] if custom is None else []
         libraries += [PIL.__version__, torch.__version__.partition("+")[0]] if self.short_side else []
-        recipe = json.dumps([_REVISION, settings, bool(self._preprocess), libraries], sort_keys=True)
+        revision = [_REVISION, "declared depth"] if renamed else _REVISION
+        recipe = json.dumps([revision, settings, bool(self._preprocess), libraries], sort_keys=True)
         description = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
         channels = 1 if self._is_partner else len(self._decoder.mode or "RGB")
         typical = 0 if self._key or not self.short_side else self.short_side**2 * 4 // 3 * channels + 256
@@ -152,6 +170,7 @@ class Preprocessor:
         else:
             lines = [f"mode: {self._decoder.mode}" + ", upright by EXIF" * self._decoder.exif_transpose]
         settings = {
+            "value_range": self._decoder.value_range,
             "short_side": self.short_side,
             "preprocess": self._preprocess,
             "preprocess_key": self._key,
@@ -159,12 +178,24 @@ class Preprocessor:
         return lines + [f"{name}: {value!r}" for name, value in settings.items() if value]
 
     def _plan(self, finish: Callable[[Any], Any] | None, caches_pixels: bool) -> DecodeSteps:
+        finish = partial(_finish_value, finish)
         if caches_pixels:
-            return DecodeSteps(self, finish, None, self._serialize, serialization.unpack)
+            return DecodeSteps(self, finish, None, self._serialize, self._deserialize)
         return DecodeSteps(self, finish)
 
+    def _draw(self, crop: BaseCrop, value: Any) -> Any:
+        is_image = isinstance(value, Image.Image)
+        return crop_steps.draw(crop, pixels_of(value, self._decoder.warn) if is_image else value)
+
+    def _give_warnings(self, decoded: DecodedFile) -> DecodedFile:
+        for topic, message in decoded.warnings or ():
+            self._counters.warn_once(topic, message)
+        return decoded
+
     def _rgb(self, data: bytes) -> Any:
-        return self(data) if self.short_side else self._decoder.pixels(data)
+        if self.short_side:
+            return decode_to_short_side(data, self._decoder, self.short_side)[0]
+        return self._decoder.pixels(data)
 
     def _jpeg_or_rgb(self, data: bytes) -> Any:
         jpeg = self._decoder.open_jpeg(data)
@@ -184,11 +215,14 @@ class Preprocessor:
             )
         return result
 
-    def _serialize(self, value: Any) -> CacheEntryWriteParts | None:
+    def _deserialize(self, body: bytes | memoryview) -> DecodedFile:
+        return self._give_warnings(DecodedFile.from_cache(body))
+
+    def _serialize(self, decoded: DecodedFile) -> CacheEntryWriteParts | None:
         if self._gives_array:  # No copy is needed, because no code that gets this array writes to it.
-            return CacheEntryWriteParts(*serialization.pack_without_copy(value))
+            return CacheEntryWriteParts(*serialization.pack_without_copy(decoded.value), decoded.notes())
         try:
-            return CacheEntryWriteParts(serialization.pack(value))
+            return CacheEntryWriteParts(serialization.pack(decoded.value), decoded.notes())
         except serialization.NotSerializableError as kind:
             self._counters.warn_once(
                 "unpackable",
@@ -196,6 +230,10 @@ class Preprocessor:
                 "plain arrays and tensors, numbers and text, and tuples, lists and dicts of those.",
             )
             return None
+
+
+def _finish_value(finish: Callable[[Any], Any] | None, decoded: DecodedFile) -> Any:
+    return finish(decoded.value) if finish else decoded.value
 
 
 def _run_decoder(decoder: Callable[[bytes], Any], data: bytes) -> Any:
@@ -209,7 +247,13 @@ def _run_decoder(decoder: Callable[[bytes], Any], data: bytes) -> Any:
 
 def _array_in(data: bytes) -> Any:
     """Parse the bytes of a `.npy` file. This function's name is part of cache keys, so do not rename it."""
-    return np.load(io.BytesIO(data))
+    # `np.load` would also open a compressed archive, and would allocate whatever size a header claims.
+    file, npy = io.BytesIO(data), np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) > len(data):
+        raise ValueError(f"the file is too short for an array of shape {shape}")
+    return npy.read_array(io.BytesIO(data))
 
 
 def _generator_states() -> object:

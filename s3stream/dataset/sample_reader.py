@@ -11,9 +11,11 @@ from typing import Any
 from s3stream.cache import Cache
 from s3stream.dataset.bad_samples import BadSamplePolicy
 from s3stream.dataset.column import DatasetFileSource
-from s3stream.dataset.pairs import size_mismatch
+from s3stream.dataset.outdated_pixels import ImageFileSource
+from s3stream.dataset.pairs import size_mismatch, unshrunk_mask
 from s3stream.dataset.targets import TargetLookup
 from s3stream.errors import printable
+from s3stream.images.short_side import possible_shapes, shape_at_short_side, shape_of, shrink_partner
 from s3stream.stats import SharedCounters
 
 _bytes_only_readers: "weakref.WeakValueDictionary[int, SampleReader]" = weakref.WeakValueDictionary()
@@ -82,12 +84,45 @@ class SampleReader:
         for column in self.partners.values():
             if not (reader := column.open_reader()).expects(row):
                 reader.prefetch([row])
-        image, partners = read_image(row), {}
-        for name, column in self.partners.items():
-            partners[name] = column.read(column.preprocessor.sample_plan(column.caches_pixels), row)
-            if problem := size_mismatch(image, name, partners[name]):
-                self.counters.warn_once("misfit", printable(f"{self.images.rows.url(row)} {problem}"))
+        short_side = self.images.preprocessor.short_side
+        if short_side and any(column.preprocessor.custom_decoder for column in self.partners.values()):
+            image, partners = self._read_and_shrink_partners(row, short_side)
+        else:
+            image, partners = read_image(row), self._read_partners(row)
+        for name, partner in partners.items():
+            self._warn_of_misfit(row, size_mismatch(image, name, partner))
         return image, partners
+
+    def _warn_of_misfit(self, row: int, problem: str) -> None:
+        if problem:
+            self.counters.warn_once("misfit", printable(f"{self.images.rows.url(row)} {problem}"))
+
+    def _read_partners(self, row: int) -> dict[str, Any]:
+        return {
+            name: column.read(column.preprocessor.sample_plan(column.caches_pixels), row)
+            for name, column in self.partners.items()
+        }
+
+    def _read_and_shrink_partners(self, row: int, short_side: int) -> tuple[Any, dict[str, Any]]:
+        """Read a row whose partners are not all image files, and shrink those that have the image's shape."""
+        images = self.images
+        plan = images.preprocessor.sample_plan(images.caches_pixels)
+        assert plan.finish is not None
+        decoded, partners = images.read(plan._replace(finish=None), row), self._read_partners(row)
+        shapes = [shape for partner in partners.values() for shape in possible_shapes(partner)]
+        # An old cache entry lacks the image's full shape, which matters only if a partner may have it.
+        if decoded.full_shape is None and any(
+            images.preprocessor.runs_user_code
+            or shape_at_short_side(*shape, short_side) == shape_of(decoded.value)
+            for shape in shapes
+        ):
+            assert isinstance(images, ImageFileSource)
+            decoded = images.read(plan._replace(finish=None), row, needs_full_shape=True)
+        for name, column in self.partners.items():
+            if column.preprocessor.custom_decoder:
+                self._warn_of_misfit(row, unshrunk_mask(decoded.full_shape, name, partners[name]))
+                partners[name] = shrink_partner(partners[name], short_side, decoded.full_shape)
+        return plan.finish(decoded), partners
 
 
 def reader_of(dataset: object) -> SampleReader | None:

@@ -4,14 +4,27 @@ import contextlib
 import io
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError, features
 
 from s3stream.errors import DecodeError, UsageError
+from s3stream.images.bit_depth import (
+    HighDepthFile,
+    ValueRange,
+    Warn,
+    grey_to_eight_bits,
+    has_16_bits,
+    is_high_depth_grey,
+    warn_now,
+)
 from s3stream.images.jpeg import ORIENTATIONS, Pixels, UndecodedJpeg
+from s3stream.images.lost_data import lost_data_warning
 
 _MODES = ("RGB", "L", "RGBA", None)
 # Other JPEG libraries smooth colour differently. If Pillow was built on one, Pillow decodes everything.
@@ -28,21 +41,21 @@ class ImageDecoder:
 
     mode: str | None = "RGB"
     exif_transpose: bool = False
+    value_range: ValueRange | None = None
+    is_partner: bool = False
+    warn: Warn = field(default=warn_now, compare=False)
 
     def __post_init__(self) -> None:
         if self.mode not in _MODES:
             raise UsageError(f'mode must be "RGB", "L", "RGBA" or None (as stored), not {self.mode!r}.')
+        if self.value_range is not None:
+            object.__setattr__(self, "value_range", _as_value_range(self.value_range))
 
     def image(self, data: bytes) -> Image.Image:
         """Decode a file to a PIL image, as ImageFolder's loader does. Raise `DecodeError` if that fails."""
+        warnings: dict[str, str] = {}
         try:
-            image = Image.open(io.BytesIO(data))
-            image.load()
-            if self.exif_transpose:
-                _apply_orientation(image)
-            if self.mode is None or (image.format == "JPEG" and image.mode == self.mode):
-                return image  # `convert` would only copy it.
-            return _to_eight_bits(image).convert(self.mode)
+            image = self._decode(data, warnings.__setitem__)
         except MemoryError:
             raise
         except UnidentifiedImageError:
@@ -51,12 +64,15 @@ class ImageDecoder:
             ) from None
         except Exception as error:  # Pillow's readers report damage with many kinds of error.
             raise DecodeError(str(error).rstrip(".") or type(error).__name__) from error
+        for topic, message in warnings.items():  # A filter may raise these, which is no `DecodeError`.
+            self.warn(topic, message)
+        return image
 
     def pixels(self, data: bytes) -> Pixels:
         """Decode a file to an HWC array, with the same pixels as `image(data)`."""
         jpeg = self.open_jpeg(data)
         pixels = jpeg.decode() if jpeg else None
-        return pixels_of(self.image(data)) if pixels is None else pixels
+        return pixels_of(self.image(data), self.warn) if pixels is None else pixels
 
     def open_jpeg(self, data: bytes) -> UndecodedJpeg | None:
         """Read the header of a JPEG that is to be decoded to RGB. Return None if the file needs Pillow."""
@@ -76,23 +92,59 @@ class ImageDecoder:
             return None
         return UndecodedJpeg(data, height, width, orientation)
 
+    def _decode(self, data: bytes, warn: Warn) -> Image.Image:
+        image: Image.Image = Image.open(io.BytesIO(data))
+        high_depth = HighDepthFile.of(image, data)
+        if self.mode is None:
+            loses_bits = bool(high_depth and high_depth.is_colour and not self.value_range)
+            if message := lost_data_warning(image, data, loses_bits, self.is_partner):
+                warn(f"lost-{'bits' if loses_bits else 'pages'}{'-partner' * self.is_partner}", message)
+        self._load(image)
+        if high_depth:
+            high_depth.record_depth(image)
+            if self.mode or self.value_range:
+                image = high_depth.to_eight_bits(
+                    image, self.value_range, partial(self._load_tiles, data), warn
+                )
+        if self.mode is None or (image.format == "JPEG" and image.mode == self.mode):
+            return image  # `convert` would only copy it.
+        return image.convert(self.mode)
 
-def pixels_of(image: Image.Image) -> Pixels:
+    def _load_tiles(self, data: bytes, tiles: list[Any]) -> Image.Image:
+        image = Image.open(io.BytesIO(data))
+        image.tile = tiles
+        self._load(image)
+        return image
+
+    def _load(self, image: Image.Image) -> None:
+        # Pillow limits the image's size, but a small TIFF can have huge tiles, which are unpacked whole.
+        tags, limit = getattr(image, "tag_v2", {}), 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
+        if (tile := tags.get(ExifTags.Base.TileWidth, 0) * tags.get(ExifTags.Base.TileLength, 0)) > limit:
+            raise DecodeError(f"a tile of {tile:,} pixels exceeds the limit of {limit:,}")
+        image.load()
+        if self.exif_transpose:
+            _apply_orientation(image)
+
+
+def pixels_of(image: Image.Image, warn: Warn = warn_now) -> Pixels:
     """Return a PIL image as a uint8 HWC array, with one channel for grey, four for RGBA, and else three."""
-    image = _to_eight_bits(image)
+    if is_high_depth_grey(image):
+        # Floats and 32-bit integers give three channels, as they do through `convert("RGB")`.
+        mode = "L" if has_16_bits(image) else "RGB"
+        image = grey_to_eight_bits(image, warn).convert(mode)
     if image.mode not in ("L", "RGB", "RGBA"):
         image = image.convert("RGB")
     return np.atleast_3d(np.array(image))
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale a 16-bit grey image to 8 bits. Pillow's `convert` would clip it to white."""
-    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample)
-    # Pillow opens some 16-bit files in its 32-bit mode, "I".
-    is_widened = image.mode == "I" and (image.format in ("PNG", "PPM") or bits == (16,))
-    if is_widened or image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image).clip(0) >> 8).astype(np.uint8))
-    return image
+def _as_value_range(bounds: Any) -> ValueRange:
+    with contextlib.suppress(TypeError, ValueError):
+        low, high = bounds
+        if isinstance(low, Real) and isinstance(high, Real) and 0 < float(high) - float(low) < math.inf:
+            return float(low), float(high)
+    raise UsageError(
+        f"value_range must be two numbers, the smaller first, such as (0, 4095), not {bounds!r}."
+    )
 
 
 def _orientation(image: Image.Image) -> int:

@@ -8,19 +8,34 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from s3stream.errors import UsageError
+from s3stream.images.bit_depth import BIT_DEPTH
 from s3stream.images.decoding import ImageDecoder
 from s3stream.images.jpeg import Pixels, largest_reduction
 from s3stream.images.resizing import resize
 
+Shape = tuple[int, int]
 
-def decode_to_short_side(data: bytes, decoder: ImageDecoder, short_side: int) -> Pixels:
-    """Decode a file and shrink it. A large JPEG is decoded at the smallest scale that is large enough."""
+
+def decode_to_short_side(data: bytes, decoder: ImageDecoder, short_side: int) -> tuple[Pixels, Shape]:
+    """Decode a file and shrink it. Return the pixels, and the image's full height and width.
+
+    A large JPEG is decoded at the smallest scale that is large enough.
+    """
     jpeg = decoder.open_jpeg(data)
     if jpeg is not None:
         shrink = largest_reduction(min(jpeg.shape) / short_side)
         if (pixels := jpeg.decode(shrink)) is not None:
-            return resize(pixels, shape_at_short_side(*jpeg.shape, short_side), "bilinear")
-    return _shrink_array(np.array(decoder.image(data)), short_side)  # type: ignore[no-any-return]
+            return resize(pixels, shape_at_short_side(*jpeg.shape, short_side), "bilinear"), jpeg.shape
+    pixels = np.array(decoder.image(data))
+    return _shrink_array(pixels, short_side), shape_of(pixels)
+
+
+def shape_of(image: Any) -> Shape:
+    """Return the height and width of a PIL image, an HW or HWC array or a CHW tensor."""
+    if isinstance(image, Image.Image):
+        return image.height, image.width
+    height, width = image.shape[-2:] if isinstance(image, torch.Tensor) else image.shape[:2]
+    return height, width
 
 
 def shrink_image(image: object, short_side: int) -> Any:
@@ -40,22 +55,31 @@ def shrink_image(image: object, short_side: int) -> Any:
     )
 
 
-def shrink_mask(mask: Any, short_side: int) -> Any:
-    """Shrink a segmentation mask to the size that `shrink_image` gives, with nearest-neighbour sampling."""
-    if isinstance(mask, Image.Image):
-        size = shape_at_short_side(mask.height, mask.width, short_side)[::-1]
-        return _drop_metadata(mask.resize(size, Image.Resampling.NEAREST))
-    if not isinstance(mask, np.ndarray | torch.Tensor) or mask.ndim not in (2, 3):
-        raise UsageError(
-            f"short_side cannot shrink a partner that is a {type(mask).__name__}. Resize in `transforms`."
-        )
-    is_channels_first = isinstance(mask, torch.Tensor)
-    sides = mask.shape[-2:] if is_channels_first else mask.shape[:2]
+def shrink_partner(partner: Any, short_side: int, image_shape: Shape | None = None) -> Any:
+    """Shrink a PIL image, or an array or tensor that has its image's shape, with nearest-neighbour sampling.
+
+    Any other partner, such as an embedding or a caption, is returned as it is.
+    """
+    if isinstance(partner, Image.Image):
+        size = shape_at_short_side(partner.height, partner.width, short_side)[::-1]
+        return _drop_metadata(partner.resize(size, Image.Resampling.NEAREST))
+    if image_shape is None or (axis := possible_shapes(partner).get(image_shape)) is None:
+        return partner
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(sides, shape_at_short_side(sides[0], sides[1], short_side), strict=True)
+        for old, new in zip(image_shape, shape_at_short_side(*image_shape, short_side), strict=True)
     )
-    return mask[..., rows, :][..., columns] if is_channels_first else mask[rows][:, columns]
+    return partner[rows][:, columns] if axis == 0 else partner[..., rows, :][..., columns]
+
+
+def possible_shapes(partner: object) -> dict[Shape, int]:
+    """Return the first two and the last two sides of an array or tensor, each with the axis of its rows."""
+    if not isinstance(partner, np.ndarray | torch.Tensor) or partner.ndim < 2:
+        return {}
+    sides = partner.shape
+    # If both are equal the later one counts, as a tensor is usually CHW and an array HWC.
+    axes = (0, -2) if isinstance(partner, torch.Tensor) else (-2, 0)
+    return {(sides[axis], sides[axis + 1]): axis for axis in axes}
 
 
 def shape_at_short_side(height: int, width: int, short_side: int) -> tuple[int, int]:
@@ -90,10 +114,12 @@ def _shrink_pil_image(image: Image.Image, short_side: int) -> Image.Image:
     size = shape_at_short_side(image.height, image.width, short_side)[::-1]
     if image.mode.startswith("I;16"):  # Older versions of Pillow cannot resize these modes.
         wide = Image.fromarray(np.asarray(image).astype(np.int32)).resize(size, Image.Resampling.BILINEAR)
-        return Image.fromarray(np.asarray(wide).astype(np.uint16))
+        small = Image.fromarray(np.asarray(wide).astype(np.uint16))
+        small.info = {name: value for name, value in image.info.items() if name == BIT_DEPTH}
+        return small
     return _drop_metadata(image.resize(size, Image.Resampling.BILINEAR))
 
 
 def _drop_metadata(image: Image.Image) -> Image.Image:
-    image.info = {name: value for name, value in image.info.items() if name == "transparency"}
+    image.info = {name: value for name, value in image.info.items() if name in ("transparency", BIT_DEPTH)}
     return image

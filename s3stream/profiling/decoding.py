@@ -64,7 +64,7 @@ def _time(body: bytes, side: int) -> tuple[tuple[int, int], tuple[float, ...]]:
     """
     decoder, crop = ImageDecoder(), RandomResizedCrop(side, flip=True)
     size, pillow = _timed(_crop_as_torchvision_does, body, crop)
-    pixels, shrinking = _timed(decode_to_short_side, body, decoder, short_side_for(side))
+    (pixels, _), shrinking = _timed(decode_to_short_side, body, decoder, short_side_for(side))
     fused = _timed(lambda: crop_steps.to_tensor(crop, crop_steps.decode_and_draw(crop, decoder, body)))[1]
     from_pixels = _timed(crop, pixels)[1]
     return size, (pillow, fused, shrinking + from_pixels, from_pixels, pixels.nbytes)

@@ -48,7 +48,7 @@ class Normalize(torch.nn.Module):
         self.dtype = dtype
         self.channels_last = channels_last
         # These are not buffers, because a model's `half()` would round them and save them.
-        self._constants: dict[torch.device, torch.Tensor] = {}
+        self._constants: dict[tuple[object, ...], torch.Tensor] = {}
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
         if not isinstance(batch, torch.Tensor):
@@ -72,11 +72,12 @@ class Normalize(torch.nn.Module):
         return wide.mul_(scale).add_(shift).to(self.dtype)
 
     def _constants_on(self, device: torch.device) -> torch.Tensor:
-        if device not in self._constants:
+        key = device, self.dtype, *self.mean, *self.std  # The attributes can be assigned at any time.
+        if key not in self._constants:
             mean, std = torch.tensor([self.mean, self.std], dtype=torch.float64)
             constants = torch.stack([1 / (255 * std), -mean / std])[..., None, None]
-            self._constants[device] = constants.to(torch.promote_types(self.dtype, torch.float32)).to(device)
-        return self._constants[device]
+            self._constants[key] = constants.to(torch.promote_types(self.dtype, torch.float32)).to(device)
+        return self._constants[key]
 
     def extra_repr(self) -> str:
         return f"mean={self.mean}, std={self.std}, dtype={self.dtype}, channels_last={self.channels_last}"
