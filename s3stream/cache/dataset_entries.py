@@ -53,7 +53,8 @@ class DatasetCacheEntrySpec:
             self.space = policy.space_needed(rows.sizes, self._typical_bytes)
         self.form = entry.form_of(self._recipe)
         forms = {self.form: pixels.description} if pixels else {}
-        if store != "pixels":
+        self.keeps_bytes = store != "pixels"
+        if self.keeps_bytes:
             forms[entry.BYTES_FORM] = "bytes"
         self.manifest_name = manifest.name_of(rows.fingerprint(), list(forms))
         self.manifest = manifest.CacheManifestHeader(rows.title, forms, count)

@@ -46,7 +46,7 @@ class CacheSession:
 
     def __init__(self, cache: Cache, dataset: DatasetCacheEntrySpec, counters: SharedCounters) -> None:
         self._dataset, self._counters = dataset, counters
-        self.keys = dataset.keys
+        self.keys, self.keeps_bytes = dataset.keys, dataset.keeps_bytes
         self.rejected = 0  # The number of objects that this process fetched and found no room for.
         self._smallest_pixels = 0  # The size of the smallest pixel entry that this process has made.
         self.ram = self.disk = None

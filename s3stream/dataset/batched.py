@@ -14,6 +14,7 @@ from typing import Any, SupportsIndex
 from torch.utils.data import ConcatDataset, Dataset, get_worker_info
 
 from s3stream import internals
+from s3stream.dataset.block_indices import indices_to_plan, warn_of_scattered_rows
 from s3stream.dataset.nesting import getitem_through, has_custom_getitems, leaf_datasets
 from s3stream.dataset.routing import announce, route
 from s3stream.errors import S3StreamWarning
@@ -29,6 +30,8 @@ class BatchedDataset(Dataset[Any]):
             if group.reader and group.reader.gpu_cache:
                 message = "Cache(gpu=...) is used only under s3stream.DataLoader, and this loader is another."
                 group.reader.counters.warn_once("gpu", message)
+        warn_of_scattered_rows(groups)
+        _plan_blocks(self, indices)
         with announce(groups):
             _prefetch_queued_batches(os.getpid())
             return [self[index] for index in indices]
@@ -62,6 +65,14 @@ class BatchedConcatDataset(BatchedDataset, ConcatDataset[Any]):
     __getitem__ = getitem_through
 
 
+def _plan_blocks(dataset: Any, batch: list[Any]) -> None:
+    """Under a block shuffle, plan the GETs for the rows that this process will read after `batch`."""
+    for later in indices_to_plan(batch):
+        for group in route(dataset, later):
+            if group.reader:
+                group.reader.plan(group.rows, read_ahead=True)
+
+
 @functools.cache
 def _prefetch_queued_batches(_pid: int) -> None:
     """In a worker of torch's DataLoader, prefetch each batch as soon as it reaches the worker's queue.
@@ -73,6 +84,7 @@ def _prefetch_queued_batches(_pid: int) -> None:
 
     def prefetch(indices: list[Any]) -> None:
         with contextlib.suppress(Exception):  # Reading the batch meets the same error, and raises it.
+            _plan_blocks(worker.dataset, indices)
             for group in route(worker.dataset, indices):
                 if group.reader and not has_custom_getitems(group.dataset):
                     group.reader.prefetch(group.rows)

@@ -30,6 +30,7 @@ class DatasetFileSource:
         counters: SharedCounters,
     ) -> None:
         self.rows, self.preprocessor, self.caches_pixels = rows, preprocessor, pixel_form is not None
+        self.caches_bytes = budgets is not None and budgets.store != "pixels"
         self.reader: ProcessLocal[ObjectReader] = ProcessLocal()
         self.cache: DatasetCache | None = None
         self._make_store, self._budgets, self._counters = make_store, budgets, counters

@@ -16,6 +16,7 @@ from s3stream.dataset.pairs import size_mismatch, unshrunk_mask
 from s3stream.dataset.targets import TargetLookup
 from s3stream.errors import printable
 from s3stream.images.short_side import possible_shapes, shape_at_short_side, shape_of, shrink_partner
+from s3stream.reading import ObjectReader
 from s3stream.stats import SharedCounters
 
 _bytes_only_readers: "weakref.WeakValueDictionary[int, SampleReader]" = weakref.WeakValueDictionary()
@@ -46,13 +47,26 @@ class SampleReader:
         """Return `(row, (image, paired_files))`. The returned row differs if a bad one was replaced."""
         return self.bad_samples.read(row, partial(self._read_objects, read_image))
 
+    @property
+    def has_members(self) -> bool:
+        return self.images.rows.member_columns is not None
+
+    def plan(self, rows: list[int], *, read_ahead: bool = False) -> None:
+        """Say which rows will be read soon, so that their files share GETs where they are neighbours."""
+        if self.has_members:
+            ObjectReader.plan([column.open_reader() for column in self.columns], rows, read_ahead=read_ahead)
+
     def prefetch(self, rows: list[int]) -> None:
+        if self.partners:
+            self.plan(rows)
         for column in self.columns:
             column.open_reader().prefetch(rows)
 
     @contextlib.contextmanager
     def batch(self, rows: list[int]) -> Iterator[None]:
         """Request the files of `rows` on entering a `with` block, and cancel the unread ones on exit."""
+        if self.partners:
+            self.plan(rows)
         with contextlib.ExitStack() as stack:
             for column in self.columns:
                 stack.enter_context(column.open_reader().batch(rows))
@@ -83,6 +97,7 @@ class SampleReader:
     def _read_objects(self, read_image: Callable[[int], Any], row: int) -> tuple[Any, dict[str, Any]]:
         for column in self.partners.values():
             if not (reader := column.open_reader()).expects(row):
+                self.plan([row])
                 reader.prefetch([row])
         short_side = self.images.preprocessor.short_side
         if short_side and any(column.preprocessor.custom_decoder for column in self.partners.values()):

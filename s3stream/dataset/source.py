@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from s3stream.dataset import nesting
+from s3stream.dataset.block_indices import indices_to_plan, warn_of_scattered_rows
 from s3stream.dataset.forms import BatchAssembler, BatchForm, BatchReadContext, ImagesAndTargets
 from s3stream.dataset.image_dataset import S3ImageDataset
 from s3stream.dataset.routing import DatasetRowsInBatch, announce, route
@@ -27,6 +28,7 @@ class SampleSource:
         self.s3_datasets = [item for item in self.nested_datasets if reader_of(item)]
         self.readers: list[SampleReader] = [item.__sample_reader__() for item in self.s3_datasets]
         self.has_custom_getitems = nesting.has_custom_getitems(dataset)
+        self.has_members = any(reader.has_members for reader in self.readers)
         self._wrappers = nesting.guess_wrappers(dataset)
         self._runs_only_our_code = all(map(is_plain_s3_dataset, nesting.leaf_datasets(dataset)))
         self._in_use = dict.fromkeys(self.readers)
@@ -51,8 +53,16 @@ class SampleSource:
         """How long this process has waited for the store with nothing to decode."""
         return sum(reader.seconds_waited for reader in self._object_readers())
 
+    def plan(self, indices: Sequence[Any], form: BatchForm, *, read_ahead: bool = False) -> None:
+        """Say which indices this process will read soon, so that neighbours in an archive share a GET."""
+        for group in self._to_fetch(route(self.dataset, indices, self._wrappers), form):
+            if group.reader and type(group.dataset).prefetch is S3ImageDataset.prefetch:
+                group.reader.plan(group.rows, read_ahead=read_ahead)
+
     def prefetch(self, indices: Sequence[Any], form: BatchForm) -> set[tuple[int, int]]:
         """Start fetching a later batch. Return the requested rows as a set of `(id(dataset), row)` pairs."""
+        for later in indices_to_plan(indices):
+            self.plan(later, form, read_ahead=True)
         requested: set[tuple[int, int]] = set()
         for group in self._to_fetch(route(self.dataset, indices, self._wrappers), form):
             if group.reader and type(group.dataset).prefetch is S3ImageDataset.prefetch:
@@ -71,6 +81,7 @@ class SampleSource:
             and all(is_plain_s3_dataset(group.dataset) for group in groups)  # A `Subset` can be changed.
         )
         to_fetch = self._to_fetch(groups, form)
+        warn_of_scattered_rows(to_fetch)
         with announce(to_fetch):
             if is_direct and (assembler := form.new_assembler(groups, request)):
                 for group, fetched in zip(groups, to_fetch, strict=True):

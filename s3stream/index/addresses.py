@@ -1,6 +1,7 @@
 """The full addresses of an index's objects, by which the cache knows them whatever prefix was indexed."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,10 @@ _CHUNK_ROWS = 1 << 14
 
 
 class RowCacheIdentities:
-    """Identifies each index row to the cache by address (its source's prefix plus its key), ETag and size."""
+    """Identifies each index row to the cache by address, ETag and size.
+
+    The address is the source's prefix, followed by the key or else by a member's archive and place in it.
+    """
 
     def __init__(self, rows: ObjectLocations, prefixes: list[str]) -> None:
         self._rows, self._prefixes = rows, [prefix.encode() for prefix in prefixes]
@@ -24,12 +28,14 @@ class RowCacheIdentities:
 
     def fingerprint(self) -> str:
         sources = xxhash.xxh3_128_hexdigest(self._rows.source_numbers.data)
-        return f"{self._prefixes} {sources} {self._rows.fingerprint()}"
+        places = f" {columns.fingerprint}" if (columns := self._rows.member_columns) else ""
+        return f"{self._prefixes} {sources} {self._rows.fingerprint()}{places}"
 
     def identify(self, rows: Sequence[int]) -> Iterator[tuple[bytes, bytes, int]]:
         sources, sizes, key_offsets, keys, etag_offsets, etags = self._buffers
-        for row in rows:
-            address = self._prefixes[sources[row]] + keys[key_offsets[row] : key_offsets[row + 1]]
+        columns = self._rows.member_columns
+        for row, place in zip(rows, columns.places(rows) if columns else repeat(b""), strict=False):
+            address = self._prefixes[sources[row]] + (place or keys[key_offsets[row] : key_offsets[row + 1]])
             yield address, etags[etag_offsets[row] : etag_offsets[row + 1]].tobytes(), sizes[row]
 
     def chunks(self) -> Iterator[tuple[Iterable[bytes], Iterable[bytes]]]:
@@ -38,6 +44,9 @@ class RowCacheIdentities:
         for start in range(0, len(self.sizes), _CHUNK_ROWS):
             part = slice(start, start + _CHUNK_ROWS)
             keys, etags = self._rows.keys[part].cast(binary), self._rows.etags[part].cast(binary)
+            if columns := self._rows.member_columns:
+                places = [place or None for place in columns.places(range(len(self.sizes))[part])]
+                keys = pc.coalesce(pa.array(places, binary), keys)
             joined = pc.binary_join_element_wise(
                 prefixes.take(self._rows.source_numbers[part]), keys, separator
             )

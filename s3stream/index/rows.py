@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from s3stream.index import schema
 from s3stream.index.index import Index
+from s3stream.index.members import Member, MemberColumns
 from s3stream.index.relocation import shared_folder
 from s3stream.store import ObjectRef
 
@@ -29,6 +30,10 @@ class ObjectLocations:
         self.source_numbers: NDArray[np.int32] = column("source").indices.to_numpy()
         self.sizes: NDArray[np.int64] = column("size").to_numpy()
         self.keys, self.etags, self._originals = column("key"), column("etag"), column(schema.COPY_OF)
+        self.member_columns = (
+            MemberColumns(table, pair) if schema.has_members(table.column_names, pair) else None
+        )
+        """Where the rows lie in archives. It is None if the index has no such columns."""
         self._index, self._pair = index, pair
         self._fingerprint: str | None = None
 
@@ -61,6 +66,15 @@ class ObjectLocations:
                     etags[number] = ""
         return list(map(ObjectRef, texts_at(self.keys, rows), map(self.sizes.item, rows), etags))
 
+    def members(self, rows: Sequence[int]) -> list[Member]:
+        """Return what to fetch for each of `rows`, and how to unpack it. The index must have members."""
+        assert self.member_columns is not None
+        return self.member_columns.members(rows, list(map(self.source, rows)), self.refs(rows))
+
+    @property
+    def has_row_groups(self) -> bool:
+        return self.member_columns is not None and self.member_columns.has_row_groups
+
     def are_copies(self) -> NDArray[np.bool_]:
         """Return a mask of the rows that `source=` has redirected to a copy of the indexed object."""
         if self._originals is None:
@@ -72,7 +86,11 @@ class ObjectLocations:
         return np.asarray((original >= 0) & (source_of_original[original] != self.source_numbers))
 
     def url(self, row: int) -> str:
-        return f"{self.source(row)}{self.keys[row].as_py()}"
+        key = self.keys[row].as_py()
+        archive = self.member_columns.archive_key(row) if self.member_columns else ""
+        # Where one archive was indexed, the keys lack its name.
+        folder = f"{archive}/" if archive and not key.startswith(f"{archive}/") else ""
+        return f"{self.source(row)}{folder}{key}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ObjectLocations, (self._index, self._pair)

@@ -72,6 +72,22 @@ def shuffled_by_node(
     return permuted(moved, length, key_of("owners"))
 
 
+def evenly_spread(first: int, stop: int, key: int) -> Integers:
+    """Return a shuffle of `range(stop - first)` in which any run of steps is spread evenly over the range.
+
+    The steps are numbered from `first`. Each step's bits are reversed, and flipped at random as in Owen's
+    scrambling. So a batch takes one value from each stretch of the range, and every second (or fourth, or
+    eighth) batch takes neighbours of those values, which lets one worker fetch them together.
+    """
+    steps = np.arange(first, stop, dtype=np.uint64)
+    sort_keys, one = np.zeros(len(steps), np.uint64), np.uint64(1)
+    for bit in map(np.uint64, range((len(steps) - 1).bit_length())):
+        lower_bits = steps & ((one << bit) - one)
+        flips = _mix(lower_bits + np.uint64(key_of(key, int(bit))))
+        sort_keys = sort_keys << one | (steps >> bit ^ flips) & one
+    return np.argsort(np.argsort(sort_keys)).astype(np.int64)
+
+
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Scramble the bits with SplitMix64's output function."""
     values = values * np.uint64(0x9E3779B97F4A7C15)

@@ -4,8 +4,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -14,8 +13,10 @@ from PIL import Image
 
 from s3stream.cache import CacheSession
 from s3stream.errors import DecodeError, S3StreamError
+from s3stream.index.members import Member
 from s3stream.index.rows import ObjectLocations
 from s3stream.reading.decode_plan import DecodeSteps
+from s3stream.reading.fetcher import ObjectFetcher
 from s3stream.reading.window import InFlightReadWindow, PendingRead
 from s3stream.stages import stage
 from s3stream.store import ObjectStore
@@ -34,8 +35,10 @@ class ObjectReader:
     def __init__(
         self, rows: ObjectLocations, stores: Mapping[str, ObjectStore], cache: CacheSession | None
     ) -> None:
-        self._rows, self._stores, self._cache = rows, stores, cache
-        self._window = InFlightReadWindow(rows.sizes)
+        self._stores, self._cache = stores, cache
+        self._window = InFlightReadWindow(rows)
+        hooks = (partial(_is_cached, cache), partial(_cache_row_group, rows, cache)) if cache else ()
+        self._fetcher = ObjectFetcher(rows, stores, *hooks)
         self._lock = threading.RLock()
         # Arrivals have their own lock. The cache is read under the other, and a slow disk must not
         # block the event loop.
@@ -49,6 +52,16 @@ class ObjectReader:
 
     def expects(self, row: int) -> bool:
         return row in self._window
+
+    @staticmethod
+    def plan(columns: Sequence["ObjectReader"], rows: Sequence[int], *, read_ahead: bool = False) -> None:
+        """Say which rows these readers will be asked for, so that neighbours in an archive share a GET."""
+        wanted = [
+            (reader._fetcher, [row for row in rows if not reader.expects(row)])  # noqa: SLF001
+            for reader in columns
+        ]
+        with stage("network"):
+            ObjectFetcher.plan(wanted, read_ahead=read_ahead)
 
     def prefetch(self, rows: Iterable[int]) -> None:
         with self._lock:
@@ -111,11 +124,13 @@ class ObjectReader:
         """Cancel queued and unread rows. With `awaited_too`, also those that a thread is waiting for."""
         with self._lock:
             self._window.cancel_all()
+            self._fetcher.cancel_plans()
             for future in list(self._awaited) if awaited_too else ():
                 future.cancel()
 
     def close(self) -> None:
         self.cancel_requests()
+        self._fetcher.close()
         for store in self._stores.values():
             store.close()
 
@@ -125,22 +140,18 @@ class ObjectReader:
             with stage("cache"):
                 for read, keys in zip(reads, cache.keys([read.row for read in reads]), strict=True):
                     read.keys = keys
-                reads = [read for read in reads if not (read.keys and cache.expects_hit(read.keys))]
+                hits = {read.row for read in reads if read.keys and cache.expects_hit(read.keys)}
+                reads = [read for read in reads if read.row not in hits]
+                self._fetcher.discard(hits)
         if reads:
             self._request(reads)
 
     def _request(self, reads: list[PendingRead]) -> None:
-        """Send the GETs for `reads`, with one message to the event loop for each source URL."""
-        by_source = defaultdict(list)
-        for read in reads:
-            by_source[self._rows.source(read.row)].append(read)
         with stage("network"):
-            for source, group in by_source.items():
-                futures = self._stores[source].get_many(self._rows.refs([read.row for read in group]))
-                for read, future in zip(group, futures, strict=True):
-                    read.has_arrived, read.future = False, future
-                    # A strong reference would be a cycle, which keeps the bytes until a garbage collection.
-                    future.add_done_callback(partial(self._on_arrival, weakref.ref(read)))
+            for read, future in zip(reads, self._fetcher.fetch([read.row for read in reads]), strict=True):
+                read.has_arrived, read.future = False, future
+                # A strong reference would be a cycle, which keeps the bytes until a garbage collection.
+                future.add_done_callback(partial(self._on_arrival, weakref.ref(read)))
 
     def _request_again(self, read: PendingRead) -> PendingRead:
         again = PendingRead(read.row, read.size, keys=read.keys)
@@ -246,6 +257,25 @@ class ObjectReader:
             return  # The error comes up again when the row is read.
         with self._lock:
             self._window.keep_decoded(read, plan.decode, value, _size_in_memory(value))
+
+
+def _is_cached(cache: CacheSession, row: int) -> bool:
+    return (keys := cache.keys([row])[0]) is not None and cache.expects_hit(keys)
+
+
+def _cache_row_group(
+    rows: ObjectLocations, cache: CacheSession, member: Member, files: Mapping[int, bytes | None]
+) -> None:
+    """Cache the other files of a row group that was unpacked for `member`, so that it is fetched once."""
+    assert rows.member_columns is not None and member.ref.byte_range is not None
+    if not cache.keeps_bytes:
+        return
+    with stage("cache"):
+        found = rows.member_columns.rows_at_offset(member.ref.byte_range[0])
+        for other, keys in zip(rows.members(found), cache.keys(found), strict=True):
+            is_sibling = other[:2] == member[:2] and other != member
+            if is_sibling and keys and (data := files.get(other.parquet_row)) and not cache.expects_hit(keys):
+                cache.add(keys, data, None)
 
 
 def _size_in_memory(value: object) -> int:

@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from s3stream.cache import CacheKey
+from s3stream.index.rows import ObjectLocations
+from s3stream.index.schema import ROW_GROUP
+from s3stream.store import ObjectRef
 
 MAX_HELD_BYTES = 256 << 20
 """The limit, for each dataset and process, on objects that are in flight or have not been read yet."""
@@ -37,6 +37,8 @@ class PendingRead:
     """The function that made `decoded`, if the object was decoded early."""
     decoded: Any = None
     decoded_bytes: int = 0
+    row_group: ObjectRef | None = None
+    """The compressed Parquet chunk that must be fetched whole for this row, if there is one."""
 
 
 class InFlightReadWindow:
@@ -47,8 +49,9 @@ class InFlightReadWindow:
     memory is needed.
     """
 
-    def __init__(self, sizes: NDArray[np.int64]) -> None:
-        self._sizes = sizes
+    def __init__(self, rows: ObjectLocations) -> None:
+        self._rows, self._sizes, self._has_row_groups = rows, rows.sizes, rows.has_row_groups
+        self._rows_in_group: Counter[ObjectRef] = Counter()
         self.started: dict[int, PendingRead] = {}
         self.needed: Counter[int] = Counter()
         """How many more times the open batches will read each row."""
@@ -90,7 +93,7 @@ class InFlightReadWindow:
         while self._queued:
             row, number = next(iter(self._queued.items()))
             read = self._new_read(row, number)
-            if not self.started or self._held_bytes + read.size <= MAX_HELD_BYTES:
+            if not self.started or self._held_bytes + self._charge(read) <= MAX_HELD_BYTES:
                 del self._queued[row]
                 self._insert(read)
                 admitted.append(read)
@@ -156,15 +159,31 @@ class InFlightReadWindow:
         return True
 
     def _new_read(self, row: int, prefetch_number: int) -> PendingRead:
-        return PendingRead(row, max(self._sizes.item(row), _MIN_READ_BYTES), prefetch_number)
+        read = PendingRead(row, max(self._sizes.item(row), _MIN_READ_BYTES), prefetch_number)
+        if self._has_row_groups and (member := self._rows.members([row])[0]).packing == ROW_GROUP:
+            read.row_group = member.ref
+        return read
+
+    def _charge(self, read: PendingRead) -> int:
+        """Return the bytes that `read` adds to the other started reads. A row group counts once."""
+        if read.row_group is None or read.row_group in self._rows_in_group:
+            return read.size
+        # However large the groups are, a batch that lies across a few of them can be requested at once.
+        return read.size + min(read.row_group.length, MAX_HELD_BYTES // 4)
 
     def _insert(self, read: PendingRead) -> None:
         self.started[read.row] = read
-        self._held_bytes += read.size
+        self._held_bytes += self._charge(read)
+        if read.row_group:
+            self._rows_in_group[read.row_group] += 1
 
     def _remove(self, row: int) -> PendingRead:
         read = self.started.pop(row)
-        self._held_bytes -= read.size
+        if read.row_group:
+            self._rows_in_group[read.row_group] -= 1
+            if not self._rows_in_group[read.row_group]:
+                del self._rows_in_group[read.row_group]
+        self._held_bytes -= self._charge(read)
         self._decoded_bytes -= read.decoded_bytes
         return read
 

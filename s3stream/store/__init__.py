@@ -1,7 +1,8 @@
 """Reading and listing objects. The layers above see only blocking calls, futures and our own errors."""
 
-from s3stream.store.checks import clean_etag
+from s3stream.store.checks import MAX_OBJECT_BYTES, clean_etag
 from s3stream.store.factory import StoreFactory
+from s3stream.store.future import LightFuture
 from s3stream.store.options import S3Options
 from s3stream.store.protocol import ListedObject, ObjectRef, ObjectStore, RestartListing, TimedDownload
 from s3stream.store.s3.responses import ARCHIVED
@@ -10,6 +11,8 @@ from s3stream.store.urls import as_folder, beside, scheme_of, split_url
 
 __all__ = [
     "ARCHIVED",
+    "MAX_OBJECT_BYTES",
+    "LightFuture",
     "ListedObject",
     "ObjectRef",
     "ObjectStore",

@@ -36,6 +36,11 @@ class LightFuture(futures.Future[T]):
             self._run_callbacks()
         return True
 
+    def copy_failure(self, other: futures.Future[Any]) -> None:
+        """Fail like the finished future `other`, if that has failed or was cancelled."""
+        if error := futures.CancelledError() if other.cancelled() else other.exception():
+            self.complete(None, error)
+
     def cancel(self) -> bool:
         return self.complete(None, futures.CancelledError()) or self.cancelled()
 

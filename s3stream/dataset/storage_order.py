@@ -1,0 +1,110 @@
+"""The order in which a dataset's samples lie in their archives.
+
+A block shuffle is built on it, and saved states count positions in that, so the results must never change.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, Subset
+
+from s3stream.dataset.nesting import children_below, length_of, nested_datasets
+from s3stream.dataset.sample_reader import reader_of
+from s3stream.index.rows import ObjectLocations
+from s3stream.index.schema import IntArray
+
+
+class StorageOrder(NamedTuple):
+    """A dataset's indices sorted by where the samples lie, and cut into parts: archives and row groups."""
+
+    length: int
+    indices: IntArray | None
+    """The sorted indices, or None if the dataset has this order already."""
+    part_starts: IntArray
+    """The position in `indices` at which each part begins. A part can be empty."""
+    is_row_group: NDArray[np.bool_]
+
+    def indices_at(self, positions: IntArray) -> IntArray:
+        return positions if self.indices is None else self.indices[positions]
+
+
+def storage_order(dataset: Any, ancestors: tuple[object, ...] = ()) -> StorageOrder:
+    """Return the storage order of any dataset. One that holds no archives keeps its own order."""
+    length, inner = len(dataset), children_below(dataset, ancestors)
+    reader = reader_of(dataset)
+    if reader and reader.images.rows.member_columns and 0 < length == len(reader.images.rows):
+        return _of_index(reader.images.rows)
+    if inner and all(length_of(child) >= 0 for child in inner) and has_archives(dataset):
+        orders = [storage_order(child, (*ancestors, dataset)) for child in inner]
+        if isinstance(dataset, Subset) and len(dataset.indices) == length:
+            return _of_subset(orders[0], np.asarray(dataset.indices, np.int64))
+        if sum(order.length for order in orders) == length and (
+            isinstance(dataset, ConcatDataset) or len(orders) == 1  # A wrapper most likely adds a transform.
+        ):
+            return _joined(orders)
+    return StorageOrder(length, None, np.zeros(1, np.int64), np.zeros(1, bool))
+
+
+def has_archives(dataset: object) -> bool:
+    return any(rows.member_columns for rows in _indexes_in(dataset))
+
+
+def typical_size(dataset: object) -> int:
+    """Return the median size of a sample of the images in `dataset`, or 0 if it holds none of ours."""
+    sizes = [rows.sizes[:: len(rows) // 1000 + 1] for rows in _indexes_in(dataset) if len(rows)]
+    return int(np.median(np.concatenate(sizes))) if sizes else 0
+
+
+def _indexes_in(dataset: object) -> list[ObjectLocations]:
+    return [reader.images.rows for reader in map(reader_of, nested_datasets(dataset)) if reader]
+
+
+def _of_index(rows: ObjectLocations) -> StorageOrder:
+    assert rows.member_columns is not None
+    values, numbers = rows.member_columns.values, np.arange(len(rows))
+    # Archives are numbered as they first occur, since other tools may reorder an index's dictionaries.
+    archives = pa.array(values("archive", numbers) + (rows.source_numbers.astype(np.int64) << 32))
+    archives = archives.dictionary_encode().indices.to_numpy()
+    keys = [values("parquet_row", numbers), values("offset", numbers), archives]
+    indices = None
+    if not _is_sorted(keys):
+        indices = np.lexsort(keys)
+        keys = [key[indices] for key in keys]
+    parquet_rows, offsets, archives = keys
+    in_group = parquet_rows >= 0
+    is_start = (archives[1:] != archives[:-1]) | (in_group[1:] | in_group[:-1]) & (
+        offsets[1:] != offsets[:-1]
+    )
+    starts = np.flatnonzero(np.concatenate([[True], is_start]))
+    return StorageOrder(len(rows), indices, starts, in_group[starts])
+
+
+def _is_sorted(keys: list[IntArray]) -> bool:
+    """Return whether `np.lexsort(keys)` would change nothing."""
+    is_in_order = np.ones(len(keys[0]) - 1, bool)
+    for key in keys:
+        is_in_order = (key[1:] > key[:-1]) | (key[1:] == key[:-1]) & is_in_order
+    return bool(is_in_order.all())
+
+
+def _of_subset(whole: StorageOrder, chosen: IntArray) -> StorageOrder:
+    positions = chosen % max(whole.length, 1)  # An index may be negative.
+    if whole.indices is not None:
+        positions = np.argsort(whole.indices)[positions]
+    indices = np.argsort(positions, kind="stable")
+    starts = np.searchsorted(positions[indices], whole.part_starts)
+    return StorageOrder(len(chosen), indices, starts, whole.is_row_group)
+
+
+def _joined(orders: list[StorageOrder]) -> StorageOrder:
+    *firsts, length = np.cumsum([0, *(order.length for order in orders)]).tolist()
+    placed = list(zip(firsts, orders, strict=True))
+    indices = None
+    if any(order.indices is not None for order in orders):
+        indices = np.concatenate(
+            [first + order.indices_at(np.arange(order.length)) for first, order in placed]
+        )
+    starts = np.concatenate([first + order.part_starts for first, order in placed])
+    return StorageOrder(length, indices, starts, np.concatenate([order.is_row_group for order in orders]))

@@ -1,0 +1,111 @@
+"""Where in its archive each row's file lies, by row number."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from s3stream.index import schema
+from s3stream.index.schema import IntArray
+from s3stream.store import ObjectRef
+
+LOOSE = ""
+"""The packing of an object that lies in no archive."""
+
+
+class Member(NamedTuple):
+    """One row's file. Sorting members puts those of one archive together, in the order of their bytes."""
+
+    source: str
+    ref: ObjectRef
+    """The archive and the byte range that holds the file, or the whole object if it is loose."""
+    packing: str
+    size: int
+    crc32: int
+    parquet_row: int
+
+
+class MemberColumns:
+    """The member columns of the images or of one pair, read in place from the index's memory map."""
+
+    def __init__(self, table: pa.Table, pair: str) -> None:
+        arrays = {
+            role: schema.as_array(table[schema.pair_column(pair, role)]) for role in schema.MEMBER_COLUMNS
+        }
+        # A null is read as -1, which picks the last item of these lists.
+        self._archive_keys: list[str] = [*arrays["archive"].dictionary.to_pylist(), ""]
+        self._packings: list[str] = [*arrays["packing"].dictionary.to_pylist(), LOOSE]
+        self._arrays = {role: getattr(array, "indices", array) for role, array in arrays.items()}
+
+    def values(self, role: str, rows: NDArray[np.integer[Any]]) -> IntArray:
+        """Return a column's numbers at `rows`, with -1 for null. Text columns give dictionary positions."""
+        array = self._arrays[role]
+        if array.null_count == len(array):
+            return np.full(len(rows), -1, np.int64)
+        validity, data = array.buffers()
+        rows = rows + array.offset
+        values: IntArray = np.frombuffer(data, array.type.to_pandas_dtype())[rows].astype(np.int64)
+        if array.null_count:
+            values[np.frombuffer(validity, np.uint8)[rows >> 3] >> (rows & 7) & 1 == 0] = -1
+        return values
+
+    def members(self, rows: Sequence[int], sources: list[str], objects: list[ObjectRef]) -> list[Member]:
+        """Return the members at `rows`. `objects` has the key, size and ETag that each row lists."""
+        numbers = np.asarray(rows, np.int64)
+        columns = [self.values(role, numbers).tolist() for role in schema.MEMBER_COLUMNS]
+        keys, packings = self._archive_keys, self._packings
+        return [
+            Member(
+                source,
+                ref if archive < 0 else ObjectRef(keys[archive], archive_size, ref.etag, (offset, length)),
+                packings[packing],
+                ref.size,
+                crc32,
+                parquet_row,
+            )
+            for source, ref, archive, archive_size, offset, length, packing, crc32, parquet_row in zip(
+                sources, objects, *columns, strict=True
+            )
+        ]
+
+    def archive_key(self, row: int) -> str:
+        """Return the key of the row's archive, or "" for a loose object."""
+        return self._archive_keys[self.values("archive", np.array([row])).item()]
+
+    def places(self, rows: Sequence[int]) -> list[bytes]:
+        """Return each row's archive and place in it, in a form that no key has. A loose object gives b""."""
+        numbers = np.asarray(rows, np.int64)
+        columns = [self.values(role, numbers).tolist() for role in ("archive", "offset", "parquet_row")]
+        return [
+            b"" if archive < 0 else f"{self._archive_keys[archive]}\0{offset}\0{parquet_row}".encode()
+            for archive, offset, parquet_row in zip(*columns, strict=True)
+        ]
+
+    def are_in_row_groups(self, rows: IntArray) -> NDArray[np.bool_]:
+        return self.values("parquet_row", rows) >= 0
+
+    @property
+    def has_row_groups(self) -> bool:
+        array = self._arrays["parquet_row"]
+        return bool(array.null_count < len(array))
+
+    def rows_at_offset(self, offset: int) -> list[int]:
+        """Return the rows whose byte range starts at `offset`, in any archive."""
+        array = self._arrays["offset"]
+        offsets = np.frombuffer(array.buffers()[1], np.int64)[array.offset :][: len(array)]
+        rows: list[int] = np.flatnonzero(offsets == offset).tolist()
+        return rows
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of where all rows lie."""
+        digest = xxhash.xxh3_128("\0".join(self._archive_keys).encode())
+        count, step = len(self._arrays["offset"]), 1 << 16
+        for start in range(0, count, step):
+            for role in ("archive", "offset", "parquet_row"):
+                digest.update(self.values(role, np.arange(start, min(start + step, count))).data)
+        return digest.hexdigest()
