@@ -1,4 +1,7 @@
-"""Each test fails if another library moves a private name that s3stream/internals.py uses."""
+"""Each test fails if another library moves a private name that s3stream/internals.py uses.
+
+The names that only a running framework shows are tested in test_framework_epochs.py.
+"""
 
 import threading
 
@@ -78,7 +81,7 @@ def test_tensors_are_flattened():
 def test_accelerate_asks_before_it_rebuilds_a_loader():
     from accelerate import Accelerator
 
-    class Refusing(DataLoader, internals.AcceleratePrepareHook):
+    class Refusing(DataLoader, internals.AccelerateHooks):
         def _before_accelerate_prepare(self):
             raise ZeroDivisionError
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from s3stream.loading.order import CHUNK_POSITIONS, Nodes, SampleOrder
 from s3stream.loading.sampler import Sampler, order_of, shared_seed_of
+from s3stream.loading.shuffling import key_of
 
 
 class SamplerStateSnapshot(NamedTuple):
@@ -27,6 +28,13 @@ class LoaderPosition(NamedTuple):
     """A digest of the next batch of a user's sampler, by which a resume checks that it is in step."""
     is_finished: bool = False
     """Whether a user's sampler has given its last batch."""
+    cycle: int = 0
+    """How often Lightning has started the loader again within this epoch."""
+
+    @property
+    def epoch_key(self) -> int:
+        """The number that, with the seed, decides the order and the augmentation. Each cycle has its own."""
+        return key_of("cycle", self.epoch, self.cycle) if self.cycle else self.epoch
 
 
 class BatchIndices(NamedTuple):
@@ -58,11 +66,26 @@ class BuiltinBatchSampler:
         seen, self._set_epoch_calls = self._set_epoch_calls, self.sampler.set_epoch_calls
         return self.sampler.epoch if seen != self._set_epoch_calls else None
 
-    def epoch_start(self, epoch: int) -> LoaderPosition:
-        return LoaderPosition(epoch)
+    @property
+    def follows_set_epoch(self) -> bool:
+        return self.sampler.set_epoch_calls > 0
+
+    @property
+    def unpadded_shard(self) -> list[int] | None:
+        """The rank and the number of ranks, if the ranks need not keep in step with each other."""
+        sampler = self.sampler
+        return None if sampler.pad or sampler.num_replicas == 1 else [sampler.rank, sampler.num_replicas]
+
+    def epoch_start(self, start: LoaderPosition) -> LoaderPosition:
+        return LoaderPosition(start.epoch, cycle=start.cycle)
+
+    def position_after(self, epoch: int, batches: int) -> LoaderPosition:
+        done = batches * self._batch_size * self.sampler.num_replicas
+        return LoaderPosition(epoch, min(done, len(self.sampler.dataset)))
 
     def agree(self, start: LoaderPosition) -> Nodes:
-        must_match = start.epoch, start.done, self._batch_size, self._drop_last
+        done = None if self.unpadded_shard else start.done
+        must_match = start.epoch, done, self._batch_size, self._drop_last
         return shared_seed_of(self.sampler).agree(self.sampler, must_match)
 
     def from_position(self, start: LoaderPosition) -> Iterator[BatchIndices]:
@@ -78,7 +101,7 @@ class BuiltinBatchSampler:
         chunk_size = max(CHUNK_POSITIONS // size, 1) * size
         for first in range(0, len(positions), chunk_size):
             chunk = positions[first : first + chunk_size]
-            rows = order.rows(chunk, start.epoch, start.nodes or ())
+            rows = order.rows(chunk, start.epoch_key, start.nodes or ())
             for at in range(0, len(chunk), size):
                 done = min(done + size * order.num_replicas, order.length)
                 yield BatchIndices(rows[at : at + size], chunk[at : at + size], start._replace(done=done))

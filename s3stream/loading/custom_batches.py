@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import xxhash
-from torch.utils.data import DistributedSampler
 
+from s3stream import internals
 from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks
 from s3stream.loading.batches import BatchIndices, BuiltinBatchSampler, LoaderPosition, SamplerStateSnapshot
+from s3stream.loading.sampler import SHARDED_TWICE_BY_LIGHTNING
+from s3stream.loading.user_samplers import gives_a_share, nested_samplers, says_it_shards
 
 _POSITIONS_PER_BATCH = 1 << 24
 
@@ -29,9 +31,7 @@ class UserSamplerAdapter:
         self, batches: Iterable[Any], is_batched: bool, sampler: Any, may_be_unsharded: bool
     ) -> None:
         self._batches, self._is_batched, self._may_be_unsharded = batches, is_batched, may_be_unsharded
-        self._nested_samplers = nested = [sampler]
-        while len(nested) < 4 and (inner := getattr(nested[-1], "sampler", None)) is not None:
-            nested.append(inner)
+        self._nested_samplers = nested = nested_samplers(sampler)
         self.is_stateful = hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
         self._epoch_sampler: Any = next((item for item in nested if hasattr(item, "set_epoch")), None)
         self._last_seen_epoch = 0
@@ -52,18 +52,30 @@ class UserSamplerAdapter:
         self._last_seen_epoch = epoch
         return epoch if seen != epoch and isinstance(epoch, int) else None
 
-    def epoch_start(self, epoch: int) -> LoaderPosition:
-        return LoaderPosition(epoch, snapshots=self._snapshot(0))
+    @property
+    def follows_set_epoch(self) -> bool:
+        return self._epoch_sampler is not None
+
+    @property
+    def is_sharded(self) -> bool:
+        return gives_a_share(self._nested_samplers[0])
+
+    def epoch_start(self, start: LoaderPosition) -> LoaderPosition:
+        return LoaderPosition(start.epoch, snapshots=self._snapshot(0), cycle=start.cycle)
+
+    def position_after(self, epoch: int, batches: int) -> LoaderPosition:
+        return LoaderPosition(epoch, batches)
 
     def restore(self, snapshot: SamplerStateSnapshot) -> None:
         self._nested_samplers[0].load_state_dict(pickle.loads(snapshot.state))
 
     def from_position(self, start: LoaderPosition) -> Iterator[BatchIndices]:
         world_size, rank = ranks.world_size(), ranks.rank()
-        is_sharded = any(
-            isinstance(s, DistributedSampler) or hasattr(s, "rank") for s in self._nested_samplers
-        )
-        if world_size > 1 and not is_sharded and not self._may_be_unsharded:
+        in_wrappers = map(internals.sampler_in_lightning_wrapper, self._nested_samplers)
+        if world_size > 1 and any(map(gives_a_share, in_wrappers)):
+            raise UsageError(SHARDED_TWICE_BY_LIGHTNING)
+        knows_of_ranks = any(map(says_it_shards, self._nested_samplers))
+        if world_size > 1 and not knows_of_ranks and not self._may_be_unsharded:
             self._may_be_unsharded = True
             warnings.warn(
                 f"The loader does not shard your own sampler, so each of the {world_size} ranks reads all "
@@ -84,7 +96,7 @@ class UserSamplerAdapter:
                 end = LoaderPosition(start.epoch, done, snapshots=self._snapshot(done), is_finished=True)
             else:
                 end = LoaderPosition(start.epoch, done, snapshots=snapshots, next_batch=_digest(following))
-            yield BatchIndices(indices, range(first, first + len(indices)), end)
+            yield BatchIndices(indices, range(first, first + len(indices)), end._replace(cycle=start.cycle))
             indices = following
 
     def _skip_to(
@@ -96,6 +108,8 @@ class UserSamplerAdapter:
         The snapshot from before the epoch suits a state that chooses the order, such as a generator's. The
         one from after the first batch suits a counter that is reset only when the epoch begins.
         """
+        if not position.snapshots:  # The position is from `position_after`, and not from a saved state.
+            return self._snapshot(0), itertools.islice(self._index_lists(), position.done, None)
         for snapshot in position.snapshots:
             self.restore(snapshot)
             batches = itertools.islice(self._index_lists(), position.done - snapshot.batches, None)

@@ -14,12 +14,18 @@ from torch.utils.data import IterableDataset
 from s3stream import internals
 from s3stream.dataset import SampleSource
 from s3stream.errors import S3StreamWarning, UsageError
-from s3stream.loading import ranks, state
+from s3stream.loading import ranks, skipping, state
 from s3stream.loading.batches import BuiltinBatchSampler
 from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
 from s3stream.loading.device.copier import usable_device
 from s3stream.loading.runtime import EpochIterator, LoaderRuntime
-from s3stream.loading.sampler import Sampler, SamplerForAccelerate, shared_seed_of, whole_number
+from s3stream.loading.sampler import (
+    SHARDED_TWICE_BY_ACCELERATE,
+    Sampler,
+    SamplerForAccelerate,
+    shared_seed_of,
+    whole_number,
+)
 from s3stream.stats import Stats
 
 
@@ -31,7 +37,7 @@ class LoaderStats(Stats):
     """The share of the training loop's time spent waiting for batches, from the first batch on."""
 
 
-class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHook):
+class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
     """A subclass of torch's DataLoader that fetches ahead, shards among ranks and resumes within an epoch.
 
     It gives the same batches at any number of workers. The arguments that are not listed here are torch's.
@@ -168,7 +174,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
     def state_dict(self) -> dict[str, Any]:
         """Return the state needed to resume after the last delivered batch.
 
-        The state is JSON-serialisable, and any rank can load it.
+        The state is JSON-serialisable, and any rank can load it. With `Sampler(pad=False)`, a state from
+        within an epoch suits only the rank that saved it.
         """
         batches, position = self._runtime.cursor.batches, self._runtime.cursor.position()
         is_within_epoch = position.done and not position.is_finished
@@ -225,8 +232,37 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
     def _before_accelerate_prepare(self) -> None:
         if message := self._rebuild_error():
             raise UsageError(message)
+        batches = self._runtime.cursor.batches
+        if ranks.world_size() > 1 and isinstance(batches, UserSamplerAdapter) and batches.is_sharded:
+            raise UsageError(SHARDED_TWICE_BY_ACCELERATE)
         if isinstance(sampler := getattr(self.batch_sampler, "sampler", None), SamplerForAccelerate):
             sampler.will_be_sharded = True
+
+    def _stand_in_for_skipping(self, count: int) -> Any:
+        return skipping.stand_in_loader(self, count, self._skip_batches)
+
+    def _skip_batches(self, count: int) -> None:
+        """Start the next loop at this batch of its epoch, without fetching the ones before."""
+        cursor, sampler = self._runtime.cursor, self._runtime.sampler
+        epoch = cursor.next_start().epoch
+        if not cursor.knows_epoch:
+            message = (
+                "skip_first_batches does not tell the loader which epoch to resume. Call loader.set_epoch "
+                "first. If the Trainer of transformers is resuming, upgrade transformers."
+            )
+            if sampler.num_replicas > 1:
+                raise UsageError(message)
+            if sampler.shuffle:
+                warnings.warn(f"{message} It now resumes epoch 0.", S3StreamWarning, stacklevel=1)
+        if sampler.shuffle and shared_seed_of(sampler).given_seed is None and self.generator is None:
+            warnings.warn(
+                "skip_first_batches is resuming a loader that draws its own seed, so the order may not be "
+                "that of the interrupted run. Pass seed= to the loader in both runs.",
+                S3StreamWarning,
+                stacklevel=1,
+            )
+        self._runtime.cancel_loop()
+        cursor.restore(cursor.batches.position_after(epoch, count))
 
     def _dataset_identity(self) -> tuple[str, int]:
         length = len(self.dataset)  # type: ignore[arg-type]
@@ -269,7 +305,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AcceleratePrepareHo
         return lost and (
             f"A framework is rebuilding this loader, and would drop its {lost}. With Accelerate, leave the "
             "loader out of `prepare`: it shards by itself, and takes device=accelerator.device. To save its "
-            "state, call accelerator.register_for_checkpointing(loader), which replaces skip_first_batches."
+            "state, call accelerator.register_for_checkpointing(loader)."
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from s3stream import internals
 from s3stream.dataset import SampleSource
 from s3stream.dataset.device_form import DeviceCropBatchForm
 from s3stream.dataset.forms import BatchForm, CpuCropsBatchForm
@@ -90,9 +91,11 @@ class LoaderRuntime:
     def starts_next_epoch_early(self, start: LoaderPosition) -> bool:
         """Return whether workers may begin the next epoch before this one ends. Not in a resumed epoch.
 
-        There, the next epoch would fetch the rows that resuming has skipped.
+        There, the next epoch would fetch the rows that resuming has skipped. Nor in one of Lightning's
+        cycles, which is most often followed by another.
         """
-        return self.cursor.batches.is_known_in_advance and self.keeps_workers and not start.done
+        is_plain_epoch = not start.done and not start.cycle
+        return self.cursor.batches.is_known_in_advance and self.keeps_workers and is_plain_epoch
 
     def after_last_batch(self, loader: Any, start: LoaderPosition) -> None:
         self.is_filling_cache = False
@@ -156,6 +159,10 @@ class EpochIterator(Iterator[Any]):
         """The stopwatch of the last batch, if the loader is being profiled."""
         runtime.loop_number += 1
         self._number, self._cursor.is_looping = runtime.loop_number, False
+        if internals.is_called_by_lightning_cycle():
+            self._cursor.cycle()
+        elif internals.is_called_by_fabric():
+            self._cursor.undo_sampler_request()
         if self._cursor.batches.is_known_in_advance:
             with self._blocking_the_loop():
                 runtime.prepare(loader, self._cursor.next_start())
@@ -220,9 +227,8 @@ class EpochIterator(Iterator[Any]):
         if self._batch_transform is not None:
             copier = self._pipeline.copier
             with preserved_generators(copier.device if copier else None) as seed:
-                seed(
-                    key_of("device", self._runtime.sampler.seed, upcoming.end.epoch, upcoming.positions.start)
-                )
+                position = upcoming.end.epoch_key, upcoming.positions.start
+                seed(key_of("device", self._runtime.sampler.seed, *position))
                 batch = apply_batch_transform(self._batch_transform, batch)
         self._cursor.advance(upcoming.end)
         self._check_for_the_end()

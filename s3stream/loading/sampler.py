@@ -7,10 +7,20 @@ from typing import Any, Literal
 
 from torch.utils.data import DistributedSampler
 
+from s3stream import internals
 from s3stream.errors import UsageError
 from s3stream.loading import ranks
 from s3stream.loading.order import CHUNK_POSITIONS, SampleOrder
 from s3stream.loading.shuffle_seed import SharedShuffleSeed
+
+SHARDED_TWICE_BY_ACCELERATE = (
+    "The data would be sharded twice, by the sampler and by Accelerate, and rows would be lost. Leave the "
+    "loader out of `prepare`, or give `prepare` one that has shuffle=True and no sampler that shards."
+)
+SHARDED_TWICE_BY_LIGHTNING = (
+    "The data would be sharded twice, by the sampler and by Lightning, and rows would be lost. Pass "
+    "use_distributed_sampler=False to Lightning's Trainer, or to Fabric's setup_dataloaders."
+)
 
 
 class Sampler(DistributedSampler[int]):
@@ -94,6 +104,11 @@ class Sampler(DistributedSampler[int]):
         return len(order_of(self).positions())
 
     def __iter__(self) -> Iterator[int]:
+        if self.num_replicas > 1:
+            if internals.is_called_by_accelerate_shard() or internals.is_called_by_accelerate_dispatcher():
+                raise UsageError(SHARDED_TWICE_BY_ACCELERATE)
+            if internals.is_called_by_lightning_shard():
+                raise UsageError(SHARDED_TWICE_BY_LIGHTNING)
         return _rows_at(self, order_of(self).positions(), self.epoch)
 
 
@@ -120,9 +135,12 @@ class SamplerForAccelerate:
         if self._sampler.num_replicas > 1 and not self.will_be_sharded:
             raise UsageError(
                 "Another loader is being built on this one's batch_sampler, and would lose its sharding. "
-                "Build it on loader.sampler. Replace Accelerate's skip_first_batches by load_state_dict."
+                "Build it on loader.sampler."
             )
-        return _rows_at(self._sampler, range(len(self)), self._sampler.epoch)
+        if (epoch := internals.accelerate_epoch()) is not None:
+            self._sampler.epoch = epoch  # After `skip_first_batches`, Accelerate's `set_epoch` stops short.
+        is_alone = internals.is_called_by_accelerate_dispatcher()
+        return _rows_at(self._sampler, range(len(self)), self._sampler.epoch, is_alone)
 
 
 def order_of(sampler: Sampler) -> SampleOrder:
@@ -141,8 +159,9 @@ def whole_number(value: object, name: str) -> int:
     return int(value)
 
 
-def _rows_at(sampler: Sampler, positions: range, epoch: int) -> Iterator[int]:
-    nodes = shared_seed_of(sampler).agree(sampler)
+def _rows_at(sampler: Sampler, positions: range, epoch: int, is_alone: bool = False) -> Iterator[int]:
+    """Yield the rows at `positions`. If `is_alone`, no other rank iterates, so none can be asked."""
+    nodes = () if is_alone else shared_seed_of(sampler).agree(sampler)
     order = order_of(sampler)  # This comes second, as the agreement may change the seed.
     for start in range(0, len(positions), CHUNK_POSITIONS):
         yield from order.rows(positions[start : start + CHUNK_POSITIONS], epoch, nodes)

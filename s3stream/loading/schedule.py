@@ -18,7 +18,7 @@ class BatchTask(NamedTuple):
     run: int
     number: int
     seed: int
-    epoch: int
+    epoch_key: int
     indices: list[Any]
     positions: range
     upcoming: list[tuple[int, list[Any]]]
@@ -98,9 +98,9 @@ class BatchScheduler:
                     break
                 upcoming.append((later, later_batch.indices))
                 self._last_announced[worker] = later
-            epoch = batch.end.epoch
+            key = batch.end.epoch_key
             self._tasks.append(
-                BatchTask(self._run, number, self._seed, epoch, batch.indices, batch.positions, upcoming)
+                BatchTask(self._run, number, self._seed, key, batch.indices, batch.positions, upcoming)
             )
             self._issued += 1
 

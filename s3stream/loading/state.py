@@ -17,9 +17,12 @@ _CUSTOM_FIELDS = {"batches": int, "finished": bool, "world_size": int, "next_bat
 def save(position: LoaderPosition, batches: Batches, seed: int, digest: str, samples: int) -> dict[str, Any]:
     state = {"version": VERSION, "dataset": digest, "samples": samples, "order": _order_name(batches)}
     state |= {"seed": seed, "epoch": position.epoch}
+    if position.cycle:
+        state["cycle"] = position.cycle
     if isinstance(batches, BuiltinBatchSampler):
         nodes = {"nodes": list(position.nodes)} if position.nodes and position.done else {}
-        return {**state, "done": position.done, **nodes}
+        shard = {"shard": batches.unpadded_shard} if batches.unpadded_shard and position.done else {}
+        return {**state, "done": position.done, **nodes, **shard}
     return state | {
         "batches": position.done,
         "finished": position.is_finished,
@@ -59,8 +62,17 @@ def load(
             f"The state's order is {state['order']!r}, and this loader's is {_order_name(batches)!r}. Use "
             f"the same shuffle and sampler, {restart}."
         )
+    cycle = state.get("cycle", 0)
     if isinstance(batches, BuiltinBatchSampler):
-        return LoaderPosition(state["epoch"], state["done"], tuple(state.get("nodes", ()))), state["seed"]
+        shard = [batches.sampler.rank, batches.sampler.num_replicas]
+        if state["done"] and (saved := state.get("shard", shard)) != shard:
+            raise UsageError(
+                f"The state is from rank {saved[0]} of {saved[1]}, and this is rank {shard[0]} of "
+                f"{shard[1]}. With Sampler(pad=False) the ranks can be at different steps, so rows could be "
+                'lost. Give each rank its own state, or set the state\'s "done" to 0 to repeat the epoch.'
+            )
+        nodes = tuple(state.get("nodes", ()))
+        return LoaderPosition(state["epoch"], state["done"], nodes, cycle=cycle), state["seed"]
     saved = state["sampler"] if batches.is_stateful else ()
     snapshots = tuple(
         SamplerStateSnapshot(count, pickle.dumps(sampler_state)) for count, sampler_state in saved
@@ -80,19 +92,21 @@ def load(
     if snapshots:
         batches.restore(snapshots[0])
     position = LoaderPosition(
-        state["epoch"], state["batches"], None, snapshots, state["next_batch"], state["finished"]
+        state["epoch"], state["batches"], None, snapshots, state["next_batch"], state["finished"], cycle
     )
     return position, state["seed"]
 
 
 def _is_well_formed(state: Mapping[str, Any]) -> bool:
     fields = _FIELDS | (_CUSTOM_FIELDS if state.get("order") == "custom" else {"done": int})
-    nodes = state.get("nodes", [])
+    nodes, shard = state.get("nodes", []), state.get("shard", [0, 1])
     return (
         all(isinstance(state.get(name), kind) for name, kind in fields.items())
         and all(state[name] >= 0 for name in fields.keys() & {"done", "batches"})
         and isinstance(nodes, list)
-        and all(isinstance(node, int) for node in nodes)
+        and isinstance(shard, list)
+        and len(shard) == 2
+        and all(isinstance(number, int) for number in (*nodes, *shard, state.get("cycle", 0)))
     )
 
 

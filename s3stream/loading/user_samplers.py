@@ -32,6 +32,16 @@ def nested_samplers(sampler: Any) -> list[Any]:
     return nested
 
 
+def says_it_shards(sampler: object) -> bool:
+    """Return whether a sampler appears to know of the ranks."""
+    return isinstance(sampler, DistributedSampler) or hasattr(sampler, "rank")
+
+
+def gives_a_share(sampler: object) -> bool:
+    """Return whether `sampler`, or one that it wraps, gives each rank only a share of the indices."""
+    return any(says_it_shards(s) and getattr(s, "num_replicas", None) != 1 for s in nested_samplers(sampler))
+
+
 def indices_for_substitutes(loader: Any) -> Mask | bool | None:
     """Return the `sampled` argument of `ReachableRows` for a loader, or None if it replaces no row."""
     if not any(reader.bad_samples.replaces for reader in SampleSource(loader.dataset).readers):
@@ -41,7 +51,7 @@ def indices_for_substitutes(loader: Any) -> Mask | bool | None:
     nested = nested_samplers(loader.batch_sampler if has_batch_sampler else loader.sampler)
     sampler, length = nested[-1], len(loader.dataset)
     if _iterates_as(sampler, Sampler, DistributedSampler, RandomSampler, SequentialSampler):
-        source = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source
+        source: Any = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source
         return True if len(source) == length else mask_of(np.arange(len(source)), length)
     if _iterates_as(sampler, SubsetRandomSampler):
         return mask_of(sampler.indices, length)

@@ -120,12 +120,12 @@ class BatchWorker(Dataset[BatchResult]):
 
     def _reachable_rows(self, task: BatchTask) -> ReachableRows:
         """Return the rows that may be substitutes. Each epoch looks again, as a `Subset` can be changed."""
-        if self._reachable is None or self._reachable[0] != (task.run, task.epoch):
-            self._reachable = (task.run, task.epoch), ReachableRows(self._dataset, self._sampled)
+        if self._reachable is None or self._reachable[0] != (task.run, task.epoch_key):
+            self._reachable = (task.run, task.epoch_key), ReachableRows(self._dataset, self._sampled)
         return self._reachable[1]
 
     def _make_batch(self, task: BatchTask) -> Any:
-        key = shuffling.key_of("augment", task.seed, task.epoch)
+        key = shuffling.key_of("augment", task.seed, task.epoch_key)
         seeds = shuffling.seeds(key, shuffling.as_array(task.positions))
         batch_seed = shuffling.key_of("batch", key, task.positions.start)
         allocate = self._ring.allocate if self._in_worker else _allocate_private
