@@ -40,6 +40,12 @@ def test_an_argument_that_is_read_once_cannot_be_assigned(dataset):
         dataset.index = dataset.index
 
 
+def test_image_folders_loader_cannot_be_assigned(dataset):
+    with pytest.raises(UsageError, match=mentions("no effect", "decoder=")):
+        dataset.loader = len
+    dataset.loader = torch.utils.data.DataLoader(dataset)
+
+
 def test_the_transforms_can_be_assigned(dataset):
     dataset.transform, dataset.target_transform = type, str
     dataset.transforms = lambda image, target: (target, image.__name__)

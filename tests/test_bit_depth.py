@@ -1,6 +1,7 @@
 """Tests of images of more than 8 bits, and of files that `mode=None` cannot keep whole."""
 
 import io
+import itertools
 import struct
 import warnings
 import zlib
@@ -15,7 +16,8 @@ from s3stream import Cache, DataLoader, S3ImageDataset, S3StreamWarning
 from s3stream.errors import DecodeError, UsageError
 from s3stream.transforms import CenterCrop
 from tests.caching import count_ours
-from tests.data import cli_here, dataset_of, encode, mentions, picture
+from tests.data import SOURCE, cli_here, dataset_of, encode, mentions, picture
+from tests.test_array_partners import paired
 
 RGB = np.asarray(picture(size=(32, 24)))
 GREY = RGB[..., 1]
@@ -251,6 +253,33 @@ def test_mode_none_gives_the_first_frame_of_a_gif_that_is_cut_after_it(s3):
 
 
 def test_a_small_tiff_with_huge_tiles_is_refused(s3):
-    data = with_tags(tiff(GREY, tile=(32, 32), compression="zlib"), TileWidth=32768, TileLength=32768)
+    usual = tiff(GREY, tile=(1024, 1024), compression="zlib")
+    dataset = dataset_of(s3, {"c/a.tif": usual, "c/b.tif": with_tags(usual, TileWidth=8192, TileLength=8192)})
+    assert_close(dataset[0][0], GREY)
     with pytest.raises(DecodeError, match=mentions("tile", "limit")):
-        dataset_of(s3, {"c/a.tif": data})[0]
+        dataset[1]
+
+
+def test_the_pixel_limit_holds_for_what_an_image_or_a_partner_would_unpack_to(s3):
+    gif = bytearray(frames("GIF", PAGES[:1]))
+    start = gif.index(b",\0\0\0\0") + 5
+    gif[start : start + 4] = struct.pack("<HH", 60_000, 60_000)  # Only the frame is huge, not the canvas.
+    huge = [gif, with_tags(tiff(widen(RGB), compression="zlib"), ImageWidth=40_000, ImageLength=40_000)]
+    index = paired(s3, map(bytes, huge), extension="png")
+    datasets = [S3ImageDataset(index, target="other")]
+    for options in ({"transform": WHOLE}, {"mode": None}, {"short_side": 8, "value_range": (0, 4095)}):
+        datasets.append(S3ImageDataset(SOURCE + "other/", **options))
+    for dataset, row in itertools.product(datasets, range(2)):
+        with pytest.raises(DecodeError, match=mentions(f"other/{row}.png", "exceeds limit")):
+            dataset[row]
+
+
+def test_the_warm_command_takes_a_value_range(s3, tmp_path):
+    index = dataset_of(s3, {"c/a.png": png(widen(GREY))}).index
+    index.save(tmp_path / "index")
+    flags = ["--dir", tmp_path, "--disk", "9MB", "--short-side", "24", "--value-range", "0", "4095"]
+    assert cli_here("cache", "warm", tmp_path / "index", *flags).returncode == 0
+    cache = Cache(disk="9MB", dir=tmp_path)
+    with S3ImageDataset(index, short_side=24, value_range=(0, 4095), cache=cache) as dataset:
+        assert_close(dataset[0][0], GREY)
+        assert dataset.stats().requests == 0

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import orc
 
-from s3stream import Index, S3StreamWarning, build_index
+from s3stream import Index, S3ImageDataset, S3StreamWarning, build_index
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
 from tests.data import SOURCE, cli_here
@@ -47,6 +47,7 @@ def test_one_row_with_a_huge_label_needs_no_list_of_all_classes(tmp_path, multi_
         with pytest.warns(S3StreamWarning, match="10,000,000 classes"):
             index = Index.open(path)
         assert repr(pickle.loads(pickle.dumps(index))) == "<Index of 1 objects in 10,000,000 classes>"
+        assert "in 10,000,000 classes" in repr(S3ImageDataset(index))
         index.split([1.0])[0].save(path)
         stats = json.loads(cli_here("info", path, "--json").stdout)
         assert (stats["class_count"], stats["classes"]) == (10_000_000, [{"name": "last", "rows": 1}])

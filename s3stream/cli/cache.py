@@ -97,6 +97,7 @@ def clear(dir: str | None) -> None:
     help="The dataset's mode. RGB by default.",
 )
 @click.option("--exif-transpose", is_flag=True, help="Apply EXIF rotation, if the dataset does.")
+@click.option("--value-range", type=(float, float), metavar="LOW HIGH", help="The dataset's value_range.")
 @click.option("--workers", type=click.IntRange(min=0), metavar="N", help="By default, one for each core.")
 @s3_flags
 def warm(
@@ -106,13 +107,14 @@ def warm(
     short_side: int | None,
     mode: str,
     exif_transpose: bool,
+    value_range: tuple[float, float] | None,
     workers: int | None,
     s3: S3Options,
 ) -> None:
     """Fetch INDEX's objects into the disk cache. Run it again to continue where it stopped.
 
     It caches the objects' bytes, which every dataset can use. With --short-side it caches pixels instead, if
-    they fit. Those are used by datasets with the same short_side, mode and exif_transpose.
+    they fit. Those are used by datasets with the same short_side, mode, exif_transpose and value_range.
     """
     cache_dir = resolve_dir(dir)
     disk_budget, tier = _budget_for_warming(cache_dir, disk), CacheTierFolder.on_disk(cache_dir)
@@ -126,6 +128,7 @@ def warm(
         target=["label", *schema.pair_names(opened.table.column_names)],
         mode=None if mode == "None" else mode,
         exif_transpose=exif_transpose,
+        value_range=value_range,
         short_side=short_side,
         cache=Cache(disk=disk_budget, dir=cache_dir),
         s3=s3,

@@ -25,6 +25,12 @@ class FixedArgumentGuard:
             frame = inspect.currentframe()
             if frame and frame.f_back and frame.f_back.f_locals.get("self") is self:
                 _release(self, name)
+            elif name == "loader":
+                if callable(value):
+                    raise UsageError(
+                        "Assigning ImageFolder's loader would have no effect. Pass a function of a file's "
+                        "bytes instead: S3ImageDataset(dataset.index, decoder=...)."
+                    )
             elif _could_be_argument(name, value) and not _is_same(value, arguments[name]):
                 raise UsageError(
                     f"Assigning {name} would have no effect, because a dataset reads it only when it is "
@@ -38,7 +44,7 @@ def fix_arguments(dataset: FixedArgumentGuard, arguments: dict[str, object]) -> 
     vars(dataset)["__fixed_arguments__"] = {
         # Other objects are not kept, because the dataset must stay small when it is pickled.
         name: value if isinstance(value, str | Real | tuple | Cache | None) else ...
-        for name, value in arguments.items()
+        for name, value in {**arguments, "loader": None}.items()
         if name not in vars(dataset)
     }
 

@@ -219,7 +219,8 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         rows = np.linspace(0, len(self) - 1, min(n, len(self))).round().astype(int).tolist()
         are_labels = self._sample_reader.targets.names == ["label"] and self.target_transform is None
         with announce(route(self, rows)):
-            return preview.contact_sheet((self[row] for row in rows), self.classes if are_labels else ())
+            classes = _class_names(self) if are_labels else ()
+            return preview.contact_sheet((self[row] for row in rows), classes)
 
     def warm(self, *, workers: int | None = None) -> Warmed:
         """Fill the cache now, with a progress bar. It skips what is cached, and stops once the cache is full.
@@ -258,8 +259,8 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         self.close()
 
     def __repr__(self) -> str:
-        reader = self._sample_reader
-        labels = f"in {len(self.classes):,} classes" if self.classes else "unlabelled"
+        reader, classes = self._sample_reader, _class_names(self)
+        labels = f"in {len(classes):,} classes" if classes else "unlabelled"
         lines = [f"{type(self).__name__}: {len(self):,} samples {labels}, from {printable(self.root)}"]
         lines += reader.images.preprocessor.describe()
         if reader.targets.names != ["label"]:
@@ -292,6 +293,12 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
                 "datasets with `a + b`, an S3ImageDataset on the left. A wrapper, or a subclass that reads "
                 "other rows than it is asked for, needs a `__getitems__` that first calls `prefetch(rows)`.",
             )
+
+
+def _class_names(dataset: S3ImageDataset) -> Sequence[str]:
+    """Return `dataset.classes`, without building that list if only the index defines it. It can be huge."""
+    is_from_index = "classes" not in vars(dataset) and type(dataset).classes is S3ImageDataset.classes
+    return schema.class_names(dataset.index.table) if is_from_index else dataset.classes
 
 
 def _refuse_crop_without_partner(targets: TargetLookup, transform: object) -> None:

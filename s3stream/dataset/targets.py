@@ -47,7 +47,7 @@ class TargetLookup:
         if name == "row":
             return int
         if name == "label" and schema.is_multilabel(table.schema):
-            return partial(_multi_hot, schema.as_array(table["labels"]), len(self._index.classes))
+            return partial(_multi_hot, schema.as_array(table["labels"]), len(schema.class_names(table)))
         values = schema.as_array(table.column(table.column_names.index(name)))
         dtype = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
         if schema.is_list(dtype) and _is_number(dtype.value_type) and not values.null_count:
@@ -70,7 +70,7 @@ class TargetLookup:
 def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
     """Return a matrix with a row for each sample, which has a 1 for each of the sample's classes."""
     labels = schema.as_array(index.table["labels"])
-    matrix = np.zeros((len(labels), len(index.classes)), np.int64)
+    matrix = np.zeros((len(labels), len(schema.class_names(index.table))), np.int64)
     matrix[schema.list_rows(labels), labels.flatten().to_numpy()] = 1
     matrix.flags.writeable = False
     return matrix

@@ -30,6 +30,7 @@ _MODES = ("RGB", "L", "RGBA", None)
 # Other JPEG libraries smooth colour differently. If Pillow was built on one, Pillow decodes everything.
 _PILLOW_USES_LIBJPEG_TURBO = bool(features.check_feature("libjpeg_turbo"))
 _COMMON_SUBSAMPLINGS = {"444", "422", "420", "Gray"}
+_LARGEST_USUAL_TILE = 4096 * 4096
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,8 @@ class ImageDecoder:
         return image
 
     def _load(self, image: Image.Image) -> None:
-        # Pillow limits the image's size, but a small TIFF can have huge tiles, which are unpacked whole.
-        tags, limit = getattr(image, "tag_v2", {}), 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
-        if (tile := tags.get(ExifTags.Base.TileWidth, 0) * tags.get(ExifTags.Base.TileLength, 0)) > limit:
-            raise DecodeError(f"a tile of {tile:,} pixels exceeds the limit of {limit:,}")
+        if tags := getattr(image, "tag_v2", None):
+            _check_tile_size(image, tags)
         image.load()
         if self.exif_transpose:
             _apply_orientation(image)
@@ -135,6 +134,14 @@ def pixels_of(image: Image.Image, warn: Warn = warn_now) -> Pixels:
     if image.mode not in ("L", "RGB", "RGBA"):
         image = image.convert("RGB")
     return np.atleast_3d(np.array(image))
+
+
+def _check_tile_size(image: Image.Image, tags: Any) -> None:
+    """Refuse a TIFF whose tiles are far larger than the image. Pillow unpacks each tile whole."""
+    tile = tags.get(ExifTags.Base.TileWidth, 0) * tags.get(ExifTags.Base.TileLength, 0)
+    for_image = min(4 * image.width * image.height, 2 * (Image.MAX_IMAGE_PIXELS or math.inf))
+    if tile > (limit := max(for_image, _LARGEST_USUAL_TILE)):
+        raise DecodeError(f"a tile of {tile:,} pixels exceeds the limit of {limit:,} for its size")
 
 
 def _as_value_range(bounds: Any) -> ValueRange:
