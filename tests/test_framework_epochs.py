@@ -9,7 +9,7 @@ import torch
 from s3stream import DataLoader, S3StreamWarning
 from tests.data import ROOT, mentions
 from tests.framework_ranks import Augmented, train_with_transformers
-from tests.loading import torchrun
+from tests.loading import numbers, requested_rows, rows, run, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::transformers")
 
@@ -131,6 +131,18 @@ def test_the_transformers_trainer_resumes_with_the_batches_of_an_uninterrupted_r
         assert train_with_transformers(make_loader, tmp_path, step) == whole[step:]
 
 
+def test_skip_first_batches_fetches_no_skipped_row(s3):
+    from accelerate import skip_first_batches
+
+    dataset = numbers(s3, 22)
+    whole = run(DataLoader(dataset, 4, shuffle=True, seed=1, num_workers=0, persistent_workers=False))
+    s3.requests.clear()
+    with DataLoader(dataset, 4, shuffle=True, seed=1, num_workers=0) as loader:
+        loader.set_epoch(0)
+        assert run(skip_first_batches(loader, 2)) == whole[2:]
+        assert requested_rows(s3) == set(rows(whole[2:])) and loader.epoch == 1
+
+
 def test_skip_first_batches_warns_of_what_it_cannot_know():
     from accelerate import skip_first_batches
 
@@ -146,6 +158,9 @@ def test_skip_first_batches_warns_of_what_it_cannot_know():
         assert rest(None, 1) == rest(0, 1) != rest(1, 1)
     with pytest.warns(S3StreamWarning, match="seed="):
         rest(1, None)
+    with pytest.warns(S3StreamWarning, match="no set_epoch"):
+        sampler = torch.utils.data.RandomSampler(range(8))
+        assert len(list(skip_first_batches(DataLoader(range(8), 2, sampler=sampler, num_workers=0), 1))) == 3
 
 
 def test_frameworks_on_two_ranks(tmp_path):

@@ -261,6 +261,13 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
                 S3StreamWarning,
                 stacklevel=1,
             )
+        if isinstance(cursor.batches, UserSamplerAdapter) and not cursor.batches.follows_set_epoch:
+            warnings.warn(
+                "skip_first_batches is resuming a sampler that has no set_epoch. If it shuffles, some rows "
+                "of this epoch will repeat and others will be left out. Make its order depend on the epoch.",
+                S3StreamWarning,
+                stacklevel=1,
+            )
         self._runtime.cancel_loop()
         cursor.restore(cursor.batches.position_after(epoch, count))
 
