@@ -121,6 +121,7 @@ class Server:
         """The number of requests after which a connection is closed. None means no limit."""
         self.intercept: Callable[[Request], Response | None] = lambda request: None
         self.counts: Counter[str] = Counter()
+        self.bytes_sent = 0
         self.connections: set[Connection] = set()
         self.unanswered: dict[Connection, str] = {}
         """The connections that wait for a response, each with the target of its request."""
@@ -277,6 +278,7 @@ class Connection(asyncio.Protocol):
         chunk = _CHUNK_BYTES if latency.median_ms else len(body)
         if parts := [part for part in (head, body[:chunk]) if part]:
             self._transport.writelines(parts)
+            self._server.bytes_sent += sum(map(len, parts))
         if rest := body[chunk:]:
             pause = min(len(rest), chunk) / latency.bytes_per_second
             asyncio.get_running_loop().call_later(pause, self._write, b"", rest, response)
