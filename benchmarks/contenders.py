@@ -24,6 +24,8 @@ from benchmarks import shards
 TRANSFORM = transforms.Compose(
     [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
 )
+SHARD_INDEX = "shard-index"
+"""The name, in a job's scratch folder, of the index of its WebDataset shards."""
 
 
 @dataclass
@@ -185,6 +187,19 @@ def _cropped_with_turbojpeg(job: Job) -> Dataset:
     return _cropped(job)
 
 
+def _from_shards(job: Job) -> Dataset:
+    from s3stream import S3ImageDataset
+
+    return S3ImageDataset(job.scratch / SHARD_INDEX, TRANSFORM)
+
+
+def _batched_webdataset(job: Job) -> Dataset:
+    """Return a WebDataset that makes its own batches in the workers, as its docs advise."""
+    dataset = shards.read_tars(job.files, decode).batched(job.batch_size)
+    dataset.yields_batches = True
+    return dataset
+
+
 class _RamWriter:
     """A target transform that appends one image's worth of bytes to a file in RAM.
 
@@ -270,6 +285,11 @@ CONTENDERS = {
     ),
     "s3stream-gpu-tier": _ours("GPU tier", partial(_resized, tier="gpu"), {"device": "cpu"}, is_cached=True),
     "webdataset": Contender("WebDataset", lambda job: shards.read_tars(job.files, decode)),
+    "webdataset-batched": Contender("WebDataset, `batched`", _batched_webdataset),
+    "s3stream-tar": Contender("s3stream from tar, full shuffle", _from_shards, {}),
+    "s3stream-blocks": Contender(
+        's3stream from tar, `shuffle="blocks"`', _from_shards, {"shuffle": "blocks"}
+    ),
     "mosaic": Contender(
         "MosaicML Streaming",
         lambda job: shards.read_mds(job.cache, job.batch_size, decode),
@@ -280,3 +300,5 @@ ON_DEVICE = ["s3stream-decode-device", "s3stream-crop-device", "s3stream-gpu-tie
 """The contenders that leave work to the device."""
 PACKED = ["webdataset", "mosaic"]
 """The contenders that read shards, which have to be written first."""
+ARCHIVES_ONLY = ["webdataset-batched", "s3stream-tar", "s3stream-blocks"]
+"""The further contenders that read WebDataset's shards, in the benchmark of archives."""

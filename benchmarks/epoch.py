@@ -82,8 +82,10 @@ def make_loader(
         import s3stream
 
         # Its workers end with the epoch, as the other contenders' do.
-        options = {"seed": seed, "num_workers": job.workers, "persistent_workers": False, **our_options}
-        return s3stream.DataLoader(dataset, job.batch_size, shuffle=True, **options), len(rows)
+        options = {"seed": seed, "num_workers": job.workers, "persistent_workers": False, "shuffle": True}
+        return s3stream.DataLoader(dataset, job.batch_size, **{**options, **our_options}), len(rows)
+    if getattr(dataset, "yields_batches", False):
+        return DataLoader(dataset, batch_size=None, num_workers=job.workers), len(rows)
     if serial_batches:
         # Every worker gets the same number of batches, so that none is idle at the end.
         round_size = max(1, job.workers) * job.batch_size

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import bucket, cases, epoch, photos, report
-from benchmarks.contenders import CONTENDERS, ON_DEVICE, PACKED, Job
+from benchmarks.contenders import ARCHIVES_ONLY, CONTENDERS, ON_DEVICE, PACKED, Job
 from benchmarks.processes import Launcher
 from s3stream import Index, S3ImageDataset, build_index
 
@@ -31,7 +31,8 @@ MAX_REQUESTS_PER_IMAGE = 1.05
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = bucket.argument_parser(__doc__, keys=5120, repeats=5)
-    cases.add_flags(parser, [name for name in CONTENDERS if name not in ON_DEVICE + PACKED], ["https"])
+    names = [name for name in CONTENDERS if name not in ON_DEVICE + PACKED + ARCHIVES_ONLY]
+    cases.add_flags(parser, names, ["https"])
     parser.add_argument("--bucket", metavar="URL", help="read the images under this real prefix instead")
     parser.add_argument(
         "--hedge-delay", type=float, default=Job.hedge_delay, help="litData's hedge delay, in seconds"

@@ -14,7 +14,7 @@ TAR_FILES = 4
 
 def repack(format: str, files: Path) -> float:
     """Write the local files, which are in the page cache, into local shards. Return the seconds taken."""
-    write = {"webdataset": _write_tars, "mosaic": _write_mds}[format]
+    write = {"webdataset": write_tars, "mosaic": _write_mds}[format]
     paths = sorted((files / "train").glob("*/*"))
     random.Random(0).shuffle(paths)  # Both formats need this, as they shuffle only partly when reading.
     (files / format).mkdir()
@@ -55,11 +55,12 @@ def _samples(paths: list[Path]) -> Iterator[dict]:
     return ({"jpg": path.read_bytes(), "cls": int(path.parent.name.removeprefix("class_"))} for path in paths)
 
 
-def _write_tars(paths: list[Path], folder: Path) -> float:
+def write_tars(paths: list[Path], folder: Path, count: int = TAR_FILES) -> float:
+    """Write the images into `count` WebDataset shards, and return the seconds taken."""
     from webdataset import ShardWriter
 
     started = time.perf_counter()
-    with ShardWriter(str(folder / "%04d.tar"), maxcount=-(-len(paths) // TAR_FILES), verbose=0) as writer:
+    with ShardWriter(str(folder / "%04d.tar"), maxcount=-(-len(paths) // count), verbose=0) as writer:
         for number, sample in enumerate(_samples(paths)):
             writer.write({"__key__": f"{number:08d}", **sample})
     return time.perf_counter() - started
