@@ -140,8 +140,15 @@ def test_cls_is_the_label_and_the_summary_says_how_members_were_grouped(tmp_path
     assert column(index, "label") == [0, 7, 2, 0, 0, 1]
     assert list(plain_bytes(index, "txt").values()) == [b"txt 0", b"txt 1", b"", b"txt 3", b"txt 0", b"txt 1"]
     summary = cli_here("index", source, "-o", tmp_path / "i.parquet").stdout
-    for part in ("2 tar files, with 18 members", ".txt is target='txt'", ".cls is the label", "nothing"):
+    for part in ("2 tar files, with 18 members", ".txt is target='txt'", "each sample's .cls", "nothing"):
         assert part in summary
+
+
+def test_a_cls_that_is_no_class_can_be_kept_as_a_column(index_of):
+    files = {"1.jpg": b"x", "1.cls": b"0.5"}
+    with pytest.raises(BadIndexError, match=mentions("1.jpg", "--label-column none", "target='cls'")):
+        index_of(files)
+    assert column(index_of(files, label_column="none"), "cls") == ["0.5"]
 
 
 def test_a_sample_without_a_usual_partner_is_left_out_unless_those_are_excluded(index_of):

@@ -81,6 +81,9 @@ def label_by_values(
     flat, rows = (values.flatten(), schema.list_rows(values)) if is_list else (values, range(len(values)))
     try:
         if names:
+            if (position := pc.index(pc.greater_equal(flat, len(names)), True).as_py()) >= 0:
+                problem = f"has the label {flat[position]}, but its ClassLabel has {len(names)} names"
+                raise BadIndexError(printable(f"The row {keys[rows[position]]} {problem}. Fix the file."))
             labels, classes = _renumber(flat.cast(pa.int32()), names, classes)
         else:
             texts = pc.utf8_trim_whitespace(as_text(flat)).fill_null("")
@@ -128,6 +131,8 @@ def label_by_inner_folder(
             origin = "the names of the inner archives"
     elif not pc.match_substring(paths, "/").true_count:
         if not depth:  # Shards keep their order, in which neighbouring rows are neighbours in the archive.
+            if len(members.refs) > 1:
+                summary.notes.append(("labels", "none (with --class-depth 1, each archive is a class)"))
             return label_by_folder(objects, set(), request.classes, summary, sort=False, class_depth=0)
         folders, paths = set(), pc.replace_substring_regex(keys, r"(?i)\.(tar|zip|parquet)/", "/")
         origin = "the archives' own names and folders"
@@ -152,10 +157,6 @@ def _renumber(labels: pa.Array, names: list[str], classes: list[str] | None) -> 
     repeats = Counter(names)  # ImageNet has two classes called crane, but an index needs distinct names.
     names = [f"{name} ({number})" if repeats[name] > 1 else name for number, name in enumerate(names)]
     labels = pc.max_element_wise(labels, schema.UNLABELLED, skip_nulls=False).cast(pa.int32())
-    if (highest := pc.max(labels).as_py() or 0) >= len(names):
-        raise BadIndexError(
-            f"A row has the label {highest}, but its ClassLabel has {len(names)} names. Fix the file."
-        )
     if classes is None:
         return labels, names
     used = {names[label] for label in pc.unique(labels).drop_null().to_pylist() if label >= 0}

@@ -1,8 +1,10 @@
 """Finding the images in a Parquet file, and reading its small columns."""
 
+import contextlib
 import io
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,15 +12,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from s3stream.index.building.archives.members import ArchiveContents, damaged_error
+from s3stream.errors import printable
+from s3stream.index.building.archives.members import ArchiveContents, archive_error, damaged_error
 from s3stream.index.building.archives.parquet_values import ValueLocator
 from s3stream.index.building.archives.ranged_file import RangedFile
 from s3stream.index.building.summary import SkipReason
-from s3stream.index.schema import PLAIN, ROW_GROUP
+from s3stream.index.schema import PLAIN, ROW_GROUP, check_row_count
+from s3stream.store.checks import MAX_OBJECT_BYTES
 
 MAX_SMALL_BYTES = 1024  # A column with up to this many bytes a row, on average, is copied into the index.
 _IMAGE_COLUMN_NAMES = ("image", "img", "jpg", "jpeg", "pixel_values", "image_bytes")
-_BATCH_ROWS = 32
+_BATCH_ROWS, _SMALL_BATCH_ROWS = 32, 256
 _BUFFER_BYTES = 1 << 20
 _MAX_UNKNOWN_VALUES = 16  # A column holds no images if this many values come before the first image.
 
@@ -48,12 +52,15 @@ class _ParquetScanner:
 
     def __init__(self, file: RangedFile) -> None:
         self._locator, self._contents = ValueLocator(file), ArchiveContents("Parquet")
+        self._url, self._column_bytes = file.url, Counter[str]()
         self.sound_rows = 0
 
     def scan(self) -> ArchiveContents:
         self._parquet = parquet = pq.ParquetFile(
             self._locator, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
+        check_row_count(parquet.metadata.num_rows, printable(self._url))
+        _check_footer(parquet.metadata)
         contents, features = self._contents, _hugging_face_features(parquet.schema_arrow)
         columns = _describe_columns(parquet)
         images = [
@@ -73,7 +80,10 @@ class _ParquetScanner:
                 if column.name in images:
                     self._add_images(group, column, "" if column.name == main else f".{column.name}")
                 elif column.name in small:
-                    small[column.name] += parquet.read_row_group(group, [column.name], False)[0].chunks
+                    if (values := self._read_if_small(group, column.name)) is None:
+                        del small[column.name]
+                    else:
+                        small[column.name] += values
             self.sound_rows += parquet.metadata.row_group(group).num_rows
         types = parquet.schema_arrow
         arrays = {name: pa.chunked_array(chunks, types.field(name).type) for name, chunks in small.items()}
@@ -85,9 +95,20 @@ class _ParquetScanner:
         contents.summary.notes.append(("parquet", f"images from the column '{main}'"))
         return contents
 
+    def _read_if_small(self, group: int, name: str) -> list[pa.Array] | None:
+        """Read a column chunk, or return None if its repeated values unpack to too much."""
+        room, values = _small_size(self._parquet.metadata) - self._column_bytes[name], []
+        for batch in self._batches(group, name, _SMALL_BATCH_ROWS):
+            batch.validate(full=True)
+            values.append(batch[0])
+            self._column_bytes[name] += batch.nbytes
+            if (room := room - batch.nbytes) < 0:
+                return None
+        return [pa.concat_arrays(values)] if values else []
+
     def _add_images(self, group: int, column: _ParquetColumn, suffix: str) -> None:
         chunk = self._parquet.metadata.row_group(group).column(column.bytes_leaf)
-        start = chunk.dictionary_page_offset if chunk.has_dictionary_page else chunk.data_page_offset
+        start = chunk.dictionary_page_offset or chunk.data_page_offset
         self._locator.follow(start if chunk.compression == "UNCOMPRESSED" else None)
         found = []
         for row, value in enumerate(self._values(column, [group]), self.sound_rows):
@@ -97,6 +118,10 @@ class _ParquetScanner:
                 self._contents.summary.skip(SkipReason.NO_IMAGE_BYTES, str(row))
         self._locator.follow(None)
         is_plain = all(offset is not None for _, _, offset in found)
+        if not is_plain and chunk.total_compressed_size > MAX_OBJECT_BYTES:
+            problem = f"has {chunk.total_compressed_size:,} bytes of compressed images in one row group"
+            advice = "The limit is 1 GiB. Write it again with row_group_size=100, or compression='none'."
+            raise archive_error(self._url, f"{problem}. {advice}")
         for row, size, offset in found:
             name = f"{row}{suffix}"
             if is_plain and offset is not None:
@@ -111,8 +136,18 @@ class _ParquetScanner:
         return any(map(_is_image, itertools.islice(values, _MAX_UNKNOWN_VALUES)))
 
     def _values(self, column: _ParquetColumn, groups: list[int]) -> Iterator[bytes | None]:
-        for batch in self._parquet.iter_batches(_BATCH_ROWS, groups, [column.path], use_threads=False):
-            yield from (batch[0] if column.path == column.name else batch[0].flatten()[0]).to_pylist()
+        for group in groups:
+            for batch in self._batches(group, column.path, _BATCH_ROWS):
+                yield from (batch[0] if column.path == column.name else batch[0].flatten()[0]).to_pylist()
+
+    def _batches(self, group: int, path: str, batch_rows: int) -> Iterator[pa.RecordBatch]:
+        """Yield one column of a row group. Raise if it lacks rows, which would shift the later labels."""
+        missing = self._parquet.metadata.row_group(group).num_rows
+        for batch in self._parquet.iter_batches(batch_rows, [group], [path], use_threads=False):
+            missing -= len(batch)
+            yield batch
+        if missing:
+            raise ValueError(f"the column '{path}' has another number of rows than the footer states")
 
 
 def _describe_columns(parquet: pq.ParquetFile) -> list[_ParquetColumn]:
@@ -126,12 +161,40 @@ def _describe_columns(parquet: pq.ParquetFile) -> list[_ParquetColumn]:
     for name in (name for name in types.names if types.names.count(name) == 1):
         own = [n for n, leaf in enumerate(leaves) if leaf.path == name or leaf.path.startswith(f"{name}.")]
         binary = [n for n in own if leaves[n].path in (name, f"{name}.bytes") and _is_binary(leaves[n])]
-        # Each column chunk has headers too, which would make any column of a tiny row group look large.
-        limit = MAX_SMALL_BYTES * (metadata.num_rows + metadata.num_row_groups)
-        is_small = sum(sizes[number] for number in own) <= limit
+        is_small = sum(sizes[number] for number in own) <= _small_size(metadata)
         path, leaf = (leaves[binary[0]].path, binary[0]) if binary else (name, None)
         columns.append(_ParquetColumn(name, path, leaf, is_small))
     return columns
+
+
+def _small_size(footer: pq.FileMetaData) -> int:
+    """Return the most bytes that a small column may have. Each row group adds some for its headers."""
+    return int(MAX_SMALL_BYTES * (footer.num_rows + footer.num_row_groups))
+
+
+def _check_footer(footer: pq.FileMetaData) -> None:
+    """Raise if a column chunk's description is damaged, for which `column()` would abort the process.
+
+    pyarrow checks a row group's descriptions before it reads any of it, so no real file is needed here.
+    """
+    reader = pq.ParquetFile(_UnreadableFile(), metadata=footer, buffer_size=1024, pre_buffer=False)
+    for group in range(footer.num_row_groups):
+        with contextlib.suppress(_ReadAttempted):
+            next(reader.iter_batches(1, [group], use_threads=False), None)
+
+
+class _ReadAttempted(Exception):
+    pass
+
+
+class _UnreadableFile(io.BytesIO):
+    """A file that seems to be endless, and raises `_ReadAttempted` when it is read."""
+
+    def tell(self) -> int:
+        return 1 << 62
+
+    def read(self, size: int | None = -1) -> bytes:
+        raise _ReadAttempted
 
 
 def _is_binary(leaf: pq.ColumnSchema) -> bool:

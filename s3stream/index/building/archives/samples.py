@@ -44,13 +44,12 @@ class ArchivedSamples:
             columns |= members.index_columns(partner_rows)
             objects |= {schema.pair_column(name, column): values for column, values in columns.items()}
             grouping.append(f".{extension} is target={name!r}")
-        if grouping or _CLS in objects:
-            grouping += [f".{LABEL_EXTENSION} is the label"] * (_CLS in objects)
+        if grouping:
             summary.notes.append(
                 ("grouping", f"members that share a name are a sample: {', '.join(grouping)}")
             )
         self._add_parquet_columns(objects, members.columns["columns_row"].take(rows))
-        if len(loose["key"]) and grouping:
+        if len(loose["key"]) and (grouping or _CLS in objects):
             summary.skip(SkipReason.NO_PARTNER, pc.min(loose["key"]).as_py(), len(loose["key"]))
         elif len(loose["key"]):
             take_rows(loose, pc.sort_indices(loose["key"]))
@@ -70,7 +69,11 @@ class ArchivedSamples:
                 names = parquet.class_names.get(column)
                 return labelling.label_by_values(objects, values, name, names, request.classes, summary)
             if _CLS in objects:
-                return labelling.label_by_values(objects, objects[_CLS], "", None, request.classes, summary)
+                summary.notes.append(("labels", f"from each sample's .{LABEL_EXTENSION} member"))
+                values = objects.pop(_CLS)
+                return labelling.label_by_values(
+                    objects, values, LABEL_EXTENSION, None, request.classes, summary
+                )
         return labelling.label_by_inner_folder(objects, objects[_MEMBER_ROW], self.members, request, summary)
 
     def finish(self, objects: Columns) -> None:
@@ -83,7 +86,9 @@ class ArchivedSamples:
                 "are all in this index. To take one split, end the source with a pattern such as 'train-*'."
             )
         objects.pop(_MEMBER_ROW)
-        objects.pop(_CLS, None)
+        if _CLS in objects:  # Something else gave the labels.
+            name = self._names_in_index[LABEL_EXTENSION] = _free_name(LABEL_EXTENSION, objects)
+            objects[name] = objects.pop(_CLS)
         copied = {column: name for column, name in self._names_in_index.items() if name in objects}
         names = [name if name == column else f"{column} as {name}" for column, name in copied.items()]
         if names:

@@ -26,6 +26,9 @@ def scan_zip(file: RangedFile) -> ArchiveContents:
     except (zipfile.BadZipFile, OSError, ValueError, struct.error) as error:
         cause = f"the directory at the end of its {file.size:,} bytes is unreadable ({str(error)[:200]})"
         raise damaged_error(file.url, f"{cause}, so none of its members can be found") from None
+    if any(entry.volume for entry in entries):
+        advice = "Join the parts with `zip -s 0 split.zip --out whole.zip`."
+        raise archive_error(file.url, f"is one part of a split zip file. {advice}")
     contents = ArchiveContents("zip")
     ends = [entry.header_offset for entry in entries[1:]] + [file.size]
     for entry, end in zip(entries, ends, strict=False):
@@ -62,9 +65,6 @@ def _check_readable(file: RangedFile, entry: zipfile.ZipInfo, name: str, end: in
         known = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard"}
         problem = f"compresses {name} with {known.get(method, 'an unknown method')} (method {method})"
         raise archive_error(file.url, f"{problem}. Only stored and deflated members can be read. {_REPACK}")
-    if entry.volume:
-        advice = "Join the parts with `zip -s 0 split.zip --out whole.zip`."
-        raise archive_error(file.url, f"is one part of a split zip file. {advice}")
     data_end = entry.header_offset + _LOCAL_HEADER_BYTES + entry.compress_size
     if entry.header_offset < 0 or data_end > min(end, file.size) or entry.file_size >> 63:
         raise damaged_error(file.url, f"its member {name} overlaps another, or lies outside the file")
