@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError, S3StreamWarning, printable
 from s3stream.index import Index
-from s3stream.index.checks import IndexCheckReport, has_image_extension
+from s3stream.index.checks import IndexCheckReport, image_rows
 from s3stream.index.rows import ObjectLocations, rows_by_pair
 from s3stream.machine import usable_cores
 from s3stream.reading import DecodeSteps, ObjectReader
@@ -28,15 +28,15 @@ def decode_all(
 ) -> None:
     """Decode the images and paired files of the rows in `report.is_good`, and add failures to `report`.
 
-    Files without an image extension are skipped. Each warning that a dataset would give is given once.
+    Files that are not images are skipped. Each warning that a dataset would give is given once.
     """
-    for number, rows in enumerate(list(rows_by_pair(index).values())):
-        is_image = has_image_extension(rows.keys)
+    for pair, rows in rows_by_pair(index).items():
+        is_image = image_rows(index.table, pair)
         report.not_images += int((report.is_good & ~is_image).sum())
         wanted, counters = np.flatnonzero(report.is_good & is_image), SharedCounters()
         stores = {source: access.store(source, counters) for source in rows.sources}
         with contextlib.closing(ObjectReader(rows, stores, None)) as reader:
-            _decode(reader, rows, wanted, partial(_warnings_of, is_partner=number > 0), report, on_done)
+            _decode(reader, rows, wanted, partial(_warnings_of, is_partner=bool(pair)), report, on_done)
 
 
 def _warnings_of(data: bytes, is_partner: bool) -> list[str]:

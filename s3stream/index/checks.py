@@ -82,8 +82,18 @@ def compare_with_listing(
     return report
 
 
-def has_image_extension(keys: pa.Array) -> NDArray[np.bool_]:
-    return np.asarray(pc.is_in(_extensions(keys), _IMAGE_EXTENSIONS))
+def image_rows(table: pa.Table, pair: str) -> NDArray[np.bool_]:
+    """Return a mask of the rows whose file has an image's extension, or is an image in a Parquet file."""
+
+    def column(role: str) -> pa.Array:
+        return schema.as_array(table[schema.pair_column(pair, role)])
+
+    is_image = pc.is_in(_extensions(column("key")), _IMAGE_EXTENSIONS)
+    if schema.has_members(table.column_names, pair):
+        archives = column("archive")
+        in_parquet = pc.ends_with(archives.dictionary, ".parquet", ignore_case=True).take(archives.indices)
+        is_image = pc.or_(is_image, in_parquet.fill_null(False))
+    return np.asarray(is_image)
 
 
 def _stored_objects(
