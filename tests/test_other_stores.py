@@ -1,8 +1,10 @@
 """Reading from local folders and from other fsspec filesystems."""
 
 import concurrent.futures
+import io
 import os
 import sys
+import tarfile
 import threading
 from importlib.util import find_spec
 
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 import s3fs
 import torch
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from torchvision.datasets import ImageFolder
 
@@ -163,3 +166,28 @@ def test_a_name_that_is_not_utf8_is_reported(tmp_path):
     write(tmp_path, {"c/a.jpg": b"1", os.fsdecode(b"c/caf\xe9.jpg"): b"1", os.fsdecode(b"\xe9/a.jpg"): b"1"})
     with pytest.warns(S3StreamWarning, match="with a name that is not UTF-8"):
         assert build_index(tmp_path).classes == ["c"]
+
+
+def test_two_tars_with_a_member_of_one_name_size_and_time_share_no_cache_entry(tmp_path):
+    cache = Cache(ram=0, disk="50MB", dir=tmp_path / "cache")
+    for name, body in (("a.tar", b"A"), ("b.tar", b"B"), ("a.tar", b"C")):
+        with tarfile.open(tmp_path / name, "w") as tar:
+            member = tarfile.TarInfo("d/c/0.jpg")
+            member.size, member.mtime = 1, 1_700_000_000
+            tar.addfile(member, io.BytesIO(body))
+        filesystem = fsspec.filesystem("tar", fo=str(tmp_path / name), skip_instance_cache=True)
+        with pytest.warns(S3StreamWarning, match="Nothing is cached.*index that file itself"):
+            dataset = S3ImageDataset("tar://d/", decoder=bytes, cache=cache, filesystem=filesystem)
+        with dataset:
+            assert dataset[0][0] == body
+
+
+def test_filesystems_that_differ_only_in_their_options_have_their_own_cache_entries(tmp_path):
+    cache, hits = Cache(ram=0, disk="50MB", dir=tmp_path / "cache"), []
+    for name in "abab":
+        os.utime(write(tmp_path / name, {"d/c/0.jpg": name.encode()}) / "d/c/0.jpg", (1, 1))
+        filesystem = DirFileSystem(str(tmp_path / name), fsspec.filesystem("file"))
+        with S3ImageDataset("dir://d/", decoder=bytes, cache=cache, filesystem=filesystem) as dataset:
+            assert dataset[0][0] == name.encode()
+            hits.append(dataset.stats().disk_hits)
+    assert hits == [0, 0, 1, 1]

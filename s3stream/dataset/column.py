@@ -30,15 +30,14 @@ class DatasetFileSource:
         counters: SharedCounters,
     ) -> None:
         self.rows, self.preprocessor, self.caches_pixels = rows, preprocessor, pixel_form is not None
-        self.caches_bytes = budgets is not None and budgets.store != "pixels"
         self.reader: ProcessLocal[ObjectReader] = ProcessLocal()
         self.cache: DatasetCache | None = None
         self._make_store, self._budgets, self._counters = make_store, budgets, counters
         self._stores = {source: make_store(source) for source in rows.sources}
-        if budgets:
-            addresses = RowCacheIdentities(rows, [store.address for store in self._stores.values()])
-            self.cache = DatasetCache(budgets, addresses, pixel_form, counters)
+        if budgets and (prefixes := self._cache_prefixes()) is not None:
+            self.cache = DatasetCache(budgets, RowCacheIdentities(rows, prefixes), pixel_form, counters)
             self.open_cache()
+        self.caches_bytes = bool(self.cache and budgets and budgets.store != "pixels")
 
     def caching_bytes(self) -> "DatasetFileSource":
         """Return a `DatasetFileSource` for the same files that caches their bytes, never decoded pixels."""
@@ -67,6 +66,20 @@ class DatasetFileSource:
         self.reader.close()
         if self.cache:
             self.cache.close()
+
+    def _cache_prefixes(self) -> list[str] | None:
+        """Return the cache's prefix for each source. Warn and return None if a source has no safe one."""
+        prefixes = []
+        for (source, store), etag in zip(self._stores.items(), self.rows.typical_etags(), strict=True):
+            if (prefix := store.cache_address(etag)) is None:
+                message = (
+                    f"Nothing is cached, because the files in {source} have no ETags, and their filesystem "
+                    "could be mistaken for another. If it reads a tar or a zip, index that file itself."
+                )
+                self._counters.warn_once("unidentified", printable(message))
+                return None
+            prefixes.append(prefix)
+        return prefixes
 
     def _make_reader(self) -> ObjectReader:
         if get_worker_info() is not None:

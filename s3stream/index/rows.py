@@ -57,6 +57,15 @@ class ObjectLocations:
     def source(self, row: int) -> str:
         return self.sources[self.source_numbers.item(row)]
 
+    def typical_etags(self) -> list[str]:
+        """Return one ETag of each source, which shows what kind of version its store gives."""
+        if len(self.sources) == 1 and len(self) and (etag := self.etags[0].as_py()):
+            return [etag]
+        table = pa.table({"source": self.source_numbers, "etag": self.etags})
+        etags = table.group_by("source", use_threads=False).aggregate([("etag", "max")]).to_pydict()
+        by_source = dict(zip(etags["source"], etags["etag_max"], strict=True))
+        return [by_source.get(number, "") for number in range(len(self.sources))]
+
     def refs(self, rows: Sequence[int]) -> list[ObjectRef]:
         """Return the key, size and ETag of each of `rows`. The ETag is "" if `source=` points at a copy."""
         etags = texts_at(self.etags, rows)

@@ -1,10 +1,10 @@
 """A position within an epoch, and the batches of our own order from any such position on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from s3stream.loading.order import CHUNK_POSITIONS, Nodes, SampleOrder
-from s3stream.loading.sampler import Sampler, order_of, shared_seed_of
+from s3stream.loading.sampler import Sampler, agreed_layout, epoch_order, order_of
 from s3stream.loading.shuffling import key_of
 
 
@@ -86,22 +86,25 @@ class BuiltinBatchSampler:
     def agree(self, start: LoaderPosition) -> Nodes:
         done = None if self.unpadded_shard else start.done
         must_match = start.epoch, done, self._batch_size, self._drop_last
-        return shared_seed_of(self.sampler).agree(self.sampler, must_match)
+        return agreed_layout(self.sampler, must_match)
 
     def from_position(self, start: LoaderPosition) -> Iterator[BatchIndices]:
         nodes = self.agree(start)
         if start.nodes is None or not start.done:
             start = start._replace(nodes=nodes)
-        return self._batches(order_of(self.sampler), start)
+        rows_at = epoch_order(self.sampler, start.epoch_key, start.nodes or ())
+        return self._batches(order_of(self.sampler), rows_at, start)
 
-    def _batches(self, order: SampleOrder, start: LoaderPosition) -> Iterator[BatchIndices]:
+    def _batches(
+        self, order: SampleOrder, rows_at: Callable[[range], list[int]], start: LoaderPosition
+    ) -> Iterator[BatchIndices]:
         size, done = self._batch_size, start.done
         positions = order.positions(done)
         positions = positions[: self._count(positions) * size]
         chunk_size = max(CHUNK_POSITIONS // size, 1) * size
         for first in range(0, len(positions), chunk_size):
             chunk = positions[first : first + chunk_size]
-            rows = order.rows(chunk, start.epoch_key, start.nodes or ())
+            rows = rows_at(chunk)
             for at in range(0, len(chunk), size):
                 done = min(done + size * order.num_replicas, order.length)
                 yield BatchIndices(rows[at : at + size], chunk[at : at + size], start._replace(done=done))

@@ -13,11 +13,13 @@ from torch.utils.data import IterableDataset
 
 from s3stream import internals
 from s3stream.dataset import SampleSource
+from s3stream.dataset.block_indices import ROW_GROUP_WARNING, silence_row_group_warning
 from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks, skipping, state
 from s3stream.loading.batches import BuiltinBatchSampler
 from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
 from s3stream.loading.device.copier import usable_device
+from s3stream.loading.order import Shuffle
 from s3stream.loading.runtime import EpochIterator, LoaderRuntime
 from s3stream.loading.sampler import (
     SHARDED_TWICE_BY_ACCELERATE,
@@ -43,6 +45,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
     It gives the same batches at any number of workers. The arguments that are not listed here are torch's.
 
     Args:
+        shuffle: True is a full shuffle. "blocks" mixes runs of neighbouring rows, so that one GET serves
+            many samples of an archive.
         num_workers: The number of worker processes. "auto" is this rank's share of the usable cores.
         seed: The seed of the order and of all augmentation. By default the ranks draw one together, or take
             it from a loaded state.
@@ -61,7 +65,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         self,
         dataset: Any,
         batch_size: int | None = 1,
-        shuffle: bool | None = False,
+        shuffle: Shuffle | None = False,
         *,
         num_workers: int | Literal["auto"] = "auto",
         seed: int | None = None,
@@ -124,7 +128,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
             self.crop = crop
         self.batch_transform, self.distributed = batch_transform, distributed
         is_ours = batch_sampler is None and (sampler is None or type(sampler).__iter__ is Sampler.__iter__)
-        seeded = self._seeded_sampler(dataset, sampler, is_ours, bool(shuffle), generator)
+        seeded = self._seeded_sampler(dataset, sampler, is_ours, shuffle or False, generator)
+        if is_ours and seeded.shuffle is True and silence_row_group_warning(dataset):
+            warnings.warn(ROW_GROUP_WARNING, S3StreamWarning, stacklevel=2)
         try:
             super().__init__(
                 dataset,
@@ -278,7 +284,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         return self._digest_and_length
 
     def _seeded_sampler(
-        self, dataset: Any, given: object, is_ours: bool, shuffle: bool, generator: torch.Generator | None
+        self, dataset: Any, given: object, is_ours: bool, shuffle: Shuffle, generator: torch.Generator | None
     ) -> Sampler:
         """Return the `Sampler` that holds the loader's seed: `given` if it is one, or else a new one."""
         if isinstance(given, Sampler):

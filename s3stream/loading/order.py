@@ -1,6 +1,6 @@
 """Which row each rank reads at each position of an epoch."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from s3stream.loading import shuffling
 from s3stream.loading.shuffling import Integers
@@ -9,7 +9,9 @@ CHUNK_POSITIONS = 4096
 """Rows are computed for this many positions at a time, so that no list of all rows is ever made."""
 
 Nodes = tuple[int, ...]
-"""The number of each rank's machine. It is empty unless the order keeps samples on their machines."""
+"""The number of each rank's machine. It is empty unless the order depends on the layout of the ranks."""
+
+Shuffle = bool | Literal["blocks"]
 
 
 class SampleOrder(NamedTuple):
@@ -20,7 +22,7 @@ class SampleOrder(NamedTuple):
     """
 
     length: int
-    shuffle: bool
+    shuffle: Shuffle
     seed: int
     num_replicas: int
     rank: int
@@ -35,6 +37,7 @@ class SampleOrder(NamedTuple):
         return range(done + self.rank, done + left, self.num_replicas)
 
     def rows(self, positions: range, epoch: int, nodes: Nodes) -> list[int]:
+        """Return the rows at `positions` of the sequential or the fully shuffled order."""
         rows: Integers = shuffling.as_array(positions)
         if not self.shuffle:
             rows = rows % self.length

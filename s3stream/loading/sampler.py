@@ -1,16 +1,19 @@
 """The public sampler, which gives an `SampleOrder` the interface of torch's `DistributedSampler`."""
 
 import copy
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal
 
 from torch.utils.data import DistributedSampler
 
 from s3stream import internals
+from s3stream.dataset.block_indices import silence_row_group_warning
 from s3stream.errors import UsageError
 from s3stream.loading import ranks
-from s3stream.loading.order import CHUNK_POSITIONS, SampleOrder
+from s3stream.loading.block_shuffle import BlockShuffle
+from s3stream.loading.order import CHUNK_POSITIONS, Nodes, SampleOrder, Shuffle
 from s3stream.loading.shuffle_seed import SharedShuffleSeed
 
 SHARDED_TWICE_BY_ACCELERATE = (
@@ -29,6 +32,8 @@ class Sampler(DistributedSampler[int]):
     Args:
         num_replicas: The number of ranks. The default is the process group's at the time of use, or 1.
         rank: This process's rank. The default is the process group's at the time of use, or 0.
+        shuffle: True is a full shuffle. "blocks" mixes runs of neighbouring rows, so that one GET serves
+            many samples of an archive.
         seed: The seed of the shuffle. The default is the loader's, or one that all ranks draw together.
         drop_last: Give each rank the same number of samples by leaving a few out, not by repeating a few.
         pad: If False, each sample comes exactly once, so some ranks get one fewer. Use it for validation.
@@ -40,7 +45,7 @@ class Sampler(DistributedSampler[int]):
         dataset: Any,
         num_replicas: int | None = None,
         rank: int | None = None,
-        shuffle: bool = True,
+        shuffle: Shuffle = True,
         seed: int | None = None,
         drop_last: bool = False,
         *,
@@ -56,12 +61,17 @@ class Sampler(DistributedSampler[int]):
             raise UsageError(
                 f"Give num_replicas and a rank below it, or neither; not {num_replicas!r} and {rank!r}."
             )
+        if isinstance(shuffle, str) and shuffle != "blocks":
+            raise UsageError(f'shuffle must be True, False or "blocks", not {shuffle!r}.')
         if locality not in (None, "node"):
             raise UsageError(f'locality must be "node" or None, not {locality!r}.')
         if drop_last and not pad:
             raise UsageError("pad=False gives every sample, and drop_last=True leaves some out. Choose one.")
         self.dataset: Any = dataset
-        self.shuffle, self.drop_last, self.pad, self.locality = bool(shuffle), drop_last, pad, locality
+        self.shuffle: Shuffle = "blocks" if shuffle == "blocks" else bool(shuffle)  # type: ignore[assignment]
+        self.drop_last, self.pad, self.locality = drop_last, pad, locality
+        if self.shuffle == "blocks":
+            silence_row_group_warning(dataset)
         self.epoch = self.set_epoch_calls = 0
         shard = None if num_replicas is None or rank is None else (num_replicas, rank)
         self._shared_seed = SharedShuffleSeed(None if seed is None else whole_number(seed, "seed"), shard)
@@ -149,6 +159,21 @@ def order_of(sampler: Sampler) -> SampleOrder:
     return SampleOrder(length, sampler.shuffle, sampler.seed, *layout, sampler.pad, sampler.drop_last)
 
 
+def agreed_layout(sampler: Sampler, must_match: object = None) -> Nodes:
+    """Agree on the seed with the other ranks, and return the layout of ranks that the order depends on."""
+    nodes = shared_seed_of(sampler).agree(sampler, must_match)
+    return nodes or ((0,) * sampler.num_replicas if sampler.shuffle == "blocks" else ())
+
+
+def epoch_order(
+    sampler: Sampler, epoch: int, nodes: Nodes, ranks_per_lane: int = 1
+) -> Callable[[range], list[int]]:
+    """Return the function that gives the dataset's indices at a range of positions in one epoch."""
+    if sampler.shuffle == "blocks":
+        return BlockShuffle(sampler.dataset, sampler.seed, epoch, nodes or (0,), ranks_per_lane).rows
+    return partial(order_of(sampler).rows, epoch=epoch, nodes=nodes)
+
+
 def shared_seed_of(sampler: Sampler) -> SharedShuffleSeed:
     return sampler._shared_seed  # noqa: SLF001
 
@@ -161,7 +186,9 @@ def whole_number(value: object, name: str) -> int:
 
 def _rows_at(sampler: Sampler, positions: range, epoch: int, is_alone: bool = False) -> Iterator[int]:
     """Yield the rows at `positions`. If `is_alone`, no other rank iterates, so none can be asked."""
-    nodes = () if is_alone else shared_seed_of(sampler).agree(sampler)
-    order = order_of(sampler)  # This comes second, as the agreement may change the seed.
+    nodes, ranks_per_lane = () if is_alone else agreed_layout(sampler), 1
+    if sampler.shuffle == "blocks" and positions.step < len(nodes):
+        nodes, ranks_per_lane = (), len(nodes)  # Accelerate deals out whole batches of one order.
+    rows = epoch_order(sampler, epoch, nodes, ranks_per_lane)  # The agreement may have changed the seed.
     for start in range(0, len(positions), CHUNK_POSITIONS):
-        yield from order.rows(positions[start : start + CHUNK_POSITIONS], epoch, nodes)
+        yield from rows(positions[start : start + CHUNK_POSITIONS])

@@ -16,7 +16,7 @@ from s3stream.loading.shuffling import key_of
 _DIFFERENCES = (
     "seeds. Give all the same",
     "datasets. Seed any random_split alike",
-    "epochs, states or batch sizes. Give all the same",
+    "shuffles, epochs, states or batch sizes. Give all the same",
 )
 
 _seeds_drawn: Counter[str] = Counter()
@@ -50,7 +50,7 @@ class SharedShuffleSeed:
         if self.nodes is not None:
             return self.nodes
         if _communicates(sampler):
-            must_match = self.given_seed, SampleSource(sampler.dataset).digest(), start
+            must_match = self.given_seed, SampleSource(sampler.dataset).digest(), (start, sampler.shuffle)
             gathered = ranks.gather((sampler.seed, ranks.node_of(sampler.rank), *must_match))
             seeds, names, *compared = zip(*gathered, strict=True)
             for values, difference in zip(compared, _DIFFERENCES, strict=True):

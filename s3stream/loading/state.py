@@ -113,4 +113,5 @@ def _is_well_formed(state: Mapping[str, Any]) -> bool:
 def _order_name(batches: Batches) -> str:
     if isinstance(batches, UserSamplerAdapter):
         return "custom"
-    return "shuffled" if batches.sampler.shuffle else "sequential"
+    shuffle = batches.sampler.shuffle
+    return "blocks" if shuffle == "blocks" else "shuffled" if shuffle else "sequential"

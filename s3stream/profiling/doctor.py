@@ -11,12 +11,14 @@ from s3stream import errors
 from s3stream.index import Index
 from s3stream.index.addresses import RowCacheIdentities
 from s3stream.index.rows import ObjectLocations
+from s3stream.index.schema import ROW_GROUP
 from s3stream.index.statistics import index_statistics
 from s3stream.machine import usable_cores
 from s3stream.profiling.measurements import DatasetSizeTotals, DoctorMeasurements, TrialRunResult
-from s3stream.profiling.network import FIRST_GET_TRIES, NetworkBenchmark, gets_by_concurrency
+from s3stream.profiling.network import FIRST_GET_TRIES, KEPT_BODIES, NetworkBenchmark, gets_by_concurrency
 from s3stream.profiling.settings import RecommendedSettings, choose_settings
 from s3stream.profiling.verdict import DoctorVerdict, make_verdict
+from s3stream.reading.spans import MAX_GAP_BYTES
 from s3stream.store import S3Options
 
 _TOTAL_SECONDS = 54.0  # The rest of the promised minute is for starting and for ending the workers.
@@ -70,6 +72,8 @@ class Doctor:
             s3_requests=summary["epoch"]["s3_requests"],
             without_etag=RowCacheIdentities(self._rows, self._rows.sources).without_etag(),
             pairs=tuple(summary["pairs"]),
+            in_archives="archives" in summary,
+            in_row_groups=self._rows.has_row_groups,
         )
         self._gets = gets_by_concurrency(self.data.mean_bytes)
         network_gets = FIRST_GET_TRIES + sum(self._gets.values())
@@ -82,19 +86,39 @@ class Doctor:
         # This bound includes hedged requests. Only a failing request or a bad object can add to it.
         self.most_gets = network_gets + math.ceil(1.05 * trial_gets) + usable_cores()
         self.most_bytes = round(self.most_gets * self.data.mean_bytes)
+        if self.data.in_archives:
+            self._adjust_to_archives()
 
     def run(self, batch_size: int, crop: int | None, cache_dir: Path) -> DoctorReport:
         with NetworkBenchmark(self._rows, self._network_rows, self._s3) as meter:
             network = meter.measure(self._gets, batch_size)
+            members = self._trial_rows[:KEPT_BODIES].tolist() if self.data.in_archives else []
+            bodies = meter.read_members(members) or meter.bodies
         # These import torch, which takes seconds. An error in reaching the data should not wait for that.
         from s3stream.profiling.decoding import measure_decoding
         from s3stream.profiling.host import measure_host
         from s3stream.profiling.trial import run_trial
 
-        decoding, host = measure_decoding(meter.bodies, crop), measure_host(cache_dir)
+        decoding, host = measure_decoding(bodies, crop), measure_host(cache_dir)
         measured = DoctorMeasurements(self.data, network, decoding, host)
         settings, trial_index = choose_settings(measured, batch_size), self._index.select(self._trial_rows)
         guess, seconds = make_verdict(measured, settings, ""), self._deadline - time.perf_counter()
         outcome = run_trial(trial_index, settings, self._s3, cache_dir, guess, seconds)
         trial = outcome if isinstance(outcome, TrialRunResult) else None
         return DoctorReport(measured, settings, trial, make_verdict(measured, settings, outcome))
+
+    def _adjust_to_archives(self) -> None:
+        """Choose the trial's rows as the recommended shuffle would read them, and add to the bounds."""
+        if self.data.suits_blocks:
+            first = min(self._trial_rows[0], len(self._index) - len(self._trial_rows))
+            self._trial_rows = np.arange(first, first + len(self._trial_rows))
+        self.most_gets += KEPT_BODIES
+        members = self._rows.members(self._trial_rows.tolist())
+        groups = {member.ref for member in members if member.packing == ROW_GROUP}
+        readers = usable_cores() + 1  # Each fetches row groups for itself, with up to two GETs for a footer.
+        self.most_gets += 3 * len(groups) * readers
+        self.most_bytes += sum(group.length for group in groups) * readers
+        # A GET for neighbours includes the bytes between them.
+        self.most_bytes += round(
+            (KEPT_BODIES + len(members)) * MAX_GAP_BYTES + KEPT_BODIES * self.data.mean_bytes
+        )

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from s3stream.store import S3Options
 
+_SMALL_SAMPLE_BYTES = 32_000
+
 
 @dataclass(frozen=True)
 class DatasetSizeTotals:
@@ -21,6 +23,13 @@ class DatasetSizeTotals:
     s3_requests: int
     without_etag: int = 0  # Rows with no ETag are never cached.
     pairs: tuple[str, ...] = ()
+    in_archives: bool = False
+    in_row_groups: bool = False  # Some images lie in compressed Parquet pages.
+
+    @property
+    def suits_blocks(self) -> bool:
+        """Whether a GET for each sample would cost so much that `shuffle="blocks"` is the better choice."""
+        return self.in_row_groups or (self.in_archives and self.mean_bytes < _SMALL_SAMPLE_BYTES)
 
     @property
     def mean_bytes(self) -> float:

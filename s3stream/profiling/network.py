@@ -17,8 +17,10 @@ from botocore.utils import BadIMDSRequestError, IMDSRegionProvider
 
 from s3stream.errors import BadSampleError, ChangedObjectError, UnreachableError, printable
 from s3stream.index.rows import ObjectLocations
+from s3stream.index.schema import ROW_GROUP
 from s3stream.machine import max_connections
 from s3stream.profiling.measurements import NetworkTimings, ThroughputAtConcurrency
+from s3stream.reading import DecodeSteps, ObjectReader
 from s3stream.stats import SharedCounters
 from s3stream.store import ObjectStore, S3Options, S3Store, StoreFactory, TimedDownload
 
@@ -26,7 +28,7 @@ FIRST_GET_TRIES = 5
 _FIRST_GET_SECONDS = 20
 _GETS_BY_CONCURRENCY = {1: 16, 4: 32, 16: 208, 64: 384, 256: 1280}
 _LEVEL_BYTES, _LEVEL_SECONDS = 500_000_000, 3.0  # The most that one concurrency level may take.
-_KEPT_BODIES, _KEPT_BYTES = 48, 100_000_000
+KEPT_BODIES, _KEPT_BYTES = 48, 100_000_000
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -83,6 +85,17 @@ class NetworkBenchmark(contextlib.ExitStack):
             own_region=region and _region_of_this_machine(self._profile),
         )
 
+    def read_members(self, rows: list[int]) -> list[bytes]:
+        """Return the files of these rows. The timed GETs only fetch byte ranges, and do not unpack them."""
+        stores, files = {self._rows.source(row): self._store(row) for row in rows}, list[bytes]()
+        with contextlib.closing(ObjectReader(self._rows, stores, None)) as reader, reader.batch(rows):
+            for row in rows:
+                with contextlib.suppress(BadSampleError, ChangedObjectError):
+                    files.append(reader.read(DecodeSteps(bytes), row))
+                if sum(map(len, files)) > _KEPT_BYTES:
+                    break
+        return files
+
     def _first_get(self, tries: int = FIRST_GET_TRIES) -> TimedDownload:
         """Download one object to test access. Try up to `tries` rows if objects are missing or changed."""
         try:
@@ -136,7 +149,7 @@ class NetworkBenchmark(contextlib.ExitStack):
                 except (BadSampleError, ChangedObjectError):
                     self._stale_rows.add(row)
                     continue
-                if len(self.bodies) < _KEPT_BODIES and sum(map(len, self.bodies)) < _KEPT_BYTES:
+                if len(self.bodies) < KEPT_BODIES and sum(map(len, self.bodies)) < _KEPT_BYTES:
                     self.bodies.append(get.body)
                 yield time.perf_counter(), get._replace(body=b"")
         finally:
@@ -144,10 +157,19 @@ class NetworkBenchmark(contextlib.ExitStack):
                 future.cancel()
 
     def _start_get(self, row: int) -> Future[TimedDownload]:
+        if self._rows.member_columns is None:
+            return self._store(row).timed_get(*self._rows.refs([row]))
+        member = self._rows.members([row])[0]
+        if member.packing == ROW_GROUP and member.ref.byte_range:  # Only one sample's bytes are timed.
+            byte_range = member.ref.byte_range[0], min(member.size, member.ref.length)
+            return self._store(row).timed_get(member.ref._replace(byte_range=byte_range))
+        return self._store(row).timed_get(member.ref)
+
+    def _store(self, row: int) -> ObjectStore:
         if (source := self._rows.source(row)) not in self._stores:
             self._stores[source] = self._factory.store(source, self._counters)
             self.callback(self._stores[source].close)
-        return self._stores[source].timed_get(*self._rows.refs([row]))
+        return self._stores[source]
 
 
 def _region_of_this_machine(profile: str | None) -> str | None:

@@ -137,8 +137,8 @@ def settings_as_code(
         names.append("S3Options")
         lines.append(f"s3 = S3Options({', '.join(options)})")
         dataset.append("s3=s3")
-    loader = ["train", f"batch_size={settings.batch_size}", "shuffle=True"]
-    loader += _keywords(device=settings.device)
+    loader = ["train", f"batch_size={settings.batch_size}"]
+    loader += _keywords(shuffle="blocks" if measured.data.suits_blocks else True, device=settings.device)
     if settings.crop and settings.device:
         loader.append("batch_transform=Normalize('imagenet')")
     elif settings.crop:

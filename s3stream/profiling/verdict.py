@@ -142,6 +142,11 @@ def _notes(measured: DoctorMeasurements, settings: RecommendedSettings, cold_rat
         from s3stream.images.turbojpeg import INSTALL_HINT  # Its package imports torch, which is slow.
 
         yield f"With libturbojpeg, cold crops are faster: it decodes just part of a JPEG. {INSTALL_HINT}"
+    if data.suits_blocks:
+        yield (
+            'The code below uses shuffle="blocks", with which one GET serves many samples. The network\'s '
+            "rates and the requests above are for one GET for each sample, so expect better ones."
+        )
     if data.pairs:
         yield (
             "Expect lower speeds than these, which are for the images alone with our crop. Their partners, "

@@ -48,7 +48,10 @@ class ObjectStore(Protocol):
 
     @property
     def address(self) -> str:
-        """A prefix that, followed by a key, identifies one object among all stores."""
+        """A prefix that, followed by a key and an ETag, identifies one object among all stores."""
+
+    def cache_address(self, etag: str) -> str | None:
+        """Return the cache's prefix for objects with ETags like `etag`, or None if no prefix is safe."""
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
         """Start fetching the object version in `ref`. Return a cancellable future of its bytes."""

@@ -49,6 +49,10 @@ def version_of(info: Mapping[str, Any]) -> str:
     return ""
 
 
+def is_modification_time(version: str) -> bool:
+    return _field_of(version) in _TIME_FIELDS
+
+
 def fresh_info(filesystem: Any, path: str) -> Mapping[str, Any]:
     filesystem.invalidate_cache(path)
     info: Mapping[str, Any] = filesystem.info(path)

@@ -20,6 +20,7 @@ from s3stream.stats import SharedCounters
 from s3stream.store.completion import MAX_LISTERS, CompletedFutureQueue
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.fsspec import drivers
+from s3stream.store.fsspec.identity import identity_of
 from s3stream.store.options import S3Options
 from s3stream.store.protocol import ListedObject, ObjectRef, TimedDownload
 from s3stream.store.request import RequestAttempt, StoreRequest
@@ -91,12 +92,19 @@ class FsspecStore:
     """The files under `source`, read with the user's `filesystem`, or else with the driver for the URL."""
 
     def __init__(self, source: str, filesystem: Any, options: S3Options, counters: SharedCounters) -> None:
-        self.address = source
+        self.address, self._is_from_url = source, filesystem is None
         self._filesystem = drivers.filesystem_for(source) if filesystem is None else filesystem
         root = internals.filesystem_path(self._filesystem, source)
         self._root = root if not root or root.endswith("/") else f"{root}/"
         self._options, self._counters, self._creator_pid = options, counters, os.getpid()
         self._retrier: ProcessLocal[Retrier[FsspecClient]] = ProcessLocal()
+
+    def cache_address(self, etag: str) -> str | None:
+        if not drivers.is_modification_time(etag):
+            return self.address
+        # Two files in different places can well have the same name, size and time.
+        identity = identity_of(self._filesystem, self._is_from_url)
+        return None if identity is None else identity + self.address
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
         return self.get_many([ref])[0]

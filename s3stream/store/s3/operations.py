@@ -19,6 +19,7 @@ class GetObjectRequest(S3Request[Any]):
     """Reads an object or a byte range of it, and checks that the object is the version in the index."""
 
     may_hedge = True
+    _is_gzipped = False
 
     def __init__(self, client: S3AttemptSender, prefix: str, ref: ObjectRef) -> None:
         super().__init__(client, prefix + ref.key, ref.length)
@@ -40,7 +41,17 @@ class GetObjectRequest(S3Request[Any]):
         if is_whole and self.client.options.verify_md5:
             responses.check_md5(body, headers, self.client.route)
         self.client.counters.add("bytes", self.size)
-        return responses.decompress(body, headers) if is_whole and "content-encoding" in headers else body
+        self._is_gzipped = is_whole and "content-encoding" in headers and responses.is_gzipped(body, headers)
+        return body
+
+    def result(self, timeout: float | None = None) -> Any:
+        # Unpacking is left until the object is read, so that only packed bytes count as being in flight.
+        result = super().result(timeout)
+        if not self._is_gzipped:
+            return result
+        if isinstance(result, TimedDownload):
+            return result._replace(body=responses.decompress(result.body))
+        return responses.decompress(result)
 
 
 class TimedGetObjectRequest(GetObjectRequest):

@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 from s3stream.errors import (
     AccessError,
-    BadSampleError,
     BucketError,
     ChangedObjectError,
     CredentialsError,
+    DecodeError,
     MissingObjectError,
     RefusedError,
 )
@@ -162,10 +162,12 @@ def check_md5(body: bytes, headers: Mapping[str, str], route: BucketEndpoint) ->
         )
 
 
-def decompress(body: bytes, headers: Mapping[str, str]) -> bytes:
-    """Undo `Content-Encoding: gzip`. Upload tools also set that header on files that are not compressed."""
-    if "gzip" not in headers.get("content-encoding", "").lower() or not body.startswith(b"\x1f\x8b"):
-        return body
+def is_gzipped(body: bytes, headers: Mapping[str, str]) -> bool:
+    """Return whether `Content-Encoding: gzip` applies. Upload tools also set it on files that are plain."""
+    return "gzip" in headers.get("content-encoding", "").lower() and body.startswith(b"\x1f\x8b")
+
+
+def decompress(body: bytes) -> bytes:
     parts, bytes_left = [], MAX_OBJECT_BYTES
     try:
         while body.startswith(b"\x1f\x8b"):
@@ -176,6 +178,5 @@ def decompress(body: bytes, headers: Mapping[str, str]) -> bytes:
                 raise zlib.error("it is cut short, or unpacks to more than 1 GiB")
             body = member.unused_data
     except zlib.error as error:
-        cause = f"its gzip encoding is unusable ({error})"
-        raise AttemptFailure(cause, "Upload it again", BadSampleError, max_attempts=2) from None
+        raise DecodeError(f"its gzip encoding is unusable ({error})") from None
     return b"".join(parts)

@@ -58,6 +58,9 @@ class S3Store:
         is_verified = route.service.startswith("aws") and names_region
         return route.region if is_verified or route.region != self.configured_region else None
 
+    def cache_address(self, etag: str) -> str:
+        return self.address
+
     def get(self, ref: ObjectRef) -> Future[bytes]:
         return self.get_many([ref])[0]
 
