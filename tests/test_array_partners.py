@@ -56,6 +56,19 @@ def test_short_side_treats_what_a_decoder_returns_in_the_same_way(s3):
     assert (text, mask.shape, embedding.shape, image.size) == ("a caption", (2, 24, 32), (96, 128), (32, 24))
 
 
+@pytest.mark.parametrize(
+    ("extension", "text", "value"), [("txt", "un émeu", "un émeu"), ("json", '{"é": [1]}', {"é": [1]})]
+)
+def test_text_and_json_need_no_decoder(s3, tmp_path, extension, text, value):
+    index = paired(s3, [text.encode(), text.encode("utf-8-sig"), b"\xe9meu"], extension=extension)
+    cache = Cache(disk="9MB", dir=tmp_path, store="pixels")
+    for _ in range(2):
+        with S3ImageDataset(index, target="other", short_side=24, cache=cache) as dataset:
+            assert [dataset[row][1] for row in range(2)] == [value, value]
+            with pytest.raises(DecodeError, match=mentions(f"2.{extension}", "utf-8")):
+                dataset[2]
+
+
 def test_a_mask_that_short_side_leaves_out_warns(s3):
     dataset = S3ImageDataset(paired(s3, [npy(counting(64, 48))], "mask"), target="mask", short_side=24)
     with pytest.warns(S3StreamWarning, match=mentions("0.jpg", "(48, 64)", "(64, 48)", "short_side")):

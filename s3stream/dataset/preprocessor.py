@@ -97,8 +97,8 @@ class Preprocessor:
         """
         custom = None if key.lower().endswith(IMAGE_EXTENSIONS) else self.custom_decoder
         name = self._key if custom else None
-        if custom is None and key.lower().endswith(".npy"):
-            custom, name = _array_in, "npy"
+        if custom is None and (extension := key.lower().rpartition(".")[2]) in _PARTNER_DECODERS:
+            custom, name = _PARTNER_DECODERS[extension], extension
         if custom:
             return Preprocessor(ImageDecoder(), custom, None, None, name, self._counters, is_partner=True)
         decoder = ImageDecoder(None, self._decoder.exif_transpose, is_partner=True)
@@ -254,6 +254,13 @@ def _array_in(data: bytes) -> Any:
     if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) > len(data):
         raise ValueError(f"the file is too short for an array of shape {shape}")
     return npy.read_array(io.BytesIO(data))
+
+
+def _text_in(data: bytes) -> str:
+    return data.decode("utf-8-sig")
+
+
+_PARTNER_DECODERS: dict[str, Callable[[bytes], Any]] = {"npy": _array_in, "txt": _text_in, "json": json.loads}
 
 
 def _generator_states() -> object:
