@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from s3stream.store.event_loop import new_event_loop
+from s3stream.store.threads import DaemonThreadPool
 from tests.data import numbered, python
 
 PREAMBLE = """
@@ -121,6 +122,7 @@ print(int(store.get(ref).result(30)))
 
 def test_the_loop_runs_reverse_lookups_on_our_threads():
     with contextlib.closing(new_event_loop()) as loop:
+        DaemonThreadPool().close()  # Otherwise the lookup could use an idle thread of another pool.
         before = set(threading.enumerate())
         numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
         assert loop.run_until_complete(loop.getnameinfo(("127.0.0.1", 9), numeric)) == ("127.0.0.1", "9")

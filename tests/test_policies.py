@@ -34,6 +34,12 @@ def test_pauses_grow_are_capped_and_fill_the_budget():
     assert round(sum(waited)) == 300
 
 
+def test_pauses_are_short_while_other_requests_succeed_but_not_for_ever():
+    policy, failure = RetryPolicy(300, 0), AttemptFailure("500")
+    waited = [policy.pause_after(failure, 0, True, store_is_serving=True) for _ in range(24)]
+    assert sum(waited[:10]) < 0.1 and waited[-1] >= 5
+
+
 def test_jitter_does_not_use_the_global_generator():
     random.seed(0)
     before = random.getstate()
@@ -110,11 +116,24 @@ def test_the_limiter_bounds_requests_and_bytes_but_admits_one_of_any_size():
 def test_throttling_lowers_the_limit_and_success_raises_it():
     limiter = ConcurrencyLimiter(64)
     for _ in range(100):
-        limiter.decrease_limit()
+        limiter.record_refusal()
     assert free_slots(limiter) == 1
     for _ in range(1000):
-        limiter.increase_limit()
+        limiter.record_success(0)
     assert free_slots(limiter) == 64
+
+
+def test_slow_transfers_lower_the_limit_to_what_the_link_can_feed():
+    limiter = ConcurrencyLimiter(64)
+    for _ in range(64):
+        limiter.record_speed(50_000)
+    assert free_slots(limiter) == 64
+    for _ in range(64):
+        limiter.record_speed(2000)
+    assert free_slots(limiter) == 16
+    for _ in range(64):
+        limiter.record_speed(0)
+    assert free_slots(limiter) == 4
 
 
 def test_queued_requests_start_in_order_and_a_dequeued_one_blocks_no_other():

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from s3stream.store.clock import watch_for_stops
 from s3stream.store.limiter import ConcurrencyLimiter
 from s3stream.store.threads import wait_for_recent_calls
 
@@ -90,6 +91,7 @@ class EventLoopThread:
     def _run(self) -> None:
         reason = "the dataset was closed"
         try:
+            watch_for_stops(self._loop)
             self._loop.run_forever()
         except BaseException as error:
             reason = f"its background thread died of {error!r}"

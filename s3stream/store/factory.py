@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from s3stream.stats import SharedCounters
 from s3stream.store.fsspec.store import FsspecStore
 from s3stream.store.options import S3Options
 from s3stream.store.protocol import ObjectStore
+from s3stream.store.s3.bucket import S3Bucket
 from s3stream.store.s3.store import S3Store
 from s3stream.store.urls import as_folder, scheme_of
 
@@ -22,6 +23,9 @@ class StoreFactory:
 
     s3: S3Options | None = None
     filesystem: Any = None
+    _buckets: dict[object, dict[str, S3Bucket]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.s3, S3Options | None):
@@ -47,16 +51,18 @@ class StoreFactory:
         return as_folder(text)
 
     def store(self, source: str, counters: SharedCounters, since: float | None = None) -> ObjectStore:
+        """Return a store for `source`. Stores with the same bucket and `counters` share one client."""
         use_filesystem = self._filesystem_serves(scheme_of(source) or "file")
         if scheme_of(source) == "s3" and not use_filesystem:
-            return S3Store(source, self.s3, counters, since)
+            return S3Store(source, self.s3, counters, since, self._buckets.setdefault((counters, since), {}))
         return FsspecStore(
             source, self.filesystem if use_filesystem else None, self.s3 or S3Options(), counters
         )
 
     def opened(self, source: str) -> contextlib.closing[ObjectStore]:
         """Return a context manager that gives a store for `source`, with its own counters, and closes it."""
-        return contextlib.closing(self.store(source, SharedCounters()))
+        # A copy of the factory makes it, so that this one does not keep its counters alive.
+        return contextlib.closing(replace(self).store(source, SharedCounters()))
 
     @contextlib.contextmanager
     def file(self, url: str) -> Iterator[tuple[ObjectStore, str]]:

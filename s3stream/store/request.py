@@ -7,7 +7,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.future import LightFuture
@@ -16,11 +16,19 @@ from s3stream.store.retry import RetryPolicy
 T = TypeVar("T")
 
 
+class Transfer(Protocol):
+    """A download whose progress can be seen."""
+
+    @property
+    def received_bytes(self) -> int: ...
+
+
 class StoreRequest(LightFuture[T], ABC):
     """A store operation that is also the future of its result. Subclasses define how to send it."""
 
     may_hedge = False
     has_timeout = True
+    last_failed_at = 0.0
     on_cancel: Callable[["StoreRequest[T]"], None]
     policy: RetryPolicy
     check_at: float
@@ -49,6 +57,13 @@ class StoreRequest(LightFuture[T], ABC):
 class RequestAttempt:
     """One try at a request. It reports its result or its error once, unless it is cancelled first."""
 
+    # These defaults belong to the class, so that an attempt that ends quickly never pays for setting them.
+    transfer: Transfer | None = None
+    """It is None before the request is sent, and for fsspec's drivers, which report no progress."""
+    progress_bytes, progress_age = 0, 0.0
+    """The bytes that had arrived when the retrier last saw progress, and the attempt's age at that time."""
+    is_speed_recorded = False
+
     def __init__(
         self, request: StoreRequest[Any], on_end: Callable[["RequestAttempt", Any, Any], None]
     ) -> None:
@@ -58,6 +73,10 @@ class RequestAttempt:
         self.on_cancel: Callable[[], object] | None = None
         """Stops whatever the attempt is waiting for at the moment."""
         self._on_end = on_end
+
+    @property
+    def received_bytes(self) -> int:
+        return self.transfer.received_bytes if self.transfer and not self.is_done else 0
 
     def succeed(self, result: object) -> None:
         if not self.is_done:

@@ -11,17 +11,19 @@ from typing import Any, Generic, Protocol, TypeVar
 from s3stream.errors import S3StreamError, printable
 from s3stream.process import ProcessLocal
 from s3stream.stats import SharedCounters
+from s3stream.store.clock import running_seconds_since
 from s3stream.store.event_loop import acquire_loop_thread
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.hedging import HedgingPolicy
 from s3stream.store.options import S3Options
 from s3stream.store.request import RequestAttempt, StoreRequest
-from s3stream.store.retry import RetryPolicy
+from s3stream.store.retry import MIN_PROGRESS_BYTES, RetryPolicy
 from s3stream.store.timer import DeadlineTimer
 
 log = logging.getLogger("s3stream")
 
-_CHECK_INTERVAL = 0.25
+_CHECK_INTERVAL, _MAX_CHECK_INTERVAL = 0.25, 2.0
+_MEASURE_SPEED_AFTER = 4.0
 _WARN_AFTER, _WARNING_INTERVAL = 10.0, 30.0
 
 
@@ -136,32 +138,39 @@ class Retrier(Generic[Client]):
             if error is not None:
                 return  # A hedge that fails is ignored, and is not repeated.
         if error is None:
-            self._limiter.increase_limit()
+            now = time.monotonic()
+            self._limiter.record_success(now)
             if request.may_hedge:
-                self._hedging.record_success(request.size, time.monotonic() - attempt.started)
+                self._hedging.record_success(request.size, now - attempt.started)
             if request.policy is self._warned_about:
-                waited = time.monotonic() - request.policy.started
+                waited = running_seconds_since(request.policy.started)
                 log.warning("Managed to %s after %.0f s.", printable(request.describe()), waited)
         elif isinstance(error, AttemptFailure):
             try:
-                self._schedule_retry(request, error)
+                error = self._retry(request, error)
+            except Exception as unexpected:
+                error = unexpected
+            if error is None:
                 return
-            except Exception as final_error:
-                error = final_error
         self._stop(request)
         request.complete(result, error)
 
-    def _schedule_retry(self, request: StoreRequest[Any], failure: AttemptFailure) -> None:
-        """Schedule the next attempt, or raise the error that the user gets."""
-        self._cancel_attempts(request)
+    def _retry(self, request: StoreRequest[Any], failure: AttemptFailure) -> S3StreamError | None:
+        """Schedule the next attempt, or return the error that the user gets.
+
+        That error is not raised here, because its traceback and context would keep the failed body in memory.
+        """
         policy, now = request.policy, time.monotonic()
-        if failure.kind == "throttled":
-            self._limiter.decrease_limit()
+        is_serving = self._limiter.last_success_at > max(policy.started, request.last_failed_at)
+        request.last_failed_at = now
+        if failure.kind == "throttled" and self._limiter.record_refusal():
             self._hedging.record_throttling(now)
+            is_serving = False
         self.client.adjust_to(failure)
-        waited = now - policy.started
-        if (pause := policy.pause_after(failure, now, self.client.has_answered())) is None:
-            raise failure.to_error(request.describe(), len(policy.failures), waited) from None
+        waited = running_seconds_since(policy.started)
+        pause = policy.pause_after(failure, policy.started + waited, self.client.has_answered(), is_serving)
+        if pause is None:
+            return failure.to_error(request.describe(), len(policy.failures), waited)
         level = logging.DEBUG
         if waited > _WARN_AFTER and now > self._warned_at + _WARNING_INTERVAL:
             level, self._warned_at, self._warned_about = logging.WARNING, now, policy
@@ -170,12 +179,19 @@ class Retrier(Generic[Client]):
                 f"Still trying to {request.describe()} after {waited:.0f} s, of retry_for={self._retry_for:g}"
             )
             log.log(level, "%s", printable(f"{text}: {failure.cause}."))
+        if request.hedge and request.hedge.received_bytes:  # The hedge is under way, so it is the retry.
+            request.attempt, request.hedge = request.hedge, None
+            self._limiter.release(request.size)
+        else:
+            self._cancel_attempts(request)
         request.check_at = now + pause
         self._timer.call_by(request.check_at)
+        return None
 
     def _schedule_check(self, request: StoreRequest[Any], now: float) -> None:
         can_hedge = request.may_hedge and self.client.has_answered()
-        request.check_at = now + (self._hedging.delay(request.size) if can_hedge else _CHECK_INTERVAL)
+        delay = self._hedging.delay(request.size) if can_hedge else _CHECK_INTERVAL
+        request.check_at = now + (delay if delay < _MAX_CHECK_INTERVAL else _MAX_CHECK_INTERVAL)
         self._timer.call_by(request.check_at)
 
     def _check_due_requests(self) -> None:
@@ -188,19 +204,32 @@ class Retrier(Generic[Client]):
         """Abort the attempt if it has timed out. If it is only slow, send a duplicate when allowed."""
         request, policy, size = attempt.request, attempt.request.policy, attempt.request.size
         has_answered = self.client.has_answered()
-        if not has_answered and now >= policy.started + self.client.first_contact_timeout:
+        age = running_seconds_since(attempt.started)
+        self._record_progress(attempt, age)
+        is_first_contact = not has_answered and not attempt.progress_bytes
+        timeout = policy.progress_timeout(unseen_bytes=0 if attempt.transfer else size)
+        if is_first_contact and running_seconds_since(policy.started) >= self.client.first_contact_timeout:
             attempt.abort(policy.failures[-1] if policy.failures else self.client.timeout_failure())
-        elif request.has_timeout and now >= attempt.started + policy.attempt_timeout(size):
+        elif request.has_timeout and age >= attempt.progress_age + timeout:
+            self._limiter.record_speed(0)
             attempt.abort(self.client.timeout_failure())
         else:
             self._schedule_check(request, now)
-            is_slow = has_answered and now + 0.005 >= attempt.started + self._hedging.delay(size)
+            is_slow = has_answered and age + 0.005 >= self._hedging.delay(size)
             wants_hedge = is_slow and request.may_hedge and not request.hedge
             if wants_hedge and self._hedging.can_hedge(now) and self._limiter.try_acquire(size):
                 self._hedging.record_hedge()
                 self._counters.add("hedges")
                 request.hedge = RequestAttempt(request, self._on_attempt_end)
                 _send(request.hedge)
+
+    def _record_progress(self, attempt: RequestAttempt, age: float) -> None:
+        received = attempt.received_bytes
+        if received >= attempt.progress_bytes + MIN_PROGRESS_BYTES:
+            attempt.progress_bytes, attempt.progress_age = received, age
+        if received and age >= _MEASURE_SPEED_AFTER and not attempt.is_speed_recorded:
+            attempt.is_speed_recorded = True
+            self._limiter.record_speed(received / age)
 
     def _stop(self, request: StoreRequest[Any]) -> None:
         self._pending.discard(request)

@@ -1,6 +1,7 @@
 """The retry policy. It does no I/O and reads no clock: the caller passes the time."""
 
 import dataclasses
+import math
 import random
 
 from s3stream.store.failure import AttemptFailure
@@ -8,7 +9,10 @@ from s3stream.store.failure import AttemptFailure
 # The docs promise an error within 10 seconds. The rest is for starting up and for leaving the worker.
 FIRST_CONTACT_SECONDS = 7.0
 _FIRST_PAUSE, _MAX_PAUSE = 0.05, 10.0
+_SHORT_PAUSE, _MAX_SHORT_PAUSES = 0.01, 12
 _FIRST_READ_TIMEOUT, _MAX_READ_TIMEOUT = 5.0, 60.0
+MIN_PROGRESS_BYTES = 4096
+"""A transfer makes progress each time that this much more has arrived."""
 
 # The global generator belongs to the user's augmentation. This one also differs in each forked worker.
 _jitter = random.SystemRandom()
@@ -17,6 +21,8 @@ _jitter = random.SystemRandom()
 class RetryPolicy:
     """Decides, from one request's failures so far, whether and when it is retried."""
 
+    _short_pauses = 0
+
     def __init__(self, retry_for: float, now: float) -> None:
         self.started = self._first_failed_at = now
         self.failures: list[AttemptFailure] = []
@@ -24,8 +30,14 @@ class RetryPolicy:
         """Seconds without a byte that end an attempt. It grows, so that a slow server can still answer."""
         self._retry_for = retry_for
 
-    def pause_after(self, failure: AttemptFailure, now: float, store_has_answered: bool) -> float | None:
-        """Record a failure. Return the seconds to wait before the next attempt, or None to give up."""
+    def pause_after(
+        self, failure: AttemptFailure, now: float, store_has_answered: bool, store_is_serving: bool = False
+    ) -> float | None:
+        """Record a failure. Return the seconds to wait before the next attempt, or None to give up.
+
+        `store_is_serving` says that other requests succeed. The failure is then probably bad luck, and a long
+        pause would only hold up the request's batch.
+        """
         if not self.failures:
             self._first_failed_at = now
         # A copy has no traceback, which would keep each attempt's frames and connection through an outage.
@@ -38,8 +50,12 @@ class RetryPolicy:
             # Reconnecting, or correcting the region or the clock, is allowed even with retry_for=0.
             left = max(left, 0.001) if len(self.failures) <= 3 else left
             pause = 0.0
+        elif store_is_serving and failure.max_attempts == math.inf and self._short_pauses < _MAX_SHORT_PAUSES:
+            self._short_pauses += 1
+            pause = _SHORT_PAUSE * _jitter.random()
         else:
-            ceiling = min(_FIRST_PAUSE * 2 ** min(len(self.failures) - 1, 16), _MAX_PAUSE)
+            doublings = len(self.failures) - 1 - self._short_pauses
+            ceiling = min(_FIRST_PAUSE * 2 ** min(doublings, 16), _MAX_PAUSE)
             pause = ceiling * _jitter.uniform(0.5, 1.0)
         if not store_has_answered:
             left = min(left, self.started + min(FIRST_CONTACT_SECONDS, failure.first_contact_seconds) - now)
@@ -49,6 +65,9 @@ class RetryPolicy:
             self.read_timeout = max(_FIRST_READ_TIMEOUT, min(2 * self.read_timeout, _MAX_READ_TIMEOUT, left))
         return min(pause, left)
 
-    def attempt_timeout(self, size: int) -> float:
-        """Return the seconds that a whole attempt may take: six read timeouts, plus its size at 20 kB/s."""
-        return 6 * self.read_timeout + size / 20_000
+    def progress_timeout(self, unseen_bytes: int) -> float:
+        """Return the seconds that an attempt may go without progress.
+
+        That is six read timeouts, plus the time that the bytes whose arrival we cannot see take at 20 kB/s.
+        """
+        return 6 * self.read_timeout + unseen_bytes / 20_000

@@ -1,15 +1,23 @@
 """One keep-alive HTTP/1.1 connection."""
 
 import asyncio
+import contextlib
+import math
+import socket
+import struct
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
+from s3stream.store.clock import running_seconds_since
 from s3stream.store.http.response import HttpResponse
 from s3stream.store.http.tls import SessionReusingTlsContext
 from s3stream.store.timer import DeadlineTimer
 
 _MAX_ERROR_BODY_BYTES = 1 << 18
+_TCP_INFO = struct.Struct("52xI72xQ")
+"""The fields `tcpi_last_data_recv` and `tcpi_bytes_received` of Linux's `struct tcp_info`."""
 
 
 class HttpResponseHandler(Protocol):
@@ -41,6 +49,11 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._buffer, self._on_change = buffer, on_change
         self._exchange: tuple[HttpResponseHandler, HttpResponse] | None = None
         self._timer = DeadlineTimer(self._check_read_timeout)
+
+    @property
+    def received_bytes(self) -> int:
+        """How much of the current response's body has arrived."""
+        return self._exchange[1].body_bytes if self._exchange else 0
 
     def send(self, request: bytes, handler: HttpResponseHandler) -> None:
         if not self.is_open or self.transport.is_closing():
@@ -114,12 +127,28 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _check_read_timeout(self) -> None:
         if self._exchange:
             handler = self._exchange[0]
-            deadline = self.last_active + handler.read_timeout
-            if time.monotonic() < deadline:
-                self._timer.call_by(deadline)
+            silence = running_seconds_since(self.last_active)
+            if silence >= handler.read_timeout:
+                silence = _seconds_since_last_packet(self.transport)
+            if silence < handler.read_timeout:
+                self._timer.call_by(time.monotonic() + handler.read_timeout - silence)
             else:
                 self.close()
                 handler.on_error(TimeoutError())
+
+
+def _seconds_since_last_packet(transport: asyncio.Transport) -> float:
+    """Return how long ago the kernel last received data, or infinity if it does not say.
+
+    TLS passes on only whole records of 16 KiB, so a slow transfer can look silent while its packets arrive.
+    """
+    if sys.platform == "linux" and (sock := transport.get_extra_info("socket")):
+        with contextlib.suppress(OSError, struct.error):
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            milliseconds, received_bytes = _TCP_INFO.unpack(info)
+            if received_bytes:  # Sandboxes such as gVisor leave both fields at zero.
+                return float(milliseconds / 1000)
+    return math.inf
 
 
 def _body_limit(handler: HttpResponseHandler, response: HttpResponse) -> int:

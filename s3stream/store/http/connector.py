@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import errno
 import itertools
 import os
 import random
@@ -40,6 +41,8 @@ class HttpConnector:
         """Whether a proxy reads and forwards the requests, instead of tunnelling them."""
         self._first_hop_tls = _tls_for(self._first_hop, ca_bundle)
         self._tunnel_tls = _tls_for(self._origin, ca_bundle) if proxy else None
+        self.identity = (origin, proxy, self._first_hop_tls, self._tunnel_tls)
+        """Connectors with equal identities open connections that can stand in for each other."""
         self._lookup: asyncio.Future[list[Any]] | None = None
         self._looked_up_at = 0.0
         self._rotation = itertools.count(random.SystemRandom().randrange(1000))
@@ -63,6 +66,9 @@ class HttpConnector:
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else "refused or dropped"
             cause = f"no connection could be made to {self.peer} ({reason})"
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # Waiting for minutes would not help.
+                remedy = "Raise `ulimit -n`, or lower S3Options(concurrency=...)"
+                raise AttemptFailure(cause, remedy, max_attempts=7) from None
             raise AttemptFailure(cause, first_contact_seconds=3) from None
         return connection
 

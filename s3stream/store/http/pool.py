@@ -1,32 +1,62 @@
 """The connection pool. A general HTTP client would cost several times the CPU for each request."""
 
 import asyncio
+import math
 import time
+import weakref
 
+from s3stream.store.clock import RunningTimeout
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.http.connection import HttpConnection, HttpResponseHandler
 from s3stream.store.http.connector import HttpConnector
 from s3stream.store.http.response import NotHttpError
 from s3stream.store.request import RequestAttempt
+from s3stream.store.timer import DeadlineTimer
 
 # NAT gateways drop idle connections silently, and a request on one would wait for its read timeout.
 _MAX_IDLE_SECONDS = 15.0
+# On AWS each bucket is an origin of its own, so a process can have many pools.
+_MAX_IDLE_IN_OTHER_POOLS = 128
 # More than one read from a socket (256 KiB) can decrypt to, so that nothing is left in the TLS layer.
 _BUFFER_BYTES = 1 << 19
 
 
 class ConnectionPool:
-    """Sends GETs to one origin over reused connections. The `ConcurrencyLimiter` bounds their number."""
+    """Sends GETs to one origin over reused connections. Get it with `acquire`, and call `release` once.
 
-    def __init__(self, origin: str, ca_bundle: str) -> None:
-        self._connector = connector = HttpConnector(origin, ca_bundle)
+    All stores of a process share it. The `ConcurrencyLimiter` bounds the number of busy connections.
+    """
+
+    def __init__(self, origin: str, connector: HttpConnector, pools: dict[object, "ConnectionPool"]) -> None:
+        self._connector, self._pools = connector, pools
+        self.user_count = 0
         self._request_start = f"GET {origin}" if connector.is_forwarded else "GET "
         proxy_headers = connector.proxy_headers if connector.is_forwarded else ""
         self._request_end = f"accept-encoding: identity\r\nuser-agent: s3stream\r\n{proxy_headers}\r\n"
         # Each read is parsed before the next one begins, so all connections can share one buffer.
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._connections: set[HttpConnection] = set()
-        self._idle: list[HttpConnection] = []
+        self.idle: list[HttpConnection] = []
+        """The connection that has been idle the longest comes first."""
+        self._idle_timer = DeadlineTimer(self._close_expired)
+
+    @classmethod
+    def acquire(cls, origin: str, ca_bundle: str) -> "ConnectionPool":
+        """Return the running event loop's pool for this origin, its proxy and these certificates."""
+        connector, pools = HttpConnector(origin, ca_bundle), _pools.setdefault(asyncio.get_running_loop(), {})
+        if (pool := pools.get(connector.identity)) is None:
+            pool = pools[connector.identity] = cls(origin, connector, pools)
+        pool.user_count += 1
+        return pool
+
+    def release(self) -> None:
+        """Close the connections, unless another store still uses them."""
+        self.user_count -= 1
+        if not self.user_count:
+            del self._pools[self._connector.identity]
+            self._idle_timer.cancel()
+            for connection in list(self._connections):
+                connection.close()
 
     def get(
         self, target: str, header_lines: str, attempt: RequestAttempt, handler: HttpResponseHandler
@@ -34,9 +64,10 @@ class ConnectionPool:
         """Send a GET. Redirects are not followed, and the body is not decompressed."""
         request = f"{self._request_start}{target} HTTP/1.1\r\n{header_lines}{self._request_end}".encode()
         if connection := self._take_idle():
-            attempt.on_cancel = connection.close
+            attempt.on_cancel, attempt.transfer = connection.close, connection
             connection.send(request, handler)
         else:
+            self._make_room()
             attempt.run(self._connect_and_send(request, attempt, handler))
 
     def failure_for(self, error: OSError) -> AttemptFailure:
@@ -47,17 +78,29 @@ class ConnectionPool:
         cause = f"the connection to {self._connector.peer} broke before the reply was whole"
         return AttemptFailure(cause, immediate_retries=3)
 
-    def close(self) -> None:
-        for connection in list(self._connections):
-            connection.close()
-
     def _take_idle(self) -> HttpConnection | None:
-        while self._idle:
-            connection = self._idle.pop()
+        while self.idle:
+            connection = self.idle.pop()
             if connection.is_open and time.monotonic() < connection.last_active + _MAX_IDLE_SECONDS:
                 return connection
             connection.close()
         return None
+
+    def _close_expired(self) -> None:
+        now = time.monotonic()
+        while self.idle_since() + _MAX_IDLE_SECONDS <= now:
+            self.idle.pop(0).close()
+        if self._connections:
+            self._idle_timer.call_by(min(self.idle_since(), now) + _MAX_IDLE_SECONDS)
+
+    def idle_since(self) -> float:
+        return self.idle[0].last_active if self.idle else math.inf
+
+    def _make_room(self) -> None:
+        """Close the process's longest idle connections, if it has too many to add another."""
+        pools = self._pools.values()
+        for _ in range(sum(len(pool.idle) for pool in pools) - _MAX_IDLE_IN_OTHER_POOLS):
+            min(pools, key=lambda pool: pool.idle_since()).idle.pop(0).close()
 
     async def _connect_and_send(
         self, request: bytes, attempt: RequestAttempt, handler: HttpResponseHandler
@@ -66,9 +109,8 @@ class ConnectionPool:
             self._connector.forget_tls_sessions()
             attempt.abort(self._connector.timeout_failure())
 
-        # `wait_for` is not used, because before Python 3.12 it can swallow a cancellation.
         timeout = handler.read_timeout
-        timer = asyncio.get_running_loop().call_later(timeout, on_timeout)
+        timer = RunningTimeout(timeout, on_timeout)
         try:
             connection = await self._connector.connect(HttpConnection(self._buffer, self._on_change), timeout)
         except NotHttpError as error:  # The proxy's answer to CONNECT.
@@ -81,11 +123,16 @@ class ConnectionPool:
             timer.cancel()
         if connection.is_open:
             self._connections.add(connection)
-        attempt.on_cancel = connection.close
+            self._idle_timer.call_by(time.monotonic() + _MAX_IDLE_SECONDS)
+        attempt.on_cancel, attempt.transfer = connection.close, connection
         connection.send(request, handler)
 
     def _on_change(self, connection: HttpConnection) -> None:
         if connection.is_open:
-            self._idle.append(connection)
+            self.idle.append(connection)
         else:
             self._connections.discard(connection)
+
+
+_pools = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[object, ConnectionPool]]()
+"""Each event loop's pools by their connector's identity. A forked child has its own loop, and so its own."""

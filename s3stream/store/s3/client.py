@@ -74,8 +74,8 @@ class S3AttemptSender:
 
     async def close(self) -> None:
         self._credentials.close()
-        for pool in self._pools.values():
-            pool.close()
+        while self._pools:
+            self._pools.popitem()[1].release()
         await self._signer.close()
 
     async def _sign_and_send(
@@ -89,7 +89,7 @@ class S3AttemptSender:
         self, request: "S3Request[Any]", attempt: RequestAttempt, route: BucketEndpoint, signed: SignedRequest
     ) -> None:
         if (pool := self._pools.get(signed.origin)) is None:
-            pool = self._pools[signed.origin] = ConnectionPool(signed.origin, route.ca_bundle)
+            pool = self._pools[signed.origin] = ConnectionPool.acquire(signed.origin, route.ca_bundle)
         self.counters.add("requests")
         pool.get(
             signed.target,

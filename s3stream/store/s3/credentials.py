@@ -11,6 +11,7 @@ from botocore.exceptions import CredentialRetrievalError
 
 from s3stream import internals
 from s3stream.errors import CredentialsError
+from s3stream.store.clock import RunningTimeout
 from s3stream.store.event_loop import THREAD_NAME
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.s3.sigv4 import AccessKeys
@@ -79,10 +80,16 @@ class CredentialChain:
         self._identity = self._task = None
 
     async def _read(self) -> KeysAndSdkSession | AttemptFailure:
+        asking = asyncio.ensure_future(self._ask_sdk())
+        timeout = RunningTimeout(_READ_TIMEOUT, asking.cancel)
         try:
-            identity = await asyncio.wait_for(self._ask_sdk(), _READ_TIMEOUT)
+            identity = await asking
         except AttemptFailure as failure:
             return failure
+        except asyncio.CancelledError:
+            if not timeout.has_expired:
+                raise
+            return credentials_timeout()
         except asyncio.TimeoutError:
             return credentials_timeout()
         except CredentialRetrievalError as error:
@@ -91,6 +98,7 @@ class CredentialChain:
         except Exception as error:  # Each provider fails in its own way.
             return _unavailable(f"AWS credentials could not be loaded ({error})")
         finally:
+            timeout.cancel()
             self._read_at = time.monotonic()
         if self._identity is None:
             self._found_at = self._read_at

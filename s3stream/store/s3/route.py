@@ -1,12 +1,15 @@
 """Finding a bucket's endpoint, with the AWS SDK's own configuration and rules."""
 
+import contextlib
 import functools
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 import botocore.session
+import xxhash
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ConfigParseError, ProfileNotFound
@@ -71,7 +74,23 @@ class _UrlCapturedFromSdk(Exception):
 
 def find_route(bucket: str, options: S3Options, region: str | None = None) -> BucketEndpoint:
     """Return a bucket's endpoint, using no network or credentials. `region` overrides the configured one."""
+    return _ask_sdk(bucket, options, region, _configuration_digest())
 
+
+def _configuration_digest() -> int:
+    """Return a number that changes with the environment and the AWS files, which the SDK reads."""
+    digest = xxhash.xxh3_128(ascii(sorted(os.environ.items())).encode())
+    for variable, name in (("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")):
+        path = os.path.expanduser(os.path.expandvars(os.environ.get(variable, f"~/.aws/{name}")))
+        if os.path.isfile(path):
+            with contextlib.suppress(OSError):
+                digest.update(name.encode() + Path(path).read_bytes())
+    return digest.intdigest()
+
+
+# The SDK takes 20 ms, and a job may open a dataset for each of many folders.
+@functools.lru_cache(maxsize=256)
+def _ask_sdk(bucket: str, options: S3Options, region: str | None, configuration: int) -> BucketEndpoint:
     def intercept(params: dict[str, Any], **_: object) -> None:
         raise _UrlCapturedFromSdk(params["url"])
 
