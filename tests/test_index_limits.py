@@ -43,6 +43,7 @@ def test_one_row_with_a_huge_label_needs_no_list_of_all_classes(tmp_path, multi_
     table = table_of(1, **labels) if multi_label else table_of(1, label=[9_999_999], class_name=["last"])
     pq.write_table(table, path := tmp_path / "index")
     cli_here("info", path)  # This imports what the command needs.
+    S3ImageDataset(Index.from_table(table_of(1)))  # The first dataset loads the AWS SDK.
     with python_memory_below(10_000_000):  # One pointer for each class would take 80 MB.
         with pytest.warns(S3StreamWarning, match="10,000,000 classes"):
             index = Index.open(path)
