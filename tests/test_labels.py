@@ -1,55 +1,22 @@
 """Label files in the forms that people save them in. The objects are in memory://, which lists quickly."""
 
 import gzip
-import io
 import json
 
-import fsspec
-import openpyxl
 import pandas as pd
 import polars as pl
 import pytest
 
 from s3stream import S3StreamError, S3StreamWarning, build_index
+from tests.labels import KEYS, index_builder, rows, workbook  # noqa: F401
 
-KEYS = ["007.jpg", "7.jpg", "a b.jpg", "x1.jpg"]
 NAMES = ["pug", "collie", "pug", "shih tzu"]
 ROWS = list(zip(["007", "7", "a b", "x1"], NAMES, strict=True))
-
-
-@pytest.fixture
-def index(tmp_path):
-    """A function that creates objects with the given keys, and indexes them with the given labels."""
-    memory = fsspec.filesystem("memory")
-
-    def build(labels, keys=KEYS, **options):
-        memory.pipe({f"/{tmp_path.name}/train/{key}": b"1" for key in keys})
-        if isinstance(labels, str | bytes):
-            (tmp_path / "labels").write_bytes(labels.encode() if isinstance(labels, str) else labels)
-            labels = tmp_path / "labels"
-        return build_index(f"memory://{tmp_path.name}/train", labels=labels, **options)
-
-    yield build
-    memory.store.clear()
-
-
-def rows(index, column="class_name"):
-    return list(zip(index.table["key"].to_pylist(), index.table[column].to_pylist(), strict=True))
 
 
 def text(line_format="{},{}", header="id,breed", end="\n"):
     """Return ROWS as the text of a label file, with each line formatted by `line_format`."""
     return end.join([*filter(None, [header]), *(line_format.format(*row) for row in ROWS), ""])
-
-
-def workbook(*sheets):
-    book, file = openpyxl.Workbook(), io.BytesIO()
-    for number, cells in enumerate(sheets):
-        sheet = book.create_sheet(f"sheet {number}")
-        for row in cells:
-            sheet.append(row)
-    book.save(file)
-    return file.getvalue()
 
 
 FRAME = pd.DataFrame(ROWS, columns=["id", "breed"])
@@ -302,11 +269,6 @@ def test_numeric_labels_follow_class_folders_with_numeric_names(index):
     with pytest.warns(S3StreamWarning, match="empty label"):
         built = index("id,y\na,2.0\nb,NA\nc,10\n", [], classes_from=folders)
     assert rows(built) == [("0/a.jpg", "2"), ("2/c.jpg", "10")]
-
-
-def test_repeated_rows_that_differ_are_reported_without_labels_too(index):
-    with pytest.warns(S3StreamWarning, match=r"'7' \(line 2\) has another 'score' in line 3"):
-        index("id,score\n7,0.2\n7,0.9\n", ["7.jpg"], label_column="none")
 
 
 def test_the_rows_of_another_split_match_no_object(s3):

@@ -112,15 +112,13 @@ def build_with_summary(
     check_class_depth(options.class_depth)
     if output is not None:
         check_writable(output, stores)
-        inputs = options.labels if isinstance(options.labels, list | tuple) else [options.labels]
-        paths = [os.path.realpath(path) for path in inputs if isinstance(path, str | os.PathLike)]
-        if os.path.realpath(output) in paths:
-            raise UsageError("The index would overwrite the label file. Give it another name.")
     classes = None if options.classes_from is None else _classes_of(options.classes_from, stores)
     label_column = options.label_options.label_column
     if options.labels is None and options.label_options != LabelFileOptions(label_column=label_column):
         raise UsageError(_NO_LABEL_FILE)
     labels = None if options.labels is None else LabelFile(options.labels, options.label_options, stores)
+    if labels and output is not None and os.path.realpath(output) in map(os.path.realpath, labels.locations):
+        raise UsageError("The index would overwrite the label file. Give it another name.")
     named, given_source = finding.find_named_archives(source, stores), source
     source = named.folder if named else source
     pairs = parse_pairs(options.pair, source, labels.column_names if labels else [])
@@ -149,15 +147,14 @@ def build_with_summary(
     if inventory and not inventory.has_etags:
         summary.warnings.append("The inventory has no ETag field, so the objects cannot be cached.")
 
-    class_names = None
-    if labels and samples:
-        class_names = samples.attach_labels(labels, objects, given_source, classes)
-    elif labels:
-        class_names = labels.attach(objects, source, classes, summary)
-    if class_names and options.class_depth is not None:
-        raise UsageError("The label file gives the classes. Drop --class-depth, or add --label-column none.")
-    if class_names is None or options.class_depth:
-        depth, sort = options.class_depth, labels is None
+    class_names, depth, sort = None, options.class_depth, labels is None
+    if labels:
+        if samples:
+            class_names = samples.attach_labels(labels, objects, given_source, classes, depth)
+        else:
+            class_names = labels.attach(objects, source, classes, summary, depth)
+        pairs = parse_pairs(options.pair, source, labels.column_names)  # A list's columns are known only now.
+    if class_names is None:
         if samples:
             request = LabelRequest(None if labels else label_column, depth, classes, folders, sort)
             class_names = samples.label(objects, request)

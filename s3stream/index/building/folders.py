@@ -9,6 +9,7 @@ from s3stream.index import schema
 from s3stream.index.building.listing import Columns, take_rows
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.building.templates import key_part
+from s3stream.index.labels.class_list import fit_classes
 
 _MAX_CLASS_DEPTH = 100
 
@@ -58,6 +59,7 @@ def label_by_folder(
     if classes is None:
         folders = folders if depth == 1 else set()
         classes, summary.empty_classes = sorted(folders | with_images), sorted(folders - with_images)
+    classes = fit_classes(classes, with_images)
     advice = "Leave them out with --exclude 'NAME/*', or use an index that has them all."
     refuse_unknown_classes(with_images.difference(classes), advice)
     if sort:
@@ -91,7 +93,7 @@ def _layout_warnings(outside: int, inside: int, classes: set[str], directories: 
 def refuse_unknown_classes(unknown: set[str], advice: str) -> None:
     if unknown:
         names = abbreviate_list(sorted(unknown))
-        raise BadIndexError(f"There are classes that the index in --classes-from lacks: {names}. {advice}")
+        raise BadIndexError(f"There are classes that --classes-from lacks: {names}. {advice}")
 
 
 def _argsort(primary: pa.Array, secondary: pa.Array) -> pa.Array:

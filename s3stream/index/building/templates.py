@@ -53,6 +53,10 @@ class KeyTemplate:
                     values = remove_pattern(values, f"{escape_for_arrow(match['suffix'])}$")
                 if match["width"]:
                     values = pc.utf8_lpad(values, int(match["width"]), "0")
+            elif pa.types.is_nested(columns[field].type):
+                raise UsageError(
+                    f"'{printable(field)}' has several values for an image. A template needs one."
+                )
             else:
                 values = columns[field].cast(string).fill_null("")
             pieces += [values, pa.scalar(literal, string)]

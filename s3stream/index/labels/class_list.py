@@ -1,13 +1,187 @@
-"""A text file that lists class names, for --classes-from."""
+"""A text or JSON file that lists the classes in order, for --classes-from."""
 
-from s3stream.index import remote
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from s3stream.errors import BadIndexError, printable
+from s3stream.index import remote, schema
+from s3stream.index.labels.column_roles import LABEL_NAMES
+from s3stream.index.labels.table import normalise_name
 from s3stream.index.remote import Location
 from s3stream.store import StoreFactory
 
 CLASS_LIST_EXTENSIONS = (".txt", ".names", ".csv", ".tsv", ".json")
 
+_MAX_BYTES = 256 << 20
+_HEADER_NAMES = LABEL_NAMES | {"id", "index", "name", "names", "classnames", "wnid", "synset", "description"}
+_ID = re.compile(r"-?\d{1,18}", re.ASCII)
 
-def read_class_list(location: Location, stores: StoreFactory) -> list[str]:
-    """Return the class names in a text file that has one on each line."""
-    with remote.local_file(location, stores, f"The class list {remote.describe(location)}") as path:
-        return [name for line in path.read_text(encoding="utf-8-sig").splitlines() if (name := line.strip())]
+_Rows = list[list[str]]  # The fields of each class.
+
+
+class ClassList(list[str]):
+    """The class names in a file. As a list, it holds the likeliest ones, which labels that are numbers get.
+
+    In `n01440764 tench`, the name could be either field, or the whole line. `fit_classes` chooses.
+    """
+
+    def __init__(self, splits: list[_Rows], subject: str) -> None:
+        """`splits` holds each way to split the file's lines into fields, the likeliest first."""
+        self.subject = subject
+        self.ids: list[str] = []  # The number that the file gives each class, if it gives one.
+        self.candidates: list[list[str]] = []
+        for rows in splits:
+            columns = [list(column) for column in zip(*rows, strict=False) if all(column)]
+            if len(columns) > 1 and (ids := next(filter(_are_ids, columns), None)):
+                # Numbers that count the classes give their order, wherever their lines are.
+                if _are_consecutive(ids):
+                    order = np.argsort(list(map(int, ids)))
+                    ids, *columns = ([column[i] for i in order] for column in (ids, *columns))
+                if rows is splits[0]:
+                    self.ids = ids
+            self.candidates += sorted(columns, key=_are_ids)
+        if not self.candidates:
+            raise BadIndexError(f"{subject} has no name for some classes. Write one name on each line.")
+        super().__init__(distinguish_names(self.candidates[0], self.ids or range(len(splits[0]))))
+
+
+def fit_classes(classes: list[str], names: set[str]) -> list[str]:
+    """Return `classes` or, for a class list, the field of its lines that holds the most of `names`."""
+    if not isinstance(classes, ClassList):
+        return classes
+    best = max(classes.candidates, key=lambda candidate: len(names.intersection(candidate)))
+    if repeated := [name for name, count in Counter(best).items() if count > 1 and name in names]:
+        raise BadIndexError(
+            f"{classes.subject} has '{printable(repeated[0][:200])}' twice. Keep one of them."
+        )
+    return distinguish_names(best, range(len(best)))
+
+
+def distinguish_names(names: list[str], ids: Iterable[object]) -> list[str]:
+    """Add its id to each name that several classes share, as ImageNet's two `crane` classes do."""
+    counts = Counter(names)
+    return [
+        f"{name} ({number})" if counts[name] > 1 else name for name, number in zip(names, ids, strict=True)
+    ]
+
+
+def read_class_list(location: Location, stores: StoreFactory) -> ClassList:
+    """Read a file with a line, or a JSON entry, for each class."""
+    subject = f"The class list {remote.describe(location)}"
+    with remote.local_file(location, stores, subject) as path:
+        if path.stat().st_size > _MAX_BYTES:
+            raise BadIndexError(f"{subject} has more than 256 MiB, which is the limit. Is it the right file?")
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            text = "\0"
+    if "\0" in text:
+        raise BadIndexError(f"{subject} is not UTF-8 text. Save it as UTF-8.")
+    if text.count("\n") > schema.MAX_CLASSES:
+        raise BadIndexError(f"{subject} has more than {schema.MAX_CLASSES:,} classes, which is the limit.")
+    name = str(location).lower()
+    if name.endswith(".json") or re.match(r"""\s*(\{|\[\s*["'])""", text):
+        splits = [_json_rows(text, subject)]
+    else:
+        splits = _split_lines(_without_comments(text, subject), name.endswith((".csv", ".tsv")), subject)
+    if not splits[0]:
+        raise BadIndexError(f"{subject} is empty. Write one class on each line.")
+    return ClassList(splits, subject)
+
+
+def _are_ids(column: list[str]) -> bool:
+    return all(map(_ID.fullmatch, column)) and len(set(map(int, column))) == len(column)
+
+
+def _are_consecutive(ids: list[str]) -> bool:
+    return max(map(int, ids)) - min(map(int, ids)) < len(ids)
+
+
+def _json_rows(text: str, subject: str) -> _Rows:
+    """Read `["cat"]`, `{"cat": 0}`, `{"0": "cat"}` or `{"0": ["n01", "cat"]}`."""
+    try:
+        document = json.loads(text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError):
+        document = None
+    entries = document if isinstance(document, tuple | list) else [None]
+    if isinstance(document, tuple):
+        entries = [[name, *value] if isinstance(value, list) else [name, value] for name, value in document]
+    rows = [entry if isinstance(entry, list) else [entry] for entry in entries]
+    # In {"classes": ["cat", "dog"]}, the one entry is not a class.
+    is_wrapped = len(rows) == 1 and len(rows[0]) > 2
+    if is_wrapped or not all(isinstance(field, str | int) for row in rows for field in row):
+        raise BadIndexError(f'{subject} is not JSON like ["cat", "dog"] or {{"cat": 0, "dog": 1}}. Fix it.')
+    return [[str(field).strip() for field in row] for row in rows]
+
+
+def _without_comments(text: str, subject: str) -> list[str]:
+    lines = [line for line in map(str.strip, text.split("\n")) if line and not re.fullmatch("[,;]{2,}", line)]
+    if all(line.startswith("#") for line in lines):
+        return lines
+    has_comments = any(line.startswith("#") and " " in line for line in lines)
+    lines = [line for line in lines if not (has_comments and re.fullmatch(r"#.* .*|#\W*", line))]
+    marked = [line for line in lines if re.match(r"#\w", line)]
+    if 0 < len(marked) < len(lines):
+        raise BadIndexError(
+            f"{subject} has '{printable(marked[0][:200])}', which could be a class or a comment. Put a space "
+            "after the # of a comment, or write the classes as a JSON list."
+        )
+    return lines
+
+
+def _split_lines(lines: list[str], is_table: bool, subject: str) -> list[_Rows]:
+    """Return the ways to split `lines` into fields, the likeliest first, without a header."""
+    if not lines:
+        return [[]]
+    likely, unlikely = list[_Rows](), list[_Rows]()
+    for separator in "\t;,":
+        rows = _split_cells(lines, separator)
+        # In `n01440764 tench, Tinca tinca`, the comma is a part of the name.
+        if rows and (is_table or separator != "," or not any(" " in row[0] for row in rows)):
+            likely.append(rows)
+    for end, split in ((0, str.split), (-1, str.rsplit)):
+        rows = [[field.rstrip(":") for field in split(line, None, 1)] for line in lines]
+        if all(len(row) == 2 for row in rows):
+            (likely if _has_ids_at(end, rows[len(rows) > 2 :]) else unlikely).append(rows)
+    splits = [*likely, [[line.strip('"')] for line in lines], *unlikely]
+    if not _starts_with_header(splits[0]):
+        return splits
+    if len(splits[0][0]) == 1 and not is_table:
+        raise BadIndexError(
+            f"{subject} starts with '{printable(lines[0])}', which could be a class or a header. Remove a "
+            "header, or write the classes as a JSON list."
+        )
+    return [rows[1:] for rows in splits]
+
+
+def _split_cells(lines: list[str], separator: str) -> _Rows:
+    """Return the cells of `lines`, or nothing if one of them lacks the separator."""
+    try:
+        rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return []
+    fits = len(rows) == len(lines) and min(map(len, rows)) > 1
+    return [[cell.strip() for cell in row] for row in rows] if fits else []
+
+
+def _has_ids_at(end: int, rows: _Rows) -> bool:
+    """Return whether the field at one `end` of the rows is an id, unlike that of `Grade 1` or `Audi 2012`."""
+    ids, names = [row[end] for row in rows], {row[end + 1] for row in rows}
+    if end:
+        return 2 * len(names) > len(rows) and _are_ids(ids) and _are_consecutive(ids)
+    return len(set(ids)) == len(ids) and all(re.search(r"\d", field) for field in ids)
+
+
+def _starts_with_header(rows: _Rows) -> bool:
+    first, *rest = rows
+    if any(normalise_name(field) in _HEADER_NAMES for field in first) and not re.search(
+        r"\d", "".join(first)
+    ):
+        return True
+    columns = zip(first, zip(*rest, strict=False), strict=False) if len(first) > 1 else ()
+    return any(_are_ids(list(column)) and not _ID.fullmatch(name) for name, column in columns)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index.building.folders import refuse_unknown_classes
+from s3stream.index.labels.class_list import ClassList, fit_classes
 from s3stream.index.labels.table import MISSING_MARKERS
 from s3stream.index.schema import MAX_CLASSES, UNLABELLED
 
@@ -19,7 +20,7 @@ EMPTY_LABELS = ("", "#N/A")
 _INTEGER = re.compile(r"([-+]?\d{1,30})(?:[.,](?:0{0,2}|0{4,}))?", re.ASCII)
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?", re.ASCII)
 _UNLIKELY_CLASSES = set(MISSING_MARKERS) - {"none"}
-_UNKNOWN_CLASS_ADVICE = "Fix the labels, or use an index that has them all."
+_UNKNOWN_CLASS_ADVICE = "Fix the labels, or use an index or a list that has them all."
 
 _Encoding = tuple[dict[str, int], list[str]]  # Each label's class number, and the class names.
 
@@ -62,8 +63,9 @@ class LabelEncoder:
                 result = f"there are {count:,} classes, most of them empty"
                 self.warn(f"The label {self._quote(highest)} keeps its value, so {result}.")
             return integers, [str(number) for number in range(count)]
-        if all(map(_INTEGER.fullmatch, classes)):  # Folders named 0, 1, 10, 2 are numbered in that order.
-            numbers = {int(re.split("[.,]", name)[0]): number for number, name in enumerate(classes)}
+        ids = classes.ids if isinstance(classes, ClassList) and classes.ids else classes
+        if all(map(_INTEGER.fullmatch, ids)):  # Folders named 0, 1, 10, 2 are numbered in that order.
+            numbers = {int(re.split("[.,]", name)[0]): number for number, name in enumerate(ids)}
             numbers.setdefault(UNLABELLED, UNLABELLED)
             unknown = {text for text, value in integers.items() if value not in numbers}
             refuse_unknown_classes(unknown, _UNKNOWN_CLASS_ADVICE)
@@ -72,7 +74,7 @@ class LabelEncoder:
             return {name: number for number, name in enumerate(classes)}, classes
         if count > len(classes):
             raise BadIndexError(
-                f"The label {self._quote(highest)} is too high for the {len(classes):,} classes of the index "
+                f"The label {self._quote(highest)} is too high for the {len(classes):,} classes "
                 f"in --classes-from. {_UNKNOWN_CLASS_ADVICE}"
             )
         return integers, classes
@@ -97,7 +99,7 @@ class LabelEncoder:
                 both = f"{self._quote(first)} and {self._quote(word)}"
                 self.warn(f"The labels {both} are spelt nearly alike, but are two classes.")
                 break
-        classes = sorted(names) if self.classes is None else self.classes
+        classes = sorted(names) if self.classes is None else fit_classes(self.classes, names)
         refuse_unknown_classes(names.difference(classes), _UNKNOWN_CLASS_ADVICE)
         return {name: number for number, name in enumerate(classes) if name in names}, classes
 

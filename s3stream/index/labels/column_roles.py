@@ -35,12 +35,24 @@ def name_in_index(column: str) -> str:
     return f"{column}_" if column in RESERVED_NAMES else column
 
 
+def possible_key_columns(table: LabelFileTable, label: str | None) -> list[str]:
+    """Return the columns, other than `label`, whose type allows them to name objects."""
+    names = [name for name, values in table.columns.items() if str(values.type).startswith(_KEY_TYPES)]
+    return [name for name in names if name != label]
+
+
+def is_row_number(table: LabelFileTable, column: str) -> bool:
+    """Return whether a column has no name in the header, which is how pandas writes its row numbers."""
+    return table.has_header and column.startswith(("column_", "Unnamed: "))
+
+
 def detect_key_column(
     table: LabelFileTable, label: str | None, keys: pa.Array, template: KeyTemplate | None
 ) -> str:
     """Return the column whose values name the objects in `keys`. `label` is the label column, if known."""
-    names = [name for name, values in table.columns.items() if str(values.type).startswith(_KEY_TYPES)]
-    names = [name for name in names if name != label]
+    if table.key not in (None, label):
+        return str(table.key)
+    names = possible_key_columns(table, label)
     if len(names) > 1:
         # Row numbers and labels match 1.jpg and 2.jpg by chance, so unlikely columns are dropped first.
         texts = {name: table.text(name) for name in names}
@@ -69,13 +81,21 @@ def detect_key_column(
 
 def detect_label_column(table: LabelFileTable, key: str) -> str | None:
     """Return the column that holds the labels, or None if the table has only the key column, `key`."""
-    names = [name for name in table.columns if name != key]
-    if table.has_header:  # pandas writes its row numbers in a column with no name.
-        names = [name for name in names if not name.startswith(("column_", "Unnamed: "))]
+    if table.label:
+        return table.label
+    names = [name for name in table.columns if name != key and not is_row_number(table, name)]
     names = [name for name in names if normalise_name(name) in LABEL_NAMES] or names
     if len(names) > 1:
         raise UsageError(
             f"{table.subject} has the columns {table.describe_columns()}. Say which one holds the labels "
             "with --label-column. With --label-column none, they are all kept for the dataset's target=."
         )
+    if table.is_spaced and not table.has_header and names == [next(iter(table.columns))]:
+        values = table.text(names[0])
+        if all_match(values, r"^\d+$") and pc.count_distinct(values).as_py() == len(values):
+            raise UsageError(
+                f"{table.subject} starts each line with another number. If those are ids, pass "
+                "--label-column none, and --class-depth 1 to take the classes from the folders. If they are "
+                "the labels, pass --label-column 1."
+            )
     return names[0] if names else None

@@ -1,15 +1,13 @@
 """The readers of label files: text, JSON, Parquet and Excel. A file's content tells which one to use."""
 
-import contextlib
-import csv
 import gzip
-import itertools
-import json
 import os
+import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+from xml.parsers.expat import ExpatError
 
 import numpy as np
 import pyarrow as pa
@@ -17,34 +15,51 @@ import pyarrow.parquet as pq
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from s3stream.errors import BadIndexError, printable
-from s3stream.index import remote, schema
+from s3stream.index import remote, schema, unpacked_size
 from s3stream.index.building.summary import abbreviate_list
-from s3stream.index.labels import layout
-from s3stream.index.labels.table import LabelFileTable, unique_names
+from s3stream.index.labels import layout, limits
+from s3stream.index.labels.json_files import is_json, read_json
+from s3stream.index.labels.table import Interpretation, LabelFileTable, unique_names
+from s3stream.index.labels.text_files import read_text
 from s3stream.store import StoreFactory
 
-_MAX_JSON_FIELDS = 1000  # Each field becomes a column as long as the file.
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# zipfile raises RuntimeError for a password, or for a compression that it does not know.
+_WORKBOOK_ERRORS = (
+    CalamineError,
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    RuntimeError,
+    ExpatError,
+    ValueError,
+)
 
 
 def read_labels(
     labels: Any, stores: StoreFactory, named: set[str], label_separator: str | None
-) -> LabelFileTable:
-    """Read a label file or DataFrame. Column names that the user gave (`named`) help find the header."""
+) -> list[Interpretation]:
+    """Return the tables that a label file could be. `named` holds the user's column names."""
     if not isinstance(labels, str | os.PathLike):
-        return _from_arrow(schema.to_arrow(labels), "The table of labels")
+        return [Interpretation.of(_from_arrow(schema.to_arrow(labels), "The table of labels"))]
     subject = f"The label file {remote.describe(labels)}"
     with remote.local_file(labels, stores, subject) as path:
         with open(path, "rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
-            return _read_parquet(path, subject)
+            return [Interpretation.of(_read_parquet(path, subject))]
         if magic in _WORKBOOK_MAGIC:
-            return _read_workbook(path, subject, named)
+            return [Interpretation.of(_read_workbook(path, subject, named))]
         opener: Any = gzip.open if magic.startswith(b"\x1f\x8b") else open
         try:
-            with opener(path, "rt", encoding="utf-8-sig", newline="") as text, _allow_long_cells():
-                return _read_text(text, subject, named, label_separator)
+            with opener(path, "rt", encoding="utf-8-sig", newline="") as text:
+                start = text.read(1 << 16)
+                if "\0" in start:  # This is binary data, or UTF-16 with no byte-order mark.
+                    raise UnicodeDecodeError("utf-8", b"", 0, 0, "")
+                text.seek(0)
+                if is_json(start):
+                    return read_json(text, subject)
+                return read_text(text, subject, named, label_separator)
         except UnicodeDecodeError:
             advice = "Save it as UTF-8 (in Excel, 'CSV UTF-8')."
             raise BadIndexError(f"{subject} is not UTF-8 text. {advice}") from None
@@ -60,8 +75,10 @@ def _from_arrow(table: pa.Table, subject: str) -> LabelFileTable:
 
 def _read_parquet(path: Path, subject: str) -> LabelFileTable:
     try:
-        with pq.ParquetFile(path) as file:
+        with open(path, "rb") as stream, pq.ParquetFile(path) as file:
             schema.check_row_count(file.metadata.num_rows, subject)
+            limits.check_column_count(file.metadata.num_columns, subject)
+            unpacked_size.check_parquet(stream, file.metadata, subject)
             table = schema.to_arrow(file.read())
     except (pa.ArrowException, OSError) as error:
         cause = printable(str(error)[:200])
@@ -72,11 +89,15 @@ def _read_parquet(path: Path, subject: str) -> LabelFileTable:
 
 def _read_workbook(path: Path, subject: str, named: set[str]) -> LabelFileTable:
     try:
+        if zipfile.is_zipfile(path):
+            limits.check_zipped_workbook(path, subject)
         with open(path, "rb") as file:
             book = CalamineWorkbook.from_filelike(file)
         visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
         sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in visible}
-    except CalamineError as error:
+    except BadIndexError:
+        raise
+    except _WORKBOOK_ERRORS as error:
         raise BadIndexError(
             f"{subject} is not a readable workbook ({printable(str(error)[:200])}). If it is a zip archive, "
             "unpack it. If it has a password, save it without one."
@@ -96,75 +117,3 @@ def _read_workbook(path: Path, subject: str, named: set[str]) -> LabelFileTable:
 def _cell_text(value: object) -> str:
     # A spreadsheet stores 7 as 7.0.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _read_text(file: IO[str], subject: str, named: set[str], label_separator: str | None) -> LabelFileTable:
-    first_lines = list(itertools.islice((line for line in file if line.strip()), layout.SAMPLE_ROWS))
-    if any("\0" in line for line in first_lines):  # This is binary data, or UTF-16 with no byte-order mark.
-        raise UnicodeDecodeError("utf-8", b"", 0, 0, "")
-    if "".join(first_lines[:2]).lstrip().removeprefix("[").lstrip().startswith("{"):
-        file.seek(0)
-        return _read_json(file, subject, is_array=first_lines[0].lstrip().startswith("["))
-    separator = layout.detect_separator(first_lines, label_separator)
-    # Spreadsheets quote the cells of tab-separated files, but many programs treat quotes as ordinary text.
-    for quoted in (True, False) if separator == "\t" else (True,):
-        file.seek(0)
-        if separator is None or separator == " ":
-            rows = layout.split_plain_lines(file, separator, label_separator)
-        else:
-            rows = layout.split_csv_lines(file, separator, quoted)
-        try:
-            table = layout.build_table(rows, subject, "line", named)
-        except csv.Error as error:
-            line = error.args[0]
-        else:
-            table.has_decimal_commas = separator == ";"
-            return table
-    raise BadIndexError(f"{subject}: a quote in line {line} is not closed, or has text after it. Fix it.")
-
-
-def _read_json(file: IO[str], subject: str, is_array: bool) -> LabelFileTable:
-    """Read JSON Lines, or one JSON array of objects."""
-    columns: dict[str, list[Any]] = {}
-    row_numbers, number = list[int](), 0
-    try:
-        entries: Any = json.load(file) if is_array else file
-        for number, entry in enumerate(entries, 1):
-            if not is_array and not entry.strip():
-                continue
-            for field, value in (entry if is_array else json.loads(entry)).items():
-                values = columns.setdefault(field, [])
-                values += [None] * (len(row_numbers) - len(values)) + [value]
-                if len(columns) > _MAX_JSON_FIELDS:
-                    raise BadIndexError(
-                        f"{subject} has more than {_MAX_JSON_FIELDS:,} fields. Write one object for each "
-                        'image, such as {"file_name": "a.jpg", "label": "cat"}.'
-                    )
-            row_numbers.append(number)
-            schema.check_row_count(len(row_numbers), subject)
-    except (json.JSONDecodeError, AttributeError, RecursionError) as error:
-        line = getattr(error, "lineno", number) if is_array else number
-        message = f"{subject}: line {line} is not a complete JSON object. Write one object on each line."
-        raise BadIndexError(message) from None
-    arrays = [_json_column(values + [None] * (len(row_numbers) - len(values))) for values in columns.values()]
-    named = dict(zip(unique_names(list(columns)), arrays, strict=True))
-    return LabelFileTable(subject, named, np.array(row_numbers), "entry" if is_array else "line")
-
-
-def _json_column(values: list[Any]) -> pa.Array:
-    """Convert JSON values to an Arrow array. Values of mixed types become text."""
-    if not all(isinstance(value, str | None) for value in values):
-        with contextlib.suppress(pa.ArrowException, OverflowError):
-            return pa.array(values)
-    texts = [value if isinstance(value, str | None) else json.dumps(value) for value in values]
-    return pa.array(texts, pa.large_string())
-
-
-@contextlib.contextmanager
-def _allow_long_cells() -> Iterator[None]:
-    """Raise the csv module's global limit on a cell's length, which run-length encoded masks exceed."""
-    previous = csv.field_size_limit(1 << 28)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(previous)

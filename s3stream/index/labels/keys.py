@@ -66,6 +66,30 @@ def count_matching_names(columns: dict[str, pa.Array], keys: pa.Array) -> dict[s
     return {name: max(pc.is_in(v, stems).true_count for v in both) for name, both in variants.items()}
 
 
+def keys_with_names(columns: list[pa.Array], keys: pa.Array, template: KeyTemplate | None) -> pa.Array:
+    """Return the `keys` whose file name occurs in one of `columns`. No other key can match their values."""
+    names = [pa.array([], pa.large_string())]
+    for values in map(_forward_slashes, columns):
+        values = _fold_case(template.fill(values, {}) if template else values)
+        names += [key_part(values, "name"), key_part(values, "stem")]
+    return keys.filter(pc.is_in(_fold_case(key_part(keys, "stem")), pa.concat_arrays(names)))
+
+
+def paths_with_class_folders(values: pa.Array, keys: pa.Array, depth: int) -> pa.Array | None:
+    """Return `values` as relative paths if their folders, not those of their `keys`, are the classes.
+
+    That is so if a template has put one folder in front of them all, or has dropped their folders.
+    """
+    paths = remove_pattern(_forward_slashes(values), r"^\.?/")
+    folders = pc.extract_regex(paths, rf"^(?P<folders>(?:[^/]+/){{{depth}}})").flatten()[0]
+    if folders.null_count or pc.count_distinct(remove_pattern(keys, r"(?s)(/.*|^[^/]*$)")).as_py() > 1:
+        return None
+    if pc.count_distinct(folders).as_py() > 1:
+        return paths
+    # A single folder is a class only if the template has kept it.
+    return paths if pc.all(pc.match_substring(keys, "/" + folders[0].as_py())).as_py() else None
+
+
 def suggest_template(values: pa.Array, keys: pa.Array) -> str | None:
     """Return a --key-template that maps more than half of a sample of `values` to `keys`, or None."""
     sample = _forward_slashes(_sample(values.filter(pc.not_equal(values, ""))))

@@ -79,6 +79,14 @@ class LabelColumnParser:
                     f"If it is several, pass --label-separator '{separator}'."
                 )
                 return
+        if self.table.is_spaced and not self.table.has_header and pc.count_distinct(texts).as_py() > 1:
+            word_counts = pc.unique(pc.count_substring_regex(texts, r"\S+")).to_pylist()
+            if len(word_counts) == 1 and word_counts[0] > 1:
+                self.summary.warnings.append(
+                    f"Every label has {word_counts[0]} words, like '{texts[0].as_py()[:100]}'. If those are "
+                    "columns, add a first line that names them, such as 'path label split'."
+                )
+                return
         if len(texts) >= 20 and pc.count_distinct(texts).as_py() == len(texts):
             advice = f"If '{self.name}' does not hold classes, pass --label-column none."
             self.summary.warnings.append(f"Each row has a class of its own. {advice}")

@@ -1,5 +1,6 @@
 """`LabelFile`, which joins the rows of a label file to the listed objects."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,14 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
+from s3stream.index.building.folders import label_by_folder
 from s3stream.index.building.listing import Columns, take_rows
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.building.templates import KeyTemplate
 from s3stream.index.labels import column_roles
+from s3stream.index.labels.comments import drop_comments, without_comments
 from s3stream.index.labels.formats import read_labels
-from s3stream.index.labels.keys import NO_MATCH, match_keys, suggest_template
+from s3stream.index.labels.interpretations import choose_interpretation, with_columns
+from s3stream.index.labels.keys import NO_MATCH, match_keys, paths_with_class_folders, suggest_template
 from s3stream.index.labels.label_column import LabelColumnParser, to_index_columns
-from s3stream.index.labels.table import as_text
+from s3stream.index.labels.repeated_rows import RowGroups
+from s3stream.index.labels.several_files import find_label_files, join_tables
+from s3stream.index.labels.table import Interpretation, as_text
 from s3stream.index.schema import IntArray
 from s3stream.store import StoreFactory
 
@@ -40,51 +46,119 @@ class LabelFile:
             raise UsageError("--label-separator takes the text between a row's labels, such as '|'.")
         self._template = None if template is None else KeyTemplate(template, "--key-template", [])
         self._wants_labels = label is None or str(label).lower() != "none"
-        label = label if self._wants_labels else None
-        named = {column for column in (key, label) if isinstance(column, str)}
-        self._table = table = read_labels(labels, stores, named, self._separator)
-        if not len(table.row_numbers):
-            raise BadIndexError(f"{table.subject} has no rows. Pass one with a row for each image.")
-        self._key = None if key is None else table.find_column(key, "--key-column")
-        self._label = None if label is None else table.find_column(label, "--label-column")
-        if self._key is not None and self._label is None and self._wants_labels:
-            self._label = column_roles.detect_label_column(table, self._key)
-        self.column_names = [name for name in table.columns if name not in column_roles.RESERVED_NAMES]
+        self._named = key, label if self._wants_labels else None
+        names = {column for column in self._named if isinstance(column, str)}
+        files = find_label_files(labels, stores)
+        self.locations = [file for file in files if isinstance(file, str)]
+        self._files = [read_labels(file, stores, names, self._separator) for file in files]
+        if all(len(interpretations) == 1 for interpretations in self._files):
+            self._load([interpretations[0] for interpretations in self._files])
+            self._files = []
+            return
+        # Only the listing can show how to read these files.
+        self._files = [with_columns(interpretations, *self._named) for interpretations in self._files]
+        self._set_column_names(name for file in self._files for each in file for name in each.sample.columns)
 
     def attach(
-        self, objects: Columns, source: str, classes: list[str] | None, summary: IndexBuildSummary
+        self,
+        objects: Columns,
+        source: str,
+        classes: list[str] | None,
+        summary: IndexBuildSummary,
+        class_depth: int | None = None,
     ) -> list[str] | None:
         """Keep the `objects` that the label file lists, in its order, and add its columns to them.
 
-        Return the class names, or None if the file has no label column and the folders should be the classes.
+        Return the class names, or None if the folders of the objects should be the classes.
         """
-        table, keys = self._table, objects["key"]
-        key = self._key or column_roles.detect_key_column(table, self._label, keys, self._template)
+        keys = objects["key"]
+        if self._files:
+            context = self._named, keys, source, self._template
+            self._load([choose_interpretation(interpretations, *context) for interpretations in self._files])
+        key = self._key or column_roles.detect_key_column(
+            without_comments(self._with_comments), self._label, keys, self._template
+        )
+        self._table = table = drop_comments(self._with_comments, key, keys, source, self._template, summary)
+        matches = self._match_objects(key, keys, source, summary)
         label = self._label or (column_roles.detect_label_column(table, key) if self._wants_labels else None)
         if label is None and self._separator:
             columns = table.describe_columns()
             raise UsageError(f"--label-separator needs a label column. {table.subject} has {columns}.")
-        matches = self._match_objects(key, keys, source, summary)
-        rows = np.flatnonzero(matches != NO_MATCH)
-        labels = pa.nulls(len(rows), pa.int32())
-        if label is None:
-            note, classes = ("classes from the folders", None) if self._wants_labels else ("no labels", [])
-        else:
+        if label is not None and class_depth is not None:
+            raise UsageError(
+                "The label file gives the classes. Drop --class-depth, or add --label-column none."
+            )
+        rows, labels = np.flatnonzero(matches != NO_MATCH), None
+        if label is not None:
+            rows, labels, classes = self._read_labels(key, label, rows, classes, summary)
+        groups = RowGroups(matches[rows])
+        take_rows(objects, matches[rows[groups.firsts]])
+        if labels is not None and classes is not None:
+            self._refuse_other_labels(key, rows, groups, labels)
+            objects.update(to_index_columns(labels.take(groups.firsts), classes))
             note = f"labels from '{label}'"
-            labels, classes = LabelColumnParser(table, label, self._separator, summary).read(rows, classes)
-            if labels.null_count == len(rows):
-                raise table.error(f"'{label}' is empty. Pass another --label-column, or --label-column none.")
-            if labels.null_count:
-                is_empty = np.asarray(labels.is_null())
-                summary.skip(SkipReason.EMPTY_LABEL, self._quote(key, rows[is_empty]), labels.null_count)
-                rows, labels = rows[~is_empty], labels.drop_null()
-        kept = self._drop_duplicates(key, rows, matches[rows], None if label is None else labels, summary)
-        rows, labels = rows[kept], labels.take(kept)
-        take_rows(objects, matches[rows])
-        if classes is not None:
-            objects.update(to_index_columns(labels, classes))
-        self._copy_columns(objects, rows, key, label, summary)
+        elif self._wants_labels or class_depth:
+            paths = table.text(key).take(rows[groups.firsts])
+            classes = self._label_by_own_folders(objects, paths, classes, summary, class_depth)
+            note = (
+                "classes from the folders" if classes is None else "classes from the folders in that column"
+            )
+        else:
+            objects.update(to_index_columns(pa.nulls(len(groups.firsts), pa.int32()), []))
+            note, classes = "no labels", []
         summary.notes.append(("labels", f"keys from the column '{key}', {note}"))
+        self._copy_columns(objects, rows, groups, key, label, summary)
+        return classes
+
+    def _load(self, interpretations: list[Interpretation]) -> None:
+        """Read the whole table of each file, join them, and find the columns that the user named."""
+        self._with_comments = table = join_tables([each.load() for each in interpretations])
+        if not len(table.row_numbers):
+            raise BadIndexError(f"{table.subject} has no rows. Pass one with a row for each image.")
+        key, label = self._named
+        self._key = None if key is None else table.find_column(key, "--key-column")
+        self._label = None if label is None else table.find_column(label, "--label-column")
+        if self._key is not None and self._label is None and self._wants_labels:
+            self._label = column_roles.detect_label_column(without_comments(table), self._key)
+        self._set_column_names(table.columns)
+
+    def _set_column_names(self, names: Iterable[str]) -> None:
+        self.column_names = [name for name in names if name not in column_roles.RESERVED_NAMES]
+
+    def _read_labels(
+        self, key: str, label: str, rows: IntArray, classes: list[str] | None, summary: IndexBuildSummary
+    ) -> tuple[IntArray, pa.Array, list[str]]:
+        """Return `(the rows that have a label, their class numbers, the class names)`."""
+        table = self._table
+        if classes is None and label == table.label:
+            classes = table.classes
+        labels, classes = LabelColumnParser(table, label, self._separator, summary).read(rows, classes)
+        if labels.null_count == len(rows):
+            raise table.error(f"'{label}' is empty. Pass another --label-column, or --label-column none.")
+        is_empty = np.asarray(labels.is_null())
+        if labels.null_count:
+            summary.skip(SkipReason.EMPTY_LABEL, self._quote(key, rows[is_empty]), labels.null_count)
+        return rows[~is_empty], labels.drop_null(), classes
+
+    def _label_by_own_folders(
+        self,
+        objects: Columns,
+        paths: pa.Array,
+        classes: list[str] | None,
+        summary: IndexBuildSummary,
+        class_depth: int | None,
+    ) -> list[str] | None:
+        """Take the classes from the folders in the label file's `paths`, if a template has hidden them.
+
+        Return None, and leave `objects` as they are, if their own folders should be the classes.
+        """
+        if not self._template or class_depth == 0:
+            return None
+        if (paths := paths_with_class_folders(paths, objects["key"], class_depth or 1)) is None:
+            return None
+        columns = {"key": paths}
+        classes = label_by_folder(columns, set(), classes, summary, sort=False, class_depth=class_depth)
+        objects.update(columns | {"key": objects["key"]})
         return classes
 
     def _match_objects(self, key: str, keys: pa.Array, source: str, summary: IndexBuildSummary) -> IntArray:
@@ -114,57 +188,55 @@ class LabelFile:
             summary.warnings.append(f"Rows with no object would find one with --key-template '{template}'.")
         return matches
 
-    def _drop_duplicates(
-        self, key: str, rows: IntArray, objects: IntArray, labels: pa.Array | None, summary: IndexBuildSummary
-    ) -> IntArray:
-        """Return the positions in `rows` to keep: the first for each object. Raise if its labels conflict."""
-        table = self._table
-        _, firsts, group = np.unique(objects, return_index=True, return_inverse=True)
-        duplicates = np.flatnonzero(firsts[group] != np.arange(len(rows)))
-        if not len(duplicates):
-            return np.sort(firsts)
-        originals = firsts[group[duplicates]]
-        earlier, later = rows[originals], rows[duplicates]
-        if labels is None:
-            for name, values in table.columns.items():
-                if name != key and (i := _first_difference(values, earlier, later)) is not None:
-                    summary.warnings.append(
-                        f"{self._quote(key, earlier[i : i + 1])} has another '{name}' in "
-                        f"{table.describe_row(later[i])}. Only the first of an image's rows is kept."
-                    )
-                    break
-        elif (i := _first_difference(labels, originals, duplicates)) is not None:
+    def _refuse_other_labels(self, key: str, rows: IntArray, groups: RowGroups, labels: pa.Array) -> None:
+        if difference := groups.first_difference(labels):
+            earlier, later = rows[list(difference)]
             raise BadIndexError(
-                f"{table.subject} gives {self._quote(key, earlier[i : i + 1])} another label in "
-                f"{table.describe_row(later[i])}. Fix such rows, or put all of an image's labels in one row "
-                "and pass --label-separator."
+                f"{self._table.subject} gives {self._quote(key, np.array([earlier]))} another label in "
+                f"{self._table.describe_row(later)}. Fix such rows, or put all of an image's labels in one "
+                "row and pass --label-separator. If they are captions or boxes, pass --label-column none, "
+                "which keeps them as lists."
             )
-        summary.skip(SkipReason.DUPLICATE_KEY, self._quote(key, later), len(later))
-        return np.sort(firsts)
 
     def _copy_columns(
-        self, objects: Columns, rows: IntArray, key: str, label: str | None, summary: IndexBuildSummary
+        self,
+        objects: Columns,
+        rows: IntArray,
+        groups: RowGroups,
+        key: str,
+        label: str | None,
+        summary: IndexBuildSummary,
     ) -> None:
-        for column, values in self._table.columns.items():
+        """Add the table's columns to `objects`. One in which an image's rows differ becomes lists."""
+        table, varying = self._table, {}
+        for column, values in table.columns.items():
             if column in column_roles.RESERVED_NAMES and column in (key, label):
                 continue
             name, values = column_roles.name_in_index(column), values.take(rows)
             while name in objects:
                 name += "_"
-            objects[name], non_number = (values, None) if column == key else self._table.infer_type(values)
+            typed, non_number = (values, None) if column == key else table.infer_type(values)
+            objects[name] = typed.take(groups.firsts) if len(groups.repeats) else typed
+            may_vary = column not in (key, label) and not column_roles.is_row_number(table, column)
+            if may_vary and groups.first_difference(typed):
+                varying[name] = typed
             if non_number is not None and column != label:
-                cell = f"'{values[non_number].as_py()[:100]}' ({self._table.describe_row(rows[non_number])})"
+                cell = f"'{values[non_number].as_py()[:100]}' ({table.describe_row(rows[non_number])})"
                 summary.warnings.append(f"The column '{column}' stays text, because {cell} is not a number.")
             if name != column:
                 summary.warnings.append(f"The index has its own '{column}', so yours is target='{name}'.")
+        repeats = self._quote(key, rows[groups.repeats])
+        if varying:
+            objects.update(groups.as_lists(varying))
+            result = f"these columns hold a list for each image: {abbreviate_list(list(varying))}"
+            if 10 * len(groups.repeats) < len(rows):  # So few repeats may be a mistake.
+                summary.warnings.append(f"A few rows repeat an earlier key, such as {repeats}, so {result}.")
+            else:
+                summary.notes.append(("labels", f"images have several rows, so {result}"))
+        elif len(groups.repeats):
+            summary.skip(SkipReason.DUPLICATE_KEY, repeats, len(groups.repeats))
 
     def _quote(self, key: str, rows: IntArray) -> str:
         """Format the `key` column of the first three `rows` for a message, like `'a.jpg' (line 2)`."""
         examples = zip(as_text(self._table.columns[key].take(rows[:3])).to_pylist(), rows, strict=False)
         return abbreviate_list([f"'{text[:150]}' ({self._table.describe_row(i)})" for text, i in examples])
-
-
-def _first_difference(values: pa.Array, left: IntArray, right: IntArray) -> int | None:
-    """Return the first `i` at which `values[left[i]]` differs from `values[right[i]]`, if there is one."""
-    pairs = zip(values.take(left), values.take(right), strict=True)
-    return next((i for i, (one, other) in enumerate(pairs) if one.as_py() != other.as_py()), None)

@@ -1,11 +1,9 @@
-"""The layout of a text file or a spreadsheet: its separator, its header, and where its data starts."""
+"""The layout of a text file or a spreadsheet: its comments, its header, and where its data starts."""
 
-import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,67 +11,29 @@ import pyarrow as pa
 from s3stream.errors import BadIndexError
 from s3stream.index import schema
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
+from s3stream.index.labels import limits
 from s3stream.index.labels.column_roles import KEY_NAMES, LABEL_NAMES
 from s3stream.index.labels.table import LabelFileTable, normalise_name, unique_names
 
 NumberedRow = tuple[int, list[str]]  # A row's number in the file, and its cells.
 
 SAMPLE_ROWS = 200  # The layout is detected from this many rows at the top of the file.
+TOP_ROWS = 1000  # Those rows are looked for this far down, because comments may come first.
 _MAX_HEADER_ROW = 30
-_MAX_COLUMNS = 20_000
 _CELLS_PER_CHUNK = 1 << 18
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
-_EXTENSION = "|".join(map(re.escape, IMAGE_EXTENSIONS))
-_FILE_AND_REST = re.compile(rf"(.*?(?:{_EXTENSION}))(?:\s+(.*))?", re.IGNORECASE)
+NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+_PROSE = re.compile(r"#(\s|#|$)")
 
 
-def detect_separator(lines: list[str], label_separator: str | None) -> str | None:
-    """Return the separator that splits the most of these non-empty lines into the same number of cells.
+def rows_without_comments(starts: list[str]) -> list[int]:
+    """Return the positions of the rows that do not look like comments, given how each row starts.
 
-    A space stands for any white space, and None means that there is only one column.
+    The layout is detected from those. The others stay in the table if they fit it, because a key may start
+    with # too. Only the listing can tell.
     """
-    # The label separator is tried last, so that it loses a tie.
-    candidates = sorted("\t;,|", key=lambda separator: separator == label_separator)
-    scores = {separator: _count_equal_widths(lines, separator) for separator in candidates}
-    best, half = max(scores, key=scores.__getitem__), len(lines) / 2
-    spaced = [cells for line in lines if len(cells := _split_on_spaces(line, keep_rest=True)) > 1]
-    # In `a.jpg cat|dog`, a space ends the file name before any other separator appears.
-    list_lines = sum(_is_image(key) and best not in key and not rest.startswith(best) for key, rest in spaced)
-    if list_lines > half >= scores["\t"]:
-        return " "
-    if scores[best] >= half or scores[best] > half / 2 >= len(spaced) - scores[best]:
-        return best
-    return " " if len(spaced) > half else None
-
-
-def split_plain_lines(
-    lines: Iterator[str], separator: str | None, label_separator: str | None
-) -> Iterator[NumberedRow]:
-    """Yield the rows of a file that has only one column, or white space between its columns."""
-    keep_rest, first_lines = label_separator == " ", list(itertools.islice(lines, SAMPLE_ROWS))
-    width = _usual_width([_split_on_spaces(line, keep_rest) for line in first_lines if line.strip()] or [[]])
-    for number, line in enumerate(itertools.chain(first_lines, lines), 1):
-        cells = [line.strip()] if separator is None else _split_on_spaces(line, keep_rest)
-        if number < 10 and width > 2 >= len(cells) and not _has_image(cells):  # This may be a header.
-            words = line.split()
-            if len(words) == width:
-                cells = words
-            elif len(words) == width - 1:  # CelebA's header has no name for the key column.
-                cells = ["image_id", *words]
-        yield number, [cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells]
-
-
-def split_csv_lines(lines: Iterable[str], separator: str, quoted: bool) -> Iterator[NumberedRow]:
-    """Yield the rows of a CSV or TSV file. A bad quote raises `csv.Error` with the line's number."""
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting)
-    number = 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = reader.line_num + 1
-    except csv.Error:
-        raise csv.Error(number) from None
+    first = next((i for i, start in enumerate(starts) if not start.startswith("#")), 0)
+    rows = [i for i in range(first, len(starts)) if not _PROSE.match(starts[i])]
+    return rows or list(range(len(starts)))
 
 
 def has_known_header(rows: Iterable[NumberedRow]) -> bool:
@@ -82,19 +42,26 @@ def has_known_header(rows: Iterable[NumberedRow]) -> bool:
     return any(_count_known_names(cells, set(), []) for _, cells in first_rows)
 
 
-def build_table(rows: Iterable[NumberedRow], subject: str, row_unit: str, named: set[str]) -> LabelFileTable:
+def build_table(
+    rows: Iterable[NumberedRow], subject: str, row_unit: str, named: set[str], is_spaced: bool = False
+) -> LabelFileTable:
     """Find the header, and collect the rows below it into columns. `named` holds the user's column names."""
-    rows = _non_empty(rows)
-    first_rows = list(itertools.islice(rows, SAMPLE_ROWS))
+    rows, size = _non_empty(rows), limits.UnpackedSize(subject)
+    first_rows = []
+    for row in itertools.islice(rows, TOP_ROWS):
+        limits.check_column_count(len(row[1]), subject)
+        first_rows.append(row)
     if not first_rows:
         raise BadIndexError(f"{subject} is empty. Pass a file with a row for each image.")
-    sample = [cells for _, cells in first_rows]
-    start, has_header = _find_start(sample, set(map(normalise_name, named)))
-    header = sample[start] if has_header else [""] * _usual_width(sample[start:])
-    if (width := len(header)) > _MAX_COLUMNS:
-        raise BadIndexError(f"{subject} has {width:,} columns, but the limit is {_MAX_COLUMNS:,}. Drop some.")
-    # Files that were concatenated repeat their header.
-    body = (row for row in itertools.chain(first_rows[start:], rows) if row[1] != header)
+    top = [cells for _, cells in first_rows]
+    start, header = _find_start_among_comments(top, set(map(normalise_name, named)), is_spaced)
+    width, has_header = len(header), any(header)
+    # Files that were concatenated repeat their header. A comment may have any number of cells.
+    body = (
+        (number, cells)
+        for number, cells in itertools.chain(first_rows[start:], rows)
+        if cells != header and not (cells[0].startswith("#") and any(cells[width:]))
+    )
     column_chunks = [[pa.array([], pa.large_string())] for _ in header]
     row_numbers, row_count = [np.zeros(0, np.int64)], 0
     while chunk := list(itertools.islice(body, _CELLS_PER_CHUNK // width)):
@@ -107,6 +74,7 @@ def build_table(rows: Iterable[NumberedRow], subject: str, row_unit: str, named:
                     )
                 cells[:] = (cells + [""] * width)[:width]
         schema.check_row_count(row_count := row_count + len(chunk), subject)
+        size.add(8 * width * len(chunk))  # A cell that a short row lacks takes memory too.
         row_numbers.append(np.array([number for number, _ in chunk]))
         for chunks, values in zip(column_chunks, zip(*(row[1] for row in chunk), strict=True), strict=True):
             chunks.append(pa.array(values, pa.large_string()))
@@ -128,51 +96,51 @@ def _non_empty(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
             yield number, cells
 
 
-def _count_equal_widths(lines: list[str], separator: str) -> int:
-    """Split `lines` at `separator`, and return how many have the most common cell count above one."""
-    try:
-        widths = Counter(map(len, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
-    except csv.Error:
-        return 0
-    return max((count for width, count in widths.items() if width > 1), default=0)
-
-
-def _split_on_spaces(line: str, keep_rest: bool) -> list[str]:
-    """Split a `path label` line into cells. Both the path and the label may contain spaces.
-
-    If only numbers follow the path, each becomes a cell of its own, unless `keep_rest` is true.
-    """
-    line = line.strip()
-    if match := _FILE_AND_REST.fullmatch(line):
-        key, rest = match[1], match[2] or ""
-    else:  # The key ends with the last word that has a slash, or else it is the first word.
-        words = line.split()
-        end = max((i for i, word in enumerate(words) if "/" in word or "\\" in word), default=0) + 1
-        key, rest = " ".join(words[:end]), " ".join(words[end:])
-    if not keep_rest and all(_NUMBER.fullmatch(word) for word in rest.split()):
-        return [key, *rest.split()]
-    return [key, rest] if rest else [key]
-
-
-def _usual_width(rows: list[list[str]]) -> int:
+def usual_width(rows: list[list[str]]) -> int:
     widths = Counter(map(len, rows))
     return max(widths, key=lambda width: (widths[width], width))
 
 
+def _find_start_among_comments(
+    rows: list[list[str]], named: set[str], is_spaced: bool
+) -> tuple[int, list[str]]:
+    """Return the position of the table's first row, and its header. With no header, the names are empty."""
+    positions = rows_without_comments([cells[0] for cells in rows])[:SAMPLE_ROWS]
+    sample = [rows[i] for i in positions]
+    start, has_header = _find_start(sample, named)
+    data = sample[start + has_header :]
+    width = usual_width(data or sample)
+    score = _count_known_names(sample[start], named, data) if has_header else 0
+    # Programs such as NumPy write the header as a comment. It has a name for each column, and is no sentence.
+    for i in reversed(range(positions[0])):
+        cells = rows[i]
+        if len(cells) == width and ":" not in cells[0] and not (is_spaced and " " in cells[-1]):
+            are_words = not is_spaced and all(len(cell.lstrip("#").split()) <= 1 for cell in cells)
+            is_guessed = are_words and not has_header and _looks_like_header(cells, [], sample)
+            if is_guessed or _count_known_names(cells, named, sample) > score:
+                return i, cells
+    if has_header:
+        return positions[start], sample[start]
+    first = positions[start]
+    while first and rows[first - 1][0].startswith("#"):  # These may be rows whose keys start with #.
+        first -= 1
+    return first, [""] * width
+
+
 def _find_start(rows: list[list[str]], named: set[str]) -> tuple[int, bool]:
     """Return `(position, is_header)` of the table's first row, skipping any title lines above the table."""
-    min_cells = min(_usual_width([list(filter(None, cells)) for cells in rows]), 2)
+    min_cells = min(usual_width([list(filter(None, cells)) for cells in rows]), 2)
     top = rows[:_MAX_HEADER_ROW]
-    full = [i for i, cells in enumerate(top) if sum(map(bool, cells)) >= min_cells or _has_image(cells)]
-    above_data = list(itertools.takewhile(lambda i: not _has_image(rows[i]), full))
+    full = [i for i, cells in enumerate(top) if sum(map(bool, cells)) >= min_cells or has_image(cells)]
+    above_data = list(itertools.takewhile(lambda i: not has_image(rows[i]), full))
     scores = {i: _count_known_names(rows[i], named, rows[i + 1 :]) for i in above_data}
     if any(scores.values()):
         return max(scores, key=scores.__getitem__), True
     for start in reversed(above_data):
         if _looks_like_header(rows[start], [rows[i] for i in full if i < start], rows[start + 1 :]):
             return start, True
-    width = _usual_width(rows)
-    return next((i for i in full if _has_image(rows[i]) or len(rows[i]) == width), 0), False
+    width = usual_width(rows)
+    return next((i for i in full if has_image(rows[i]) or len(rows[i]) == width), 0), False
 
 
 def _count_known_names(cells: list[str], named: set[str], below: list[list[str]]) -> int:
@@ -181,13 +149,13 @@ def _count_known_names(cells: list[str], named: set[str], below: list[list[str]]
     names = KEY_NAMES | LABEL_NAMES | {name for name in named if not name.isdecimal()}
     filled = [(i, cell) for i, cell in enumerate(cells) if cell]
     is_known = [normalise_name(cell) in names and (i, cell) not in values for i, cell in filled]
-    is_data = not is_known[0] and (_looks_like_key(filled[0][1]) or any(map(_NUMBER.fullmatch, cells)))
-    return 0 if is_data or _has_image(cells) else sum(is_known)
+    is_data = not is_known[0] and (_looks_like_key(filled[0][1]) or any(map(NUMBER.fullmatch, cells)))
+    return 0 if is_data or has_image(cells) else sum(is_known)
 
 
 def _looks_like_header(cells: list[str], above: list[list[str]], below: list[list[str]]) -> bool:
     """Guess from the rows around it whether `cells` is a header, although it has no known column name."""
-    if any(_NUMBER.fullmatch(cell) or "/" in cell for cell in cells):
+    if any(NUMBER.fullmatch(cell) or "/" in cell for cell in cells):
         return False
     columns = [[row[i] for row in below if i < len(row)] for i in range(len(cells))]
     keyed = [i for i, column in enumerate(columns) if sum(map(_looks_like_key, column)) > len(column) / 2]
@@ -201,9 +169,9 @@ def _looks_like_key(cell: str) -> bool:
     return bool(re.search(r"[\d./\\]", cell))
 
 
-def _is_image(cell: str) -> bool:
+def is_image(cell: str) -> bool:
     return cell.lower().endswith(IMAGE_EXTENSIONS)
 
 
-def _has_image(cells: list[str]) -> bool:
-    return any(map(_is_image, cells))
+def has_image(cells: list[str]) -> bool:
+    return any(map(is_image, cells))

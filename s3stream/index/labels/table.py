@@ -1,7 +1,9 @@
 """The contents of a label file, in one form for every file format."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,9 +29,24 @@ class LabelFileTable:
     is_text: bool = False  # The file stores no types, so every cell was read as text.
     has_header: bool = True
     has_decimal_commas: bool = False
+    is_spaced: bool = False  # Spaces separate the fields, and may be inside them too.
+    key: str | None = None  # The key column, if the file's format says which it is.
+    label: str | None = None  # The label column, likewise.
+    classes: list[str] | None = None  # The classes of that column, if the file lists them.
+    # If the table joins several files, these give each file's row unit and name, and each row's file.
+    files: list[tuple[str, str]] = field(default_factory=list)
+    file_of_row: IntArray | None = None
+
+    def take(self, rows: IntArray) -> "LabelFileTable":
+        columns = {name: values.take(rows) for name, values in self.columns.items()}
+        files = None if self.file_of_row is None else self.file_of_row[rows]
+        return replace(self, columns=columns, row_numbers=self.row_numbers[rows], file_of_row=files)
 
     def describe_row(self, row: int) -> str:
-        return f"{self.row_unit} {self.row_numbers[row]}"
+        if self.file_of_row is None:
+            return f"{self.row_unit} {self.row_numbers[row]}"
+        unit, name = self.files[self.file_of_row[row]]
+        return f"{unit} {self.row_numbers[row]} of {name}"
 
     def describe_columns(self) -> str:
         return abbreviate_list(list(self.columns), 40)
@@ -64,7 +81,7 @@ class LabelFileTable:
 
         `position` is that of the first non-number in a column that is mostly numbers. Otherwise it is None.
         """
-        if not self.is_text:
+        if not self.is_text or values.type != pa.large_string():
             return values, None
         is_missing = pc.is_in(pc.utf8_lower(values), pa.array(MISSING_MARKERS, values.type))
         cells = pc.if_else(is_missing, pa.scalar(None, values.type), values)
@@ -79,6 +96,17 @@ class LabelFileTable:
             return values, None
         first = pc.index(pc.match_substring_regex(cells, r"^-?\d*\.?\d*$"), False).as_py()
         return values, first if first >= 0 else None
+
+
+class Interpretation(NamedTuple):
+    """One way to read a label file. A sample of its rows is enough to compare it with other ways."""
+
+    sample: LabelFileTable
+    load: Callable[[], LabelFileTable]  # Returns the whole table.
+
+    @classmethod
+    def of(cls, table: LabelFileTable) -> "Interpretation":
+        return cls(table, lambda: table)
 
 
 def as_text(values: pa.Array) -> pa.Array:

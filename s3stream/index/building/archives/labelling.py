@@ -1,6 +1,5 @@
 """The classes of archives' members, which come from `.cls` members, a Parquet column, or folders."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from s3stream.index.building.folders import label_by_folder, refuse_unknown_clas
 from s3stream.index.building.listing import Columns, take_rows
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.building.templates import remove_pattern
+from s3stream.index.labels.class_list import distinguish_names, fit_classes
 from s3stream.index.labels.classes import LabelEncoder
 from s3stream.index.labels.column_roles import LABEL_NAMES
 from s3stream.index.labels.label_column import to_index_columns
@@ -154,12 +154,12 @@ def _is_class(values: pa.Array) -> bool:
 
 def _renumber(labels: pa.Array, names: list[str], classes: list[str] | None) -> tuple[pa.Array, list[str]]:
     """Return a ClassLabel's numbers and names, or the numbers that those names have in `classes`."""
-    repeats = Counter(names)  # ImageNet has two classes called crane, but an index needs distinct names.
-    names = [f"{name} ({number})" if repeats[name] > 1 else name for number, name in enumerate(names)]
+    names = distinguish_names(names, range(len(names)))
     labels = pc.max_element_wise(labels, schema.UNLABELLED, skip_nulls=False).cast(pa.int32())
     if classes is None:
         return labels, names
     used = {names[label] for label in pc.unique(labels).drop_null().to_pylist() if label >= 0}
+    classes = fit_classes(classes, used)
     refuse_unknown_classes(used.difference(classes), "Use an index that has them all.")
     numbers = {name: number for number, name in enumerate(classes)}
     new_numbers = pa.array([schema.UNLABELLED, *map(numbers.get, names)], pa.int32())

@@ -95,7 +95,7 @@ class ArchivedSamples:
             self._summary.notes.append(("columns", abbreviate_list(names, 20)))
 
     def attach_labels(
-        self, labels: LabelFile, objects: Columns, source: str, classes: list[str] | None
+        self, labels: LabelFile, objects: Columns, source: str, classes: list[str] | None, depth: int | None
     ) -> list[str] | None:
         """Join a label file to `objects`. It may name members by their keys, or as if they were unpacked."""
         spellings = [objects["key"]]
@@ -105,7 +105,7 @@ class ArchivedSamples:
         for keys in spellings:
             joined, summary = {**objects, "key": keys, _KEY: objects["key"]}, IndexBuildSummary()
             try:
-                joins.append((joined, summary, labels.attach(joined, source, classes, summary)))
+                joins.append((joined, summary, labels.attach(joined, source, classes, summary, depth)))
             except (BadIndexError, UsageError) as error:
                 errors.append(error)
             if joins and len(joins[0][0]["key"]) == len(keys):
