@@ -70,6 +70,12 @@ def anonymous_memory(pid: int) -> int:
     return _memory_field(pid, "Anonymous")
 
 
+def resident_anonymous_memory(pid: int) -> int:
+    """Return an estimate of `anonymous_memory` that is cheap enough to read many times a second."""
+    memory = psutil.Process(pid).memory_info()
+    return memory.rss - memory.shared
+
+
 def _memory_field(pid: int, name: str) -> int:
     """Return one of the kernel's sums over a process's memory maps. psutil's `memory_maps` is far slower."""
     summary = Path(f"/proc/{pid}/smaps_rollup").read_text()

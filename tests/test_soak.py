@@ -1,4 +1,4 @@
-"""A short soak, and tests that its checks can fail. Only `make soak` runs long enough to judge memory."""
+"""A short soak, and tests that its checks can fail. Only `make soak` runs long enough to judge growth."""
 
 import io
 import json
@@ -12,12 +12,25 @@ from benchmarks.soak import checks, samples, supervisor
 
 @pytest.mark.timeout(300)
 def test_a_short_soak_delivers_every_sample_once_under_every_fault(tmp_path):
-    flags = "--samples 12000 --keys 1000 --batch-size 32 --outage 6 --key-seconds 5 --kills 2 --out"
+    flags = "--samples 12000 --keys 1000 --batch-size 32 --outage 6 --key-seconds 5 --kills 2"
+    flags += " --large-keys 48 --large-epochs 1 --out"
     result = supervisor.soak(supervisor.parse_arguments([*flags.split(), str(tmp_path)]))
     logs = "".join(path.read_text() for path in tmp_path.glob("*.log"))
     assert not result["problems"], logs
-    assert list(result["counts"].values()) == [checks.SampleCounts(6000, wrong=0, lost=0, repeated=0)] * 2
-    assert len(result["events"]) == 13
+    expected = [checks.SampleCounts(count, wrong=0, lost=0, repeated=0) for count in (6000, 6000, 48)]
+    assert list(result["counts"].values()) == expected
+    assert len(result["events"]) == 14 and result["events"]["cut large bodies"] == 100
+    assert result["peaks"]["large"].added_mebibytes > 20  # The readings do see the objects.
+
+
+def test_a_peak_over_a_stated_limit_is_detected():
+    assert not checks.exceeded_limits(checks.PeakUsage(704, 128))
+    memory, files = checks.exceeded_limits(checks.PeakUsage(800, 129))
+    assert memory.startswith("800 MiB") and files.startswith("129 open files")
+
+
+def test_the_small_images_lie_in_40_sources(tmp_path):
+    assert len({key.partition("/")[0] for key in samples.make(400, tmp_path / "digests.npy")}) == 40
 
 
 def test_a_wrong_pixel_label_or_key_is_detected(tmp_path):

@@ -1,1 +1,1 @@
-"""The soak test: two jobs share one cache under injected faults, and each sample is checked."""
+"""The soak test: three jobs share one cache under injected faults, and each sample is checked."""

@@ -1,4 +1,4 @@
-"""The soak's checks: that each sample arrived once and intact, and that no job's resources grew."""
+"""The soak's checks: that each sample arrived once and intact, and that resources stayed within bounds."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,9 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+
+from benchmarks.soak.samples import LARGE_BYTES
+from s3stream import S3Options
 
 
 class SampleCounts(NamedTuple):
@@ -27,6 +30,16 @@ class ResourceUsage(NamedTuple):
     batch_megabytes: float
     """The shared memory that holds batches."""
 
+
+class PeakUsage(NamedTuple):
+    """The most that one process of a job has used: MiB above an idle process's memory, and open files."""
+
+    added_mebibytes: float
+    files: int
+
+
+STATED_LIMITS = PeakUsage(256 + 256 + 128 + 64 + 3 * LARGE_BYTES / 2**20, S3Options().concurrency + 64)
+"""The limits for each process, from "Limits" in docs/guide.md and from docs/troubleshooting.md."""
 
 ALLOWED_GROWTH = {"megabytes": (1.03, 0), "threads": (1, 2), "files": (1.1, 16), "batch_megabytes": (1.1, 16)}
 """For each resource, a factor and then a margin. The margin allows for connections and batches in use."""
@@ -51,6 +64,15 @@ def early_and_late(readings: list[ResourceUsage]) -> tuple[ResourceUsage, Resour
     quarter = max(len(readings) // 4, 1)
     parts = readings[quarter : 2 * quarter] or readings, readings[-quarter:]
     return tuple(ResourceUsage(*map(median, zip(*part, strict=True))) for part in parts)
+
+
+def exceeded_limits(peak: PeakUsage) -> list[str]:
+    """Return a description of each stated limit that `peak` is over."""
+    return [
+        f"{used:,.0f} {unit} in one process, against a stated {limit:,.0f}"
+        for used, limit, unit in zip(peak, STATED_LIMITS, ("MiB", "open files"), strict=True)
+        if used > limit
+    ]
 
 
 def growing_resources(readings: list[ResourceUsage]) -> list[str]:

@@ -10,6 +10,8 @@ from benchmarks import slow_s3
 from benchmarks.slow_s3 import Latency, Request, Response
 
 FAULT_RATES = {"slowdown": 0.004, "error": 0.004, "reset": 0.004, "cut": 0.004, "hang": 0.001, "flip": 0.004}
+CUTS_IN_A_ROW, _CUT_CYCLE = 100, 400
+"""Of every 400 GETs of large objects, the first 100 are cut short when nine tenths have been sent."""
 
 
 class FaultInjector(slow_s3.ThreadedServer):
@@ -23,7 +25,7 @@ class FaultInjector(slow_s3.ThreadedServer):
         super().__init__(seed=0)
         self.latency, self.faults, self.intercept = Latency(30), FAULT_RATES, self._intercept
         self._key_seconds, self.credentials_file = key_seconds, credentials_file
-        self._outage_phase = ""
+        self._outage_phase, self._large_requests = "", 0
         self.renew_credentials()
 
     def renew_credentials(self) -> None:
@@ -62,4 +64,14 @@ class FaultInjector(slow_s3.ThreadedServer):
         if expiry_ms and int(expiry_ms[1]) < time.time() * 1000:
             self.counts["expired"] += 1
             return slow_s3.error(400, "ExpiredToken")
+        if request.key.startswith("large/"):
+            self._large_requests += 1
+            if (self._large_requests - 1) % _CUT_CYCLE < CUTS_IN_A_ROW:
+                return self._cut_short(self.answer(request))
         return None
+
+    def _cut_short(self, whole: Response) -> Response:
+        self.counts["cut large bodies"] += 1
+        size = len(whole.body)
+        headers = {**whole.headers, "Content-Length": str(size)}
+        return Response(whole.status, memoryview(whole.body)[: size * 9 // 10], headers, close=True)

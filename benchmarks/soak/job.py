@@ -24,7 +24,7 @@ def _channels_first(pixels: np.ndarray) -> torch.Tensor:
 
 
 def train(folder: Path, name: str, epochs: int, batch_size: int, budget: int, verify_md5: bool) -> None:
-    """Run all the epochs. The job that is not "steady" resumes whenever one of its workers is killed."""
+    """Run all the epochs. The "killed" job resumes whenever one of its workers is killed."""
     if name == "steady":
         store, options = (
             "pixels",
@@ -33,14 +33,17 @@ def train(folder: Path, name: str, epochs: int, batch_size: int, budget: int, ve
     else:
         store, options = "bytes", {"transform": CenterCrop(samples.SIDE, crop_fraction=1)}
     cache = Cache(ram=budget, disk=budget, dir=folder / "cache", store=store)
+    data, workers = ("large", 1) if name == "large" else ("small", 2)
     s3 = S3Options(verify_md5=verify_md5)
-    dataset = S3ImageDataset(folder / "index", target=["key", "label"], cache=cache, s3=s3, **options)
-    with DataLoader(dataset, batch_size, shuffle=True, num_workers=2, device="cpu") as loader:
+    dataset = S3ImageDataset(
+        folder / f"{data}.parquet", target=["key", "label"], cache=cache, s3=s3, **options
+    )
+    with DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, device="cpu") as loader:
         while True:
             try:
-                return _resume(loader, folder / f"{name}.journal", np.load(folder / "digests.npy"), epochs)
+                return _resume(loader, folder / f"{name}.journal", np.load(folder / f"{data}.npy"), epochs)
             except (S3StreamError, RuntimeError) as error:
-                if name == "steady" or "DataLoader worker" not in str(error) or "Caught" in str(error):
+                if name != "killed" or "DataLoader worker" not in str(error) or "Caught" in str(error):
                     raise
                 print(f"Resuming after: {error}", flush=True)
 

@@ -1,11 +1,8 @@
-"""Run two jobs on one cache under faults, an outage, expiring credentials and kills. Check each sample."""
+"""Run three jobs on one cache under faults, an outage, expiring credentials and kills. Check each sample."""
 
 import argparse
 import contextlib
-import json
 import os
-import random
-import re
 import signal
 import sys
 import tempfile
@@ -14,123 +11,46 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import psutil
+import pyarrow as pa
 from matplotlib.figure import Figure
 
 from benchmarks import report
-from benchmarks.bucket import SOURCE
-from benchmarks.processes import ROOT, total_anonymous_memory
-from benchmarks.slow_s3 import FAULTS, StoredObject
+from benchmarks.slow_s3 import BUCKET, FAULTS, StoredObject
 from benchmarks.soak import checks, samples
 from benchmarks.soak.fault_injector import FaultInjector
-from s3stream import build_index
+from benchmarks.soak.job_process import JobProcess
+from s3stream import Index, build_index
 from s3stream.cache import maintenance
 from s3stream.cache.folder import CacheTierFolder
 from s3stream.demo.server import isolated_from_aws
 
-_SHARED_REGION = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +(/dev/shm/.*|/memfd:.*)", re.MULTILINE)
-"""A line of /proc/PID/maps for shared memory. The groups are its start, end, inode and path."""
 _HANG_SECONDS = 60
 """A job hangs if it gives no batch for this long while S3 is up."""
-
-
-class JobProcess:
-    """The process of one job, with its journal, its log and the readings of its resources."""
-
-    def __init__(self, folder: Path, settings: dict, variables: dict[str, str], batches: int) -> None:
-        self.name, self._batches = settings["name"], batches
-        self.journal, self.log = folder / f"{self.name}.journal", folder / f"{self.name}.log"
-        self._command = [sys.executable, "-m", "benchmarks.soak.job", folder, json.dumps(settings)]
-        self._variables = {
-            name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name
-        } | variables
-        self.readings: list[checks.ResourceUsage] = []
-        self._bytes_read = self._lines = 0
-        self.journal.touch()
-        self.start()
-
-    def start(self) -> None:
-        with open(self.log, "ab") as log:
-            self.process = psutil.Popen(
-                self._command, env=self._variables, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
-            )
-        self.last_progress_at, self._lines_at_start = time.monotonic(), self._lines
-
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-    def kill_worker(self) -> bool:
-        """Kill a random worker, and return whether there was one."""
-        with contextlib.suppress(psutil.Error, IndexError):
-            workers = [
-                child for child in self.process.children() if child.cmdline() == self.process.cmdline()
-            ]
-            random.choice(workers).kill()
-            return True
-        return False
-
-    def progress(self) -> float:
-        """Read the journal's new lines, and return the fraction of its batches that the job has done."""
-        with open(self.journal, "rb") as journal:
-            journal.seek(self._bytes_read)
-            new = journal.read()
-        if b"\n" in new:
-            self._bytes_read += new.rindex(b"\n") + 1
-            self._lines += new.count(b"\n")
-            self.last_progress_at = time.monotonic()
-        return self._lines / self._batches
-
-    def record_usage(self, seconds: float) -> None:
-        """Add a reading of the job's resources, unless it is starting or has finished."""
-        with contextlib.suppress(psutil.Error, OSError):
-            members = [self.process, *self.process.children()]
-            if len(members) < 3 or not self._lines_at_start < self._lines < self._batches:
-                return
-            threads = sum(member.num_threads() for member in members)
-            files = sum(member.num_fds() for member in members)
-            megabytes = total_anonymous_memory(self.process) / 1e6
-            batch_megabytes = _shared_batch_bytes(members) / 1e6
-            self.readings.append(checks.ResourceUsage(seconds, megabytes, threads, files, batch_megabytes))
-
-
-def _shared_batch_bytes(processes: list[psutil.Process]) -> int:
-    """Return the size of the shared memory that these processes have mapped, apart from the RAM cache."""
-    sizes = {}
-    for process in processes:
-        maps = Path(f"/proc/{process.pid}/maps").read_text()
-        for start, end, inode, path in _SHARED_REGION.findall(maps):
-            if "/s3stream-v1-" not in path:
-                sizes[inode] = int(end, 16) - int(start, 16)
-    return sum(sizes.values())
+_LARGE_BATCH_SIZE = 16
+_SECONDS_BETWEEN_PEAKS = 0.2
 
 
 class Soak:
-    """One run of the soak, which starts two jobs, injects the faults and watches for problems.
+    """One run of the soak, which starts three jobs, injects the faults and watches for problems.
 
     The "steady" job is never interrupted, so that a leak in its workers can show. The "killed" job loses
-    workers, and is once killed as a whole.
+    workers, and is once killed as a whole. The "large" job reads large objects, many of which are cut short.
     """
 
     def __init__(self, arguments: argparse.Namespace, folder: Path, server: FaultInjector) -> None:
         self._arguments, self._folder, self._server = arguments, folder, server
-        self.epochs = -(-arguments.samples // (2 * arguments.keys))
-        settings = {
-            "epochs": self.epochs,
-            "batch_size": arguments.batch_size,
-            "verify_md5": not arguments.no_verify_md5,
-        }
-        # The two tiers together hold less than a third of the data.
-        self._budget = settings["budget"] = 3000 * arguments.keys
-        batches = self.epochs * -(-arguments.keys // arguments.batch_size)
-        credentials = {
-            "steady": {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{server.url}/_keys/job"},
-            "killed": {"AWS_SHARED_CREDENTIALS_FILE": str(server.credentials_file)},
-        }
+        # The two tiers together hold less than a third of the small images.
+        self._budget = 3000 * arguments.keys
+        shared = {"budget": self._budget, "verify_md5": not arguments.no_verify_md5}
+        epochs = -(-arguments.samples // (2 * arguments.keys))
+        small = {**shared, "epochs": epochs, "batch_size": arguments.batch_size}
+        large = {**shared, "epochs": arguments.large_epochs, "batch_size": _LARGE_BATCH_SIZE}
+        from_endpoint = {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{server.url}/_keys/job"}
+        from_file = {"AWS_SHARED_CREDENTIALS_FILE": str(server.credentials_file)}
         self.jobs = [
-            JobProcess(folder, {"name": name, **settings}, variables, batches)
-            for name, variables in credentials.items()
+            JobProcess(folder, {"name": "steady", **small}, from_endpoint, arguments.keys),
+            JobProcess(folder, {"name": "killed", **small}, from_file, arguments.keys),
+            JobProcess(folder, {"name": "large", **large}, from_endpoint, arguments.large_keys),
         ]
         self.events: Counter[str] = Counter()
         self.problems: list[str] = []
@@ -148,10 +68,13 @@ class Soak:
         self._schedule = sorted(kills + others, key=lambda fault: fault[0])
 
     def run(self) -> None:
-        started = checked_at = time.monotonic()
+        started = checked_at = peaks_read_at = time.monotonic()
         while not self.problems and any(job.process.poll() is None for job in self.jobs):
             time.sleep(0.05)
             progress = [job.progress() for job in self.jobs]
+            if time.monotonic() > peaks_read_at + _SECONDS_BETWEEN_PEAKS:
+                peaks_read_at = time.monotonic()
+                self._check_stated_limits()
             if self._schedule and progress[1] >= self._schedule[0][0]:
                 self._schedule.pop(0)[1]()
             if (now := time.monotonic()) > checked_at + self._arguments.key_seconds / 5:
@@ -171,6 +94,11 @@ class Soak:
             self.problems.append(
                 f"{resumed} loops ended early, for {self.events['killed workers']} killed workers"
             )
+
+    def _check_stated_limits(self) -> None:
+        for job in self.jobs:
+            job.record_peak()
+            self.problems += [f"{job.name} has {excess}" for excess in checks.exceeded_limits(job.peak)]
 
     def _check_cache_budget(self) -> None:
         for tier in (CacheTierFolder.on_disk, CacheTierFolder.in_ram):
@@ -214,9 +142,13 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--samples", type=int, default=1_000_000, help="samples for the two jobs together")
+    parser.add_argument(
+        "--samples", type=int, default=1_000_000, help="samples for the two jobs on small images"
+    )
     parser.add_argument("--keys", type=int, default=10_000, help="samples in an epoch")
     parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--large-keys", type=int, default=64, help="samples in an epoch of the large job")
+    parser.add_argument("--large-epochs", type=int, default=10, help="epochs of the large job")
     parser.add_argument("--outage", type=int, default=60, help="seconds for which S3 is down")
     parser.add_argument("--key-seconds", type=float, default=20, help="seconds until credentials expire")
     parser.add_argument("--kills", type=int, default=12, help="workers to kill")
@@ -229,18 +161,26 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _upload_and_index(files: dict[str, bytes], server: FaultInjector, index: Path) -> None:
+    """Put the files in the bucket, and write an index in which each of their top folders is a source."""
+    stored = {body: StoredObject(body) for body in set(files.values())}
+    server.objects |= {key: stored[body] for key, body in files.items()}
+    prefixes = sorted({key.partition("/")[0] for key in files})
+    tables = [build_index(f"s3://{BUCKET}/{prefix}/").table for prefix in prefixes]
+    Index.from_table(pa.concat_tables(tables)).save(index)
+
+
 def soak(arguments: argparse.Namespace) -> dict:
     """Run the soak, and return its problems, events, sample counts and resource readings."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(isolated_from_aws())
         server = stack.enter_context(FaultInjector(arguments.key_seconds, folder / "keys"))
-        server.objects = {
-            key: StoredObject(body)
-            for key, body in samples.make(arguments.keys, folder / "digests.npy").items()
-        }
         os.environ.update(AWS_ENDPOINT_URL=server.url, XDG_CACHE_HOME=str(folder), OMP_NUM_THREADS="1")
-        build_index(SOURCE, folder / "index")
+        small = samples.make(arguments.keys, folder / "small.npy")
+        large = samples.make_large(arguments.large_keys, folder / "large.npy")
+        _upload_and_index(small, server, folder / "small.parquet")
+        _upload_and_index(large, server, folder / "large.parquet")
         server.renew_credentials()
         started, run = time.monotonic(), Soak(arguments, folder, server)
         try:
@@ -251,16 +191,22 @@ def soak(arguments: argparse.Namespace) -> dict:
                 job.kill()
                 (arguments.out / f"soak-{job.name}.log").write_bytes(job.log.read_bytes())
             maintenance.free_unused_ram()
-        counts = {job.name: checks.count_samples(job.journal, arguments.keys, run.epochs) for job in run.jobs}
-    events = {name: server.counts[name] for name in ("get", *FAULTS, "expired")} | run.events
+        counts = {job.name: checks.count_samples(job.journal, job.keys, job.epochs) for job in run.jobs}
+    events = {
+        name: server.counts[name] for name in ("get", *FAULTS, "cut large bodies", "expired")
+    } | run.events
     run.problems += [f"this event never happened: {name}" for name, number in events.items() if not number]
-    run.problems += [f"{job.name} was never measured" for job in run.jobs if not job.readings]
+    # The large job's memory swings by whole objects, so it is judged by its peak alone.
+    readings = {job.name: job.readings for job in run.jobs if job.name != "large"}
+    unmeasured = [job for job in run.jobs if not job.peak.files or readings.get(job.name) == []]
+    run.problems += [f"{job.name} was never measured" for job in unmeasured]
     return {
         "seconds": time.monotonic() - started,
         "problems": run.problems,
         "events": events,
         "counts": counts,
-        "readings": {job.name: job.readings for job in run.jobs},
+        "readings": readings,
+        "peaks": {job.name: job.peak for job in run.jobs},
     }
 
 
@@ -281,20 +227,24 @@ def _draw_readings(readings: dict[str, list[checks.ResourceUsage]]) -> Figure:
 def main() -> None:
     arguments = parse_arguments()
     result = soak(arguments)
-    problems, rows = result["problems"], []
+    problems, rows, growth_rows = result["problems"], [], []
     for name, counts in result["counts"].items():
-        readings = result["readings"][name] or [checks.ResourceUsage(0, 0, 0, 0, 0)]
         for kind in ("wrong", "lost", "repeated"):
             if number := getattr(counts, kind):
                 problems.append(f"{name} has {number:,} {kind} samples")
+        rows.append([name, *(f"{figure:,.0f}" for figure in (*counts, *result["peaks"][name]))])
+    rows.append(["The limit", "", "0", "0", "0", *(f"{limit:,.0f}" for limit in checks.STATED_LIMITS)])
+    for name, usages in result["readings"].items():
+        readings = usages or [checks.ResourceUsage(0, 0, 0, 0, 0)]
         problems += [f"{name}'s {resource} grow" for resource in checks.growing_resources(readings)]
         early, late = checks.early_and_late(readings)
         usage = [f"{before:,.0f}, {after:,.0f}" for before, after in zip(early[1:], late[1:], strict=True)]
-        rows.append([name, *(f"{count:,}" for count in counts), *usage])
-    header = ["Job", "Samples", "Wrong", "Lost", "Repeated"]
-    header += ["MB: early, late", "Threads", "Open files", "MB of batches"]
+        growth_rows.append([name, *usage])
+    header = ["Job", "Samples", "Wrong", "Lost", "Repeated", "Most MiB added to a process", "Most open files"]
+    growth_header = ["Job", "MB: early, late", "Threads", "Open files", "MB of batches"]
+    tables = report.table(header, rows), report.table(growth_header, growth_rows)
     events = ", ".join(f"{name} {number:,}" for name, number in result["events"].items())
     verdict = f"FAILED: {'; '.join(problems)}. See the logs in {arguments.out}." if problems else "Passed."
-    paragraphs = [f"In {result['seconds']:.0f} s: {events}.", report.table(header, rows), verdict]
+    paragraphs = [f"In {result['seconds']:.0f} s: {events}.", *tables, verdict]
     report.publish(arguments.out / "soak", paragraphs, result, _draw_readings(result["readings"]))
     sys.exit(bool(problems))
