@@ -125,12 +125,12 @@ def measure_memory(arguments: argparse.Namespace, launcher: Launcher, images: li
 
 def measure_mixing(arguments: argparse.Namespace, _launcher: Launcher, _images: list[bytes]) -> Section:
     with archive_indexing.served({}, latency_ms=0):
-        runs = mixing.measure(arguments.mixing_rows, arguments.repeats)
+        by_name = mixing.measure(arguments.mixing_rows)
     setting = (
         f"Batches of {mixing.BATCH_SIZE} from {arguments.mixing_rows:,} samples, sorted into "
         f"{mixing.CLASSES:,} classes, in {mixing.SHARDS:,} shards. WebDataset has {mixing.WORKERS} workers."
     )
-    return Section([setting, mixing.mixing_table(runs)], runs, [])
+    return Section([setting, mixing.mixing_table(by_name)], by_name, [])
 
 
 PARTS = {

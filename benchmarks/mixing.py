@@ -3,7 +3,6 @@
 Only the order matters, so the dataset is an index of ImageNet's shape, and no image is read.
 """
 
-import functools
 import itertools
 import json
 import random
@@ -88,23 +87,20 @@ def webdataset_order(rows: int, seed: int, mixes_workers: bool) -> Iterable[int]
     return shuffled(order, _SAMPLE_BUFFER) if mixes_workers else order
 
 
-def measure(rows: int, seeds: int) -> dict[str, list[Mixing]]:
-    """Return each shuffle's results, with one epoch for each seed."""
+def measure(rows: int, seed: int = 0) -> dict[str, Mixing]:
+    """Measure one epoch of each shuffle. It has thousands of batches, so repeats would add nothing."""
     small, large = sorted_dataset(rows, 10_000), sorted_dataset(rows, 110_000)
-    webdataset = functools.partial(webdataset_order, rows)
     orders = {
-        _FULL_SHUFFLE: lambda seed: Sampler(large, seed=seed),
-        '`shuffle="blocks"`, 110 KB': lambda seed: Sampler(large, shuffle="blocks", seed=seed),
-        '`shuffle="blocks"`, 10 KB': lambda seed: Sampler(small, shuffle="blocks", seed=seed),
-        "WebDataset, a buffer of 1,000 in each worker": lambda seed: webdataset(seed, False),
-        "WebDataset, and another in the training process": lambda seed: webdataset(seed, True),
+        _FULL_SHUFFLE: Sampler(large, seed=seed),
+        '`shuffle="blocks"`, 110 KB': Sampler(large, shuffle="blocks", seed=seed),
+        '`shuffle="blocks"`, 10 KB': Sampler(small, shuffle="blocks", seed=seed),
+        "WebDataset, a buffer of 1,000 in each worker": webdataset_order(rows, seed, mixes_workers=False),
+        "WebDataset, and another in the training process": webdataset_order(rows, seed, mixes_workers=True),
     }
-    labels = sorted_labels(rows)
-    return {name: [mixing_of(order(seed), labels) for seed in range(seeds)] for name, order in orders.items()}
+    return {name: mixing_of(order, sorted_labels(rows)) for name, order in orders.items()}
 
 
-def mixing_table(runs: dict[str, list[Mixing]]) -> str:
-    by_name = report.medians(runs)
+def mixing_table(by_name: dict[str, Mixing]) -> str:
     rows = [
         [
             name,

@@ -46,9 +46,10 @@ def test_memory_is_measured_at_ten_times_the_archives(tmp_path):
 
 def test_a_full_shuffle_mixes_classes_better_than_buffers_do(tmp_path):
     _, runs = run_part(tmp_path, "mixing --mixing-rows 30000")
-    full, _, _, one_buffer, two_buffers = (mixing.Mixing(*results[0]) for results in runs.values())
+    full, blocks, _, one_buffer, two_buffers = (mixing.Mixing(*result) for result in runs.values())
     assert full.mean_classes == pytest.approx(1000 * (1 - 0.999**256), rel=0.02)
     assert one_buffer.mean_classes < two_buffers.mean_classes < full.mean_classes
+    assert blocks != full
 
 
 def test_mixing_counts_the_classes_of_full_batches_and_refuses_a_repeated_row():
