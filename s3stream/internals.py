@@ -197,6 +197,16 @@ def flatten_tensors(tensors: list[Any]) -> Any:
     return sys.modules["torch"]._utils._flatten_dense_tensors(tensors)
 
 
+def augmentation_space(transform: Any) -> dict[str, tuple[Callable[[int, int, int], Any], bool]]:
+    """Return the operations of a transform like RandAugment: a function for its magnitudes, and if signed."""
+    return dict(transform._AUGMENTATION_SPACE)
+
+
+def auto_augment_policies(transform: Any) -> list[tuple[tuple[str, float, int | None], ...]]:
+    """Return AutoAugment's policies. Each step of one is an operation, its probability and its level."""
+    return list(transform._policies)
+
+
 def set_mfa_prompt(session: Any, prompt: Callable[[str], str]) -> None:
     """Set the function with which a botocore session asks for an MFA code. It has no setting for this."""
     session.get_component("credential_provider").get_provider("assume-role")._prompter = prompt

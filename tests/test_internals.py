@@ -78,6 +78,14 @@ def test_tensors_are_flattened():
     assert internals.flatten_tensors([torch.ones(2, 1), torch.zeros(1)]).tolist() == [1, 1, 0]
 
 
+def test_torchvision_keeps_its_operations_and_policies_where_we_read_them():
+    from torchvision.transforms import v2
+
+    magnitudes_of, is_signed = internals.augmentation_space(v2.RandAugment())["Rotate"]
+    assert is_signed and magnitudes_of(3, 8, 8).tolist() == [0, 15, 30]
+    assert internals.auto_augment_policies(v2.AutoAugment())[0] == (("Posterize", 0.4, 8), ("Rotate", 0.6, 9))
+
+
 def test_accelerate_asks_before_it_rebuilds_a_loader():
     from accelerate import Accelerator
 

@@ -29,7 +29,8 @@ def test_imports_point_down():
     for path in modules:
         layer = path.relative_to(package).parts[0].removesuffix(".py")
         for name in imports(path):
-            assert not name.startswith("torchvision"), f"{path} imports {name}"
+            if path.parent.name != "augmentation":
+                assert not name.startswith("torchvision"), f"{path} imports {name}"
             if name.startswith("s3stream."):
                 assert LAYERS.index(name.split(".")[1]) >= LAYERS.index(layer), f"{path} imports {name}"
 
@@ -37,6 +38,20 @@ def test_imports_point_down():
 def test_the_lower_layers_and_the_command_line_load_without_torch():
     code = "import sys, s3stream.cli, s3stream.reading; from s3stream import build_index, S3Options, Index\n"
     assert python(code + "print('torch' in sys.modules)") == "False\n"
+
+
+def test_torchvision_is_optional():
+    code = """
+import sys
+sys.modules["torchvision"] = None
+from s3stream import DataLoader, diagnose, transforms
+print(len(list(DataLoader(range(4), 2, num_workers=0, batch_transform=abs))))
+try:
+    transforms.PerImage(abs)
+except ValueError as error:
+    print(error)
+"""
+    assert python(code).startswith("2\nPerImage needs torchvision")
 
 
 def test_every_public_name_resolves():

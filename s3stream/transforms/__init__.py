@@ -1,6 +1,7 @@
-"""Crops that the dataset can combine with decoding, and normalisation of whole batches."""
+"""Crops that the dataset can combine with decoding, and augmentation and normalisation of whole batches."""
 
 from s3stream.transforms.crops import CenterCrop, RandomResizedCrop
 from s3stream.transforms.normalize import Normalize
+from s3stream.transforms.per_image import PerImage
 
-__all__ = ["CenterCrop", "Normalize", "RandomResizedCrop"]
+__all__ = ["CenterCrop", "Normalize", "PerImage", "RandomResizedCrop"]

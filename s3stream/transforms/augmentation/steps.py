@@ -1,0 +1,144 @@
+"""For each of torchvision's transforms, a function that draws for every image and applies it to the batch.
+
+A step takes the transform and an NCHW batch, which it may overwrite, and returns the new batch.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional
+
+from s3stream.errors import UsageError
+from s3stream.transforms.augmentation import affine, auto_augment, color
+from s3stream.transforms.augmentation.parameters import Array, apply_where, integers, to_device, uniform
+from s3stream.transforms.normalize import Normalize
+
+Step = Callable[[Any, Tensor], Tensor]
+
+_ERASING_ATTEMPTS = 10
+
+
+def sometimes(step: Step) -> Step:
+    """Return a step that applies `step` to each image with the transform's probability `p`."""
+    return lambda transform, images: apply_where(
+        uniform(len(images)) < transform.p, partial(step, transform), images
+    )
+
+
+def _color_jitter(transform: Any, images: Tensor) -> Tensor:
+    ranges = {
+        color.brightness: transform.brightness,
+        color.contrast: transform.contrast,
+        color.saturation: transform.saturation,
+        color.hue: transform.hue,
+    }
+    factors = {operation: uniform(len(images), bounds) for operation, bounds in ranges.items() if bounds}
+    # Each image has its own order of the operations.
+    for numbers in uniform((len(factors), len(images))).argsort(0):
+        for number, (operation, values) in enumerate(factors.items()):
+            images = apply_where(numbers == number, operation, images, values)
+    return images
+
+
+def _grayscale(_: Any, images: Tensor) -> Tensor:
+    return images.copy_(functional.rgb_to_grayscale(images))
+
+
+def _gaussian_blur(transform: Any, images: Tensor) -> Tensor:
+    return color.gaussian_blur(images, uniform(len(images), transform.sigma), transform.kernel_size)
+
+
+def _sharpness(transform: Any, images: Tensor) -> Tensor:
+    return color.sharpness(images, np.full(len(images), float(transform.sharpness_factor)))
+
+
+def _rotation(transform: Any, images: Tensor) -> Tensor:
+    angles = uniform(len(images), transform.degrees)
+    return affine.warp(transform, images, affine.inverse_matrices(images, -angles, center=transform.center))
+
+
+def _affine(transform: Any, images: Tensor) -> Tensor:
+    count, _, height, width = images.shape
+    reach = np.multiply(transform.translate or (0, 0), (width, height))
+    translate = [uniform(count, (-most, most)).round() for most in reach]
+    shear_bounds = [*(transform.shear or ()), 0, 0, 0, 0]
+    shear = uniform(count, shear_bounds[:2]), uniform(count, shear_bounds[2:4])
+    angles, scales = uniform(count, transform.degrees), uniform(count, transform.scale or (1, 1))
+    matrices = affine.inverse_matrices(images, angles, translate, scales, shear, transform.center)
+    return affine.warp(transform, images, matrices)
+
+
+def _erasing(transform: Any, images: Tensor) -> Tensor:
+    count, channels, height, width = images.shape
+    if transform.value is None:
+        value = torch.randn(images.shape, dtype=torch.float32, device=images.device)
+    elif len(transform.value) in (1, channels):
+        value = to_device(np.array(transform.value, float).reshape(-1, 1, 1), images)
+    else:
+        raise UsageError(f"RandomErasing's value must be one number, or one for each of {channels} channels.")
+    areas = height * width * uniform((_ERASING_ATTEMPTS, count), transform.scale)
+    ratios = np.exp(uniform((_ERASING_ATTEMPTS, count), np.log(transform.ratio)))
+    heights, widths = np.sqrt(areas * ratios).round(), np.sqrt(areas / ratios).round()
+    # The first attempt that fits is taken. If none does, the rectangle is empty.
+    fits = (heights < height) & (widths < width)
+    first = fits.argmax(0), np.arange(count)
+    rows = to_device(_random_spans((heights * fits)[first], height)[:, None, :, None], images)
+    columns = to_device(_random_spans((widths * fits)[first], width)[:, None, None, :], images)
+    return torch.where(rows & columns, value.to(images.dtype), images)
+
+
+def _random_spans(lengths: Array, side: int) -> Array:
+    """Return for each length a mask of `side` entries, of which that many neighbours are True."""
+    offsets = np.arange(side) - integers(len(lengths), side - lengths + 1)[:, None]
+    return np.asarray((offsets >= 0) & (offsets < lengths[:, None]))
+
+
+def _normalize(transform: Any, images: Tensor) -> Tensor:
+    """Do what torchvision's `Normalize` does. It would wait for the device as it copies its constants."""
+    if not images.is_floating_point():
+        raise UsageError("v2.Normalize takes floats. Use s3stream.transforms.Normalize, which takes uint8.")
+    mean, std = (np.array(values, float).reshape(-1, 1, 1) for values in (transform.mean, transform.std))
+    return images.sub_(to_device(mean, images)).div_(to_device(std, images))
+
+
+def _call(transform: Any, images: Tensor) -> Tensor:
+    result: Tensor = transform(images)
+    return result
+
+
+UINT8_STEPS: dict[type, Step] = {
+    v2.TrivialAugmentWide: auto_augment.trivial_augment,
+    v2.RandAugment: auto_augment.rand_augment,
+    v2.AutoAugment: auto_augment.auto_augment,
+    v2.RandomAffine: _affine,
+    v2.RandomRotation: _rotation,
+    v2.ColorJitter: _color_jitter,
+    v2.GaussianBlur: _gaussian_blur,
+    v2.RandomGrayscale: sometimes(_grayscale),
+    v2.RandomSolarize: sometimes(lambda transform, images: functional.solarize(images, transform.threshold)),
+    v2.RandomPosterize: sometimes(lambda transform, images: functional.posterize(images, transform.bits)),
+    v2.RandomAdjustSharpness: sometimes(_sharpness),
+    v2.RandomAutocontrast: sometimes(lambda _, images: color.autocontrast(images)),
+    v2.RandomEqualize: sometimes(lambda _, images: functional.equalize(images)),
+    v2.RandomInvert: sometimes(lambda _, images: functional.invert(images)),
+}
+"""The steps that need uint8 images with one or three channels."""
+
+ANY_TYPE_STEPS: dict[type, Step] = {
+    v2.RandomHorizontalFlip: sometimes(lambda _, images: images.flip(3)),
+    v2.RandomVerticalFlip: sometimes(lambda _, images: images.flip(2)),
+    v2.RandomErasing: sometimes(_erasing),
+    v2.ToDtype: _call,
+    v2.Normalize: _normalize,
+    Normalize: _call,
+    **dict.fromkeys((v2.Identity, v2.ToImage, v2.ToPureTensor, v2.PILToTensor), lambda _, images: images),
+}
+"""The steps that take any batch, so that a recipe can erase after it has normalised."""
+
+WARPING = (v2.TrivialAugmentWide, v2.RandAugment, v2.AutoAugment, v2.RandomAffine, v2.RandomRotation)
+MOVING = (*WARPING, v2.RandomHorizontalFlip, v2.RandomVerticalFlip)

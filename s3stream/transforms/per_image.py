@@ -1,0 +1,83 @@
+"""The public wrapper that applies torchvision's transforms to a batch, with a draw for each image."""
+
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from s3stream.errors import S3StreamWarning, UsageError
+
+MOVE_TOGETHER = (
+    "Transform images together with their masks or boxes in the dataset's `transforms`, and keep only "
+    "changes of colour in PerImage."
+)
+
+
+class PerImage(torch.nn.Module):
+    """Applies a torchvision `v2` transform to a uint8 NCHW batch, as if each image had been passed alone.
+
+    It runs on the batch's device, with a number of calls that does not grow with the batch, and it never
+    waits for the GPU. It draws from torch's generators. A transform that it cannot apply to a whole batch
+    runs image by image, with a warning.
+
+    Args:
+        transform: One of torchvision's `v2` transforms, or a `v2.Compose` of several.
+
+    Example:
+        >>> recipe = PerImage(v2.Compose([v2.TrivialAugmentWide(), v2.RandomErasing(0.1)]))
+        >>> loader = DataLoader(train, 256, device="cuda", batch_transform=recipe)
+    """
+
+    def __init__(self, transform: Callable[[Any], Any]) -> None:
+        super().__init__()
+        if not callable(transform) or isinstance(transform, type):
+            raise UsageError(
+                f"PerImage takes one transform, such as v2.RandAugment(), not {transform!r}. Join several "
+                "with v2.Compose."
+            )
+        if not find_spec("torchvision"):
+            raise UsageError("PerImage needs torchvision. Install it with `pip install torchvision`.")
+        from s3stream.transforms.augmentation import recipe  # torchvision is optional, and slow to import.
+
+        recipe.check(transform)
+        self.transform = transform
+        self._warned_of: set[str] = set()
+
+    def forward(self, images: torch.Tensor, *others: object) -> torch.Tensor:
+        from s3stream.transforms.augmentation import recipe
+
+        if others or isinstance(images, tuple | list | dict) or recipe.is_annotation(images):
+            raise UsageError(f"PerImage takes one tensor: the images of a batch, alone. {MOVE_TOGETHER}")
+        _check_batch(images)
+        batch = images.as_subclass(torch.Tensor).clone(memory_format=torch.contiguous_format)
+        if not batch.numel():
+            return batch
+        with torch.autocast("cuda" if batch.is_cuda else "cpu", enabled=False):
+            return recipe.run(self.transform, batch, self._warn_once)
+
+    def _warn_once(self, name: str) -> None:
+        if name not in self._warned_of:
+            self._warned_of.add(name)
+            message = f"PerImage cannot apply {name} to a whole batch. It runs image by image, which is slow."
+            warnings.warn(message, S3StreamWarning, stacklevel=2)
+
+
+def _check_batch(images: object) -> None:
+    if not isinstance(images, torch.Tensor) or images.ndim != 4:
+        found = f"shape {tuple(images.shape)}" if isinstance(images, torch.Tensor) else type(images).__name__
+        raise UsageError(
+            f"PerImage takes a batch of the shape (N, C, H, W), and was given: {found}. Make it the "
+            "batch_transform of a loader that has a batch_size. For a single image, use the transform itself."
+        )
+    if images.dtype != torch.uint8:
+        raise UsageError(
+            f"PerImage takes uint8 images, not {images.dtype}. Put it before Normalize, and remove ToTensor "
+            "and ToDtype from the dataset's transform."
+        )
+    if images.shape[1] > 4 and images.shape[3] in (1, 3):
+        raise UsageError(
+            f"PerImage takes (N, C, H, W), and {tuple(images.shape)} seems to have its channels last. Pass "
+            "images.permute(0, 3, 1, 2)."
+        )
