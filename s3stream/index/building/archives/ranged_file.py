@@ -9,7 +9,7 @@ from concurrent import futures
 from s3stream.store import ObjectRef, ObjectStore
 
 _SMALLEST_REQUEST, _LARGEST_REQUEST = 16 << 10, 1 << 20
-_FIRST_WINDOW = 64 << 10
+_FIRST_WINDOW = 512 << 10
 # A jump this far is skipped rather than downloaded. One connection brings about this much in a round trip.
 _LONG_JUMP = 1 << 20
 
