@@ -14,6 +14,7 @@ nav:
       - Moving from ImageFolder: imagefolder.md
       - Guide: guide.md
       - Indexing: indexing.md
+      - Archives: archives.md
       - Labels: labels.md
       - Cache: cache.md
       - Loading: loading.md

@@ -8,7 +8,7 @@ import pytest
 from s3stream import S3StreamWarning, build_index
 from s3stream.errors import BadIndexError, UsageError
 from tests.archives import column, parquet_of, photo, plain_bytes
-from tests.data import cli_here, mentions, write
+from tests.data import SOURCE, cli, cli_here, mentions, write
 
 PHOTOS = [photo(n) for n in range(12)]
 LABELS = [n % 3 for n in range(12)]
@@ -40,7 +40,7 @@ def test_a_hugging_face_file_gives_plain_ranges_its_class_names_and_its_small_co
     masks, captions = [photo(n, "PNG") for n in range(12)], [f"caption {n}" for n in range(12)]
     hugging_face(
         tmp_path / "a.parquet",
-        mask=(datasets.Image(), [{"bytes": body, "path": None} for body in masks]),
+        Mask=(datasets.Image(), [{"bytes": body, "path": None} for body in masks]),
         size=(datasets.Value("string"), captions),
         embedding=(
             datasets.List(datasets.Value("float64")),
@@ -50,11 +50,11 @@ def test_a_hugging_face_file_gives_plain_ranges_its_class_names_and_its_small_co
     index = build_index(tmp_path)
     keys = [f"a.parquet/{n}" for n in range(12)]
     assert list(plain_bytes(index).items()) == list(zip(keys, PHOTOS, strict=True))
-    assert list(plain_bytes(index, "mask").values()) == masks
+    assert list(plain_bytes(index, "Mask").values()) == masks
     assert (index.classes, column(index, "label")) == (["zebra", "ant", "moth", "unused"], LABELS)
     assert column(index, "size_") == captions
     summary = cli_here("index", tmp_path / "a.parquet", "-o", tmp_path / "index.parquet").stdout
-    for part in ("column 'image'", "target='mask'", "size as size_", "too large for the index: embedding"):
+    for part in ("column 'image'", "target='Mask'", "size as size_", "too large for the index: embedding"):
         assert part in summary
     assert build_index(tmp_path).table.equals(index.table)  # The index file in the folder is passed over.
 
@@ -136,6 +136,26 @@ def test_a_column_whose_repeats_unpack_to_much_is_not_copied(index_of):
     notes = pa.DictionaryArray.from_arrays([0] * 300, ["x" * 20_000])
     index = index_of({"image": PHOTOS[:1] * 300, "notes": notes, "id": range(300)}, {"store_schema": False})
     assert {"notes", "id"} & set(index.table.column_names) == {"id"}
+
+
+def test_a_damaged_description_of_a_column_does_not_abort_the_process(tmp_path):
+    body = parquet_of(pa.table({"image": PHOTOS, "label": LABELS}), store_schema=False)
+    optional, required = b"%\x02\x18\x05label", b"%\x00\x18\x05label"
+    write(tmp_path, {"a.parquet": body.replace(optional, required)})
+    done = cli("index", tmp_path, "-o", tmp_path / "index.parquet")
+    assert (done.returncode, "a.parquet is cut short or damaged" in done.stderr) == (1, True)
+
+
+def test_the_index_is_never_saved_over_the_images(s3, tmp_path):
+    files = {"train.parquet": parquet_of(pa.table({"image": PHOTOS}))}
+    s3.put(files)
+    for folder in (f"{write(tmp_path, files)}/", SOURCE):
+        for source in (folder, f"{folder}train.parquet"):
+            with pytest.raises(UsageError, match="overwrite"):
+                build_index(source, f"{folder}train.parquet")
+    assert (tmp_path / "train.parquet").read_bytes() == files["train.parquet"]
+    for _ in range(2):
+        assert len(build_index(tmp_path, tmp_path / "index.parquet")) == 12
 
 
 def test_a_cut_file_is_named(tmp_path):

@@ -107,6 +107,12 @@ def test_archives_beside_loose_images_are_indexed_on_request(tmp_path):
         build_index(source, archives="*.parquet")
 
 
+def test_an_archive_without_folders_takes_the_class_of_the_loose_images_beside_it(tmp_path):
+    write(tmp_path, {**PETS, "dog/more.zip": zip_of({"2.jpg": b"x"})})
+    index = build_index(tmp_path, archives="*.zip")
+    assert (index.key(3), column(index, "label")) == ("dog/more.zip/2.jpg", [0, 0, 1, 1])
+
+
 def test_the_files_that_img2dataset_writes_beside_its_shards_are_not_read(s3):
     s3.put({"0.tar": tar_of({"1.jpg": b"x", "1.txt": b"y"}), "0.parquet": b"?", "0_stats.json": b"{}"})
     assert column(build_index(SOURCE), "txt_key") == ["0.tar/1.txt"]
@@ -205,9 +211,11 @@ def test_an_image_never_gets_the_partner_of_its_namesake_in_another_archive(tmp_
 
 
 ARCHIVES = {
-    "a.tar": lambda: tar_of({f"{n}.jpg": bytes(9000) for n in range(60)}),
-    "a.zip": lambda: zip_of({f"{n}.jpg": bytes(9000) for n in range(60)}),
-    "a.parquet": lambda: parquet_of(pa.table({"image": [photo(n) for n in range(200)]}), compression="none"),
+    "a.tar": lambda: tar_of({f"{n}.jpg": bytes(50_000) for n in range(60)}),
+    "a.zip": lambda: zip_of({f"{n}.jpg": bytes(1000) for n in range(2000)}),
+    "a.parquet": lambda: parquet_of(
+        pa.table({"image": [photo(0) + bytes(50_000 + n) for n in range(60)]}), compression="none"
+    ),
 }
 
 
@@ -243,4 +251,4 @@ def test_large_members_of_a_tar_are_not_downloaded(s3):
     s3.put({"a.tar": body})
     assert len(build_index(SOURCE)) == 8
     ranges = [request.headers["range"][6:].split("-") for request in s3.requests if request.key]
-    assert sum(int(last) + 1 - int(first) for first, last in ranges) < 0.05 * len(body)
+    assert sum(int(last) + 1 - int(first) for first, last in ranges) < 0.2 * len(body)

@@ -100,6 +100,11 @@ def test_a_damaged_zip_is_named(tmp_path, damage):
         build_index(write(tmp_path, {"a.zip": damage(zip_of(FILES))}))
 
 
+def test_a_zip_of_zips_is_explained(tmp_path):
+    with pytest.raises(BadIndexError, match=mentions("train.zip", "inside an archive")):
+        build_index(write(tmp_path, {"a.zip": zip_of({"train.zip": zip_of(FILES)})}))
+
+
 def test_only_the_directory_is_downloaded(s3):
     body = zip_of({f"{n % 10}/{n}.jpg": bytes(3000) for n in range(3000)})
     s3.put({"a.zip": body})

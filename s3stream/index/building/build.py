@@ -10,14 +10,12 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
 from s3stream.index import parquet, remote, schema
-from s3stream.index.building.archives import finding
-from s3stream.index.building.archives.labelling import LabelRequest
-from s3stream.index.building.archives.member_table import collect_members
-from s3stream.index.building.archives.samples import ArchivedSamples
-from s3stream.index.building.archives.scanning import ScanProgress
+from s3stream.index.building.archives import sources
+from s3stream.index.building.archives.member_labels import LabelRequest
+from s3stream.index.building.archives.scan_pool import ScanProgress
+from s3stream.index.building.contents import find_contents
 from s3stream.index.building.folders import check_class_depth, label_by_folder
 from s3stream.index.building.inventory import S3InventoryReport
-from s3stream.index.building.listing import SourceListing, list_objects, no_objects
 from s3stream.index.building.pairs import PairOption, parse_pairs
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, KeyFilter
 from s3stream.index.building.summary import IndexBuildSummary
@@ -119,29 +117,22 @@ def build_with_summary(
     labels = None if options.labels is None else LabelFile(options.labels, options.label_options, stores)
     if labels and output is not None and os.path.realpath(output) in map(os.path.realpath, labels.locations):
         raise UsageError("The index would overwrite the label file. Give it another name.")
-    named, given_source = finding.find_named_archives(source, stores), source
+    named, given_source = sources.find_named_archives(source, stores), source
     source = named.folder if named else source
     pairs = parse_pairs(options.pair, source, labels.column_names if labels else [])
     patterns = [pair.pattern for pair in pairs if pair.pattern]
     key_filter = KeyFilter(options.include, options.exclude, patterns, None if named else options.archives)
     inventory = None if options.inventory is None else S3InventoryReport(options.inventory, stores)
 
-    if named:
-        listing = SourceListing(no_objects(), set(), IndexBuildSummary(listed=len(named.archives)), [])
-    else:
-        # An empty folder gets a label, as in ImageFolder, only if there is no label file and no pair.
-        listing = list_objects(inventory or stores, source, key_filter, on_page, not (labels or pairs))
-        named = finding.NamedArchives(source, finding.choose_archives(listing, source, key_filter), False)
-    objects, folders, summary, _ = listing
-    samples = None
-    if named.archives:
-        members = collect_members(stores, named, key_filter, summary, on_scan)
-        folders -= {archive.key.partition("/")[0] for archive in named.archives}
-        folders = set() if labels or pairs else members.folders | (folders if len(objects["key"]) else set())
-        samples = ArchivedSamples(members, source, summary)
-        objects = samples.join(objects)
-    elif label_column is not None and not labels:
+    # An empty folder gets a label, as in ImageFolder, only if there is no label file and no pair.
+    with_folders = not (labels or pairs)
+    objects, folders, summary, samples = find_contents(
+        named or source, key_filter, stores, inventory, with_folders, on_page, on_scan
+    )
+    if label_column is not None and not (labels or samples):
         raise UsageError(_NO_LABEL_FILE)
+    if samples and output is not None:
+        _check_spares_archives(output, source, samples.members.keys_with_members(), stores)
     if not len(objects["key"]):
         raise BadIndexError(_explain_empty_listing(given_source, summary))
     if inventory and not inventory.has_etags:
@@ -180,7 +171,7 @@ def open_index(index: Index | Location, stores: StoreFactory, **listing_options:
     """
     is_url, text = (False, "") if isinstance(index, Index) else (remote.is_url(index), os.fspath(index))
     is_folder = text.endswith("/") or (not is_url and os.path.isdir(os.path.expanduser(text)))
-    if is_folder or finding.reads_like_archives(text):
+    if is_folder or sources.reads_like_archives(text):
         return build_index(text, s3=stores.s3, filesystem=stores.filesystem, **listing_options)
     if given := [name for name, value in listing_options.items() if value is not None]:
         raise UsageError(f"{given[0]} applies when a prefix is listed. Pass it when you build the index.")
@@ -198,6 +189,17 @@ def check_writable(output: Location, stores: StoreFactory) -> None:
             pass  # This checks only the URL. Only an upload would show whether uploads are allowed.
     else:
         parquet.check_writable(Path(output).expanduser())
+
+
+def _check_spares_archives(output: Location, source: str, keys: list[str], stores: StoreFactory) -> None:
+    """Refuse to save the index over a file of images. Both may well be called train.parquet."""
+
+    def resolve(url: str) -> str:
+        return url if scheme_of(url) else os.path.realpath(url)
+
+    target = stores.source(output)[:-1] if remote.is_url(output) else os.path.expanduser(output)
+    if resolve(target) in (resolve(source + key) for key in keys):
+        raise UsageError("The index would overwrite an archive that holds its images. Give it another name.")
 
 
 def _classes_of(index: Index | Location, stores: StoreFactory) -> list[str]:

@@ -65,8 +65,8 @@ class PartnerFileRule:
         """Add columns for each image's paired file, such as a mask, to `objects`. Drop unpaired images."""
         if not objects.keys().isdisjoint(schema.pair_columns(self.name)):
             raise UsageError(f"The archives already give a column the name {self.name!r}. Rename the pair.")
-        found = samples and self._match_members(objects, samples)
-        folder, source, partners, matches = found or self._match_objects(objects, lister, stores, samples)
+        members = self._match_members(objects, samples) if samples else None
+        folder, source, partners, matches = members or self._match_objects(objects, lister, stores, samples)
         if matches.null_count:
             row = pc.index(matches.is_null(), True).as_py()
             expected = self._template.fill(objects["key"], objects)[row]

@@ -32,6 +32,7 @@ class SkipReason(enum.Enum):
     ZIP_LINK = "links in a zip file (pack it without --symlinks)"
     REPLACED = "replaced by a later member of the same name"
     COMPRESSED_TAR = "compressed tar files, which cannot be read at random"
+    INNER_ARCHIVE = "archives inside an archive, which must be taken out of it first"
     NO_IMAGE_COLUMN = "Parquet files with no column of images"
     NO_IMAGE_BYTES = "Parquet rows with no image bytes"
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
-from s3stream.index.building.archives.finding import NamedArchives, stat_archive
 from s3stream.index.building.archives.members import MEMBER_SCHEMA, ArchiveContents
 from s3stream.index.building.archives.parquet_columns import ParquetColumns
-from s3stream.index.building.archives.scanning import ScanProgress, scan_archives
+from s3stream.index.building.archives.scan_pool import ScanProgress, scan_archives
+from s3stream.index.building.archives.sources import NamedArchives, stat_archive
 from s3stream.index.building.listing import IGNORED_REASONS, Columns
-from s3stream.index.building.selection import KeyFilter
+from s3stream.index.building.selection import ARCHIVE_EXTENSIONS, KeyFilter
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason
 from s3stream.index.schema import IntArray
 from s3stream.store import ListedObject, ObjectRef, StoreFactory
@@ -58,6 +58,10 @@ class MemberTable:
             return names
         archives = pa.array([ref.key for ref in self.refs], names.type).take(self._archive_numbers(rows))
         return pc.binary_join_element_wise(archives, names, pa.scalar("/", names.type))
+
+    def keys_with_members(self) -> list[str]:
+        """Return the keys of the archives in which any member was found."""
+        return [self.refs[number].key for number in pc.unique(self.columns["archive_number"]).to_pylist()]
 
     def index_columns(self, rows: IntArray) -> Columns:
         """Return the index's columns that say where the members `rows` lie, but for `source`."""
@@ -171,6 +175,8 @@ def _judge(
 
     def judge(name: str, size: int) -> int:
         reason = key_filter.skip_reason(ListedObject(prefix + name, size, "", False), name, is_image)
+        if reason is SkipReason.NOT_AN_IMAGE and name.lower().endswith(ARCHIVE_EXTENSIONS):
+            reason = SkipReason.INNER_ARCHIVE
         folder, slash, _ = name.partition("/")
         if slash and reason not in IGNORED_REASONS:
             folders.add(folder)

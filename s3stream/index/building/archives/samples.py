@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError
 from s3stream.index import schema
-from s3stream.index.building.archives import labelling
-from s3stream.index.building.archives.grouping import LABEL_EXTENSION, group_members
+from s3stream.index.building.archives import member_labels
+from s3stream.index.building.archives.groups import LABEL_EXTENSION, group_members
 from s3stream.index.building.archives.member_table import MemberTable
 from s3stream.index.building.listing import Columns, concat_rows, take_rows
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
@@ -56,25 +56,29 @@ class ArchivedSamples:
             return concat_rows(loose, objects)
         return objects
 
-    def label(self, objects: Columns, request: labelling.LabelRequest) -> list[str]:
+    def label(self, objects: Columns, request: member_labels.LabelRequest) -> list[str]:
         """Label `objects` by their .cls members, a Parquet column or their folders. Return the classes."""
         summary, parquet = self._summary, self.members.parquet
         if request.wants_no_labels:
-            return labelling.leave_unlabelled(objects)
+            return member_labels.leave_unlabelled(objects)
         if request.class_depth is None:
             columns = {column: objects[name] for column, name in self._names_in_index.items()}
-            if column := labelling.choose_label_column(columns, parquet.class_names, request.column, summary):
+            if column := member_labels.choose_label_column(
+                columns, parquet.class_names, request.column, summary
+            ):
                 name = self._names_in_index[column]
                 values = objects.pop(name) if column == "label" else objects[name]
                 names = parquet.class_names.get(column)
-                return labelling.label_by_values(objects, values, name, names, request.classes, summary)
+                return member_labels.label_by_values(objects, values, name, names, request.classes, summary)
             if _CLS in objects:
                 summary.notes.append(("labels", f"from each sample's .{LABEL_EXTENSION} member"))
                 values = objects.pop(_CLS)
-                return labelling.label_by_values(
+                return member_labels.label_by_values(
                     objects, values, LABEL_EXTENSION, None, request.classes, summary
                 )
-        return labelling.label_by_inner_folder(objects, objects[_MEMBER_ROW], self.members, request, summary)
+        return member_labels.label_by_inner_folder(
+            objects, objects[_MEMBER_ROW], self.members, request, summary
+        )
 
     def finish(self, objects: Columns) -> None:
         """Remove the columns that were only needed for labelling, and complete the summary."""

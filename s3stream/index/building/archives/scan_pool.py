@@ -1,8 +1,8 @@
-"""Scanning many archives at once, within a fixed amount of memory."""
+"""The threads that scan many archives at once, within a fixed amount of memory."""
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent import futures
 
 from s3stream.index.building.archives.members import ArchiveContents
@@ -22,7 +22,7 @@ _MAX_OTHERS_AT_ONCE = 4
 
 def scan_archives(
     store: ObjectStore, refs: list[ObjectRef], on_progress: ScanProgress
-) -> Iterator[tuple[ObjectRef, ArchiveContents]]:
+) -> Generator[tuple[ObjectRef, ArchiveContents], None, None]:
     """Yield the contents of each archive in order. Closing the iterator stops the running scans."""
     others = sum(not ref.key.lower().endswith(".tar") for ref in refs)
     threads = min(len(refs), _MAX_TARS_AT_ONCE if others <= _MAX_OTHERS_AT_ONCE else _MAX_OTHERS_AT_ONCE) or 1

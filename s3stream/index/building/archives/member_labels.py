@@ -132,10 +132,15 @@ def label_by_inner_folder(
     elif not pc.match_substring(paths, "/").true_count:
         if not depth:  # Shards keep their order, in which neighbouring rows are neighbours in the archive.
             if len(members.refs) > 1:
-                summary.notes.append(("labels", "none (with --class-depth 1, each archive is a class)"))
+                summary.notes.append(
+                    ("labels", "none (--class-depth 1 takes them from the archives' own keys)")
+                )
             return label_by_folder(objects, set(), request.classes, summary, sort=False, class_depth=0)
         folders, paths = set(), pc.replace_substring_regex(keys, r"(?i)\.(tar|zip|parquet)/", "/")
         origin = "the archives' own names and folders"
+    elif rows.null_count:  # Beside loose images, `dog/more.zip` with no folders inside adds to the dogs.
+        is_flat = pc.invert(pc.match_substring(paths, "/"))
+        paths = pc.if_else(is_flat, pc.replace_substring_regex(keys, "[^/]*/([^/]*)$", r"\1"), paths)
     objects[_WHOLE_KEY], objects["key"] = keys, paths
     classes = label_by_folder(
         objects, folders, request.classes, summary, sort=request.sort, class_depth=depth

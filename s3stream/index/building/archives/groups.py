@@ -1,4 +1,4 @@
-"""Grouping members into samples, as WebDataset does: `17.jpg`, `17.txt` and `17.cls` are one sample.
+"""The groups of members that are one sample, as in WebDataset: `17.jpg`, `17.txt` and `17.cls`.
 
 A member's *stem* is its name up to the first dot of the file name, and its *extension* is all the rest.
 """
@@ -80,14 +80,16 @@ class _Groups:
         stems, extensions = pc.extract_regex(
             members.columns["name"].take(rows), _STEM_AND_EXTENSION
         ).flatten()
-        stems, extensions = stems.dictionary_encode(), pc.utf8_lower(extensions).dictionary_encode()
+        self._in_parquet = np.asarray(members.columns["columns_row"].is_valid())[rows]
+        # WebDataset ignores the case of an extension. For a Parquet file, it is a column's name.
+        extensions = pc.if_else(self._in_parquet, extensions, pc.utf8_lower(extensions)).dictionary_encode()
+        stems = stems.dictionary_encode()
         archives = members.columns["archive_number"].to_numpy()[rows].astype(np.int64)
         distinct, self.stems = np.unique(archives << 32 | stems.indices.to_numpy(), return_inverse=True)
         self.stem_count = len(distinct)
         self.extensions: IntArray = extensions.indices.to_numpy()
         self.names: list[str] = extensions.dictionary.to_pylist()
         self._is_accepted, self._distinct_stems = is_accepted, stems.dictionary
-        self._in_parquet = np.asarray(members.columns["columns_row"].is_valid())[rows]
 
     def partner_extensions(self) -> list[int]:
         """Return the extensions whose members accompany a sample, and so are not samples themselves."""

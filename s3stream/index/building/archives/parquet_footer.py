@@ -1,0 +1,98 @@
+"""What a Parquet file's footer says about its columns, Hugging Face's description of them included."""
+
+import contextlib
+import io
+import json
+from collections import Counter
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_MAX_SMALL_BYTES = 1024  # A column with up to this many bytes a row, on average, is copied into the index.
+
+
+class ParquetColumn(NamedTuple):
+    """A top-level column of a Parquet file."""
+
+    name: str
+    path: str  # This is what to read: `image.bytes` for Hugging Face's Image, and otherwise the name.
+    bytes_leaf: int | None  # This is the number of the leaf column that may hold image files.
+    is_small: bool
+    is_declared_image: bool
+    class_names: list[str]  # Only a ClassLabel, or a list of them, has any.
+
+
+def describe_columns(parquet: pq.ParquetFile) -> list[ParquetColumn]:
+    """Describe the top-level columns, but for those that share a name, which cannot be read by name."""
+    footer, features = parquet.metadata, _hugging_face_features(parquet.schema_arrow)
+    _check_chunks(footer)
+    leaves = [parquet.schema.column(number) for number in range(footer.num_columns)]
+    sizes = [0] * len(leaves)
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        sizes = [size + group.column(number).total_uncompressed_size for number, size in enumerate(sizes)]
+    paths, columns = [leaf.path for leaf in leaves], []
+    for name, count in Counter(parquet.schema_arrow.names).items():
+        if count > 1:
+            continue
+        own = [n for n, path in enumerate(paths) if path == name or path.startswith(f"{name}.")]
+        binary = [n for n in own if paths[n] in (name, f"{name}.bytes") and _is_binary(leaves[n])]
+        is_small = sum(sizes[number] for number in own) <= small_column_bytes(footer)
+        path, leaf = (paths[binary[0]], binary[0]) if binary else (name, None)
+        feature = features.get(name, {})
+        is_image = feature.get("_type") == "Image"
+        columns.append(ParquetColumn(name, path, leaf, is_small, is_image, _class_names(feature)))
+    return columns
+
+
+def small_column_bytes(footer: pq.FileMetaData) -> int:
+    """Return the most bytes that a small column may have. Each row group adds some for its headers."""
+    return int(_MAX_SMALL_BYTES * (footer.num_rows + footer.num_row_groups))
+
+
+def _check_chunks(footer: pq.FileMetaData) -> None:
+    """Raise if a column chunk's description is damaged, for which `column()` would abort the process.
+
+    pyarrow's reader checks a row group's descriptions before it reads any of it, so it needs no real file.
+    """
+    reader = pq.ParquetFile(_UnreadableFile(), metadata=footer, buffer_size=1024, pre_buffer=False)
+    for group in range(footer.num_row_groups):
+        with contextlib.suppress(_ReadAttempted):
+            next(reader.iter_batches(1, [group], use_threads=False), None)
+
+
+class _ReadAttempted(Exception):
+    """pyarrow has accepted the descriptions, and gone on to read."""
+
+
+class _UnreadableFile(io.BytesIO):
+    """A file that seems to be endless, and raises `_ReadAttempted` when it is read."""
+
+    def tell(self) -> int:
+        return 1 << 62
+
+    def read(self, size: int | None = -1) -> bytes:
+        raise _ReadAttempted
+
+
+def _is_binary(leaf: pq.ColumnSchema) -> bool:
+    is_bytes = leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+    return bool(is_bytes and not leaf.max_repetition_level)
+
+
+def _hugging_face_features(schema: pa.Schema) -> dict[str, dict[str, Any]]:
+    """Return the description that the `datasets` package has stored for each column, if there is any."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
+    except (TypeError, KeyError, ValueError, AttributeError):
+        return {}
+    # Older versions describe a list column as a list with the description of its items.
+    described = {name: {"feature": f[0]} if isinstance(f, list) and f else f for name, f in features}
+    return {name: feature for name, feature in described.items() if isinstance(feature, dict)}
+
+
+def _class_names(feature: dict[str, Any]) -> list[str]:
+    item = feature.get("feature", feature)
+    if isinstance(item, dict) and item.get("_type") == "ClassLabel" and isinstance(item.get("names"), list):
+        return list(map(str, item["names"]))
+    return []
