@@ -8,6 +8,7 @@ import shlex
 import numpy as np
 import pytest
 
+from tests.archives import tar_of
 from tests.data import ROOT, class_folders, cli_here, encode, picture
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,6 +32,8 @@ def bucket(moto):
     roads = {"roads/images/0.jpg": encode(picture()), "roads/masks/0.png": encode(picture(mode="L"), "PNG")}
     for key, body in (dogs | roads).items():
         moto.put_object(Bucket="my-bucket", Key=key, Body=body)
+    shard = tar_of({"0.jpg": encode(picture()), "0.cls": b"1", "0.txt": b"a dog"})
+    moto.put_object(Bucket="my-bucket", Key="shards/000.tar", Body=shard)
     return moto.meta.endpoint_url
 
 
