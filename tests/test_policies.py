@@ -40,6 +40,13 @@ def test_pauses_are_short_while_other_requests_succeed_but_not_for_ever():
     assert sum(waited[:10]) < 0.1 and waited[-1] >= 5
 
 
+def test_a_throttled_request_pauses_for_at_most_a_second_while_others_succeed():
+    policy, failure = RetryPolicy(300, 0), AttemptFailure("503", kind="throttled")
+    waited = [policy.pause_after(failure, 0, True, True, is_backing_off=True) for _ in range(12)]
+    assert waited[0] >= 0.025 and 0.5 <= max(waited) <= 1
+    assert policy.pause_after(failure, 0, True, False, is_backing_off=True) >= 5
+
+
 def test_jitter_does_not_use_the_global_generator():
     random.seed(0)
     before = random.getstate()

@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import gzip
-import os
 import re
 import signal
 import socket
@@ -16,7 +14,7 @@ import tracemalloc
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from benchmarks.slow_s3 import StoredObject, error, tls_context
+from benchmarks.slow_s3 import error, tls_context
 from s3stream import S3Options
 from s3stream.store import ObjectRef, StoreFactory
 from tests.conftest import wait_until
@@ -70,12 +68,11 @@ def test_the_bodies_of_failed_attempts_are_freed_at_once(s3, changes, held_bytes
     assert len(held) == 6 and held[-1] - held[0] < SIZE / 2
 
 
-@pytest.mark.parametrize("fault", ["cut", "broken gzip"])
+@pytest.mark.parametrize("fault", ["cut", "flip"])
 def test_a_request_that_has_failed_for_good_holds_no_body(s3, fault, held_bytes):
-    body = gzip.compress(os.urandom(SIZE))[:-20]
-    s3.put({"a": StoredObject(body, headers={"Content-Encoding": "gzip"})})
-    s3.faults = {"cut": fault == "cut"}
-    with open_store(concurrency=1, retry_for=0) as store:
+    s3.put({"a": (body := b"x" * SIZE)})
+    s3.faults = {fault: 1}
+    with open_store(concurrency=1, retry_for=0, verify_md5=True) as store:
         assert store.get(ref("a", body)).exception()
         before = held_bytes()
         futures = store.get_many([ref("a", body)] * 6)
@@ -162,6 +159,26 @@ def test_a_slow_transfer_is_never_cut_unless_it_has_all_but_stopped():
         time.sleep(3)  # So the slow one outlasts any limit that the stuck one meets.
         assert store.timed_get(ObjectRef("stuck", 100_000, "")).result(100) and slow.result(100)
     assert requests == [b"slow", b"stuck", b"stuck"]
+
+
+def test_a_hedge_that_is_under_way_goes_on_when_the_first_attempt_breaks():
+    requests, hedge_has_begun = [], threading.Event()
+
+    def handle(client):
+        requests.append(client.recv(65536))
+        number = len(requests)
+        client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\nx")
+        if number == 1:
+            hedge_has_begun.wait(60)
+            time.sleep(0.3)
+            return
+        hedge_has_begun.set()
+        time.sleep(1)
+        client.sendall(b"x")
+
+    with tcp_server(handle) as port, open_store(endpoint_url=f"http://127.0.0.1:{port}") as store:
+        assert store.get(ObjectRef("a", 2, "")).result(60) == b"xx"
+    assert len(requests) == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says when the last packet arrived")

@@ -163,12 +163,13 @@ class Retrier(Generic[Client]):
         policy, now = request.policy, time.monotonic()
         is_serving = self._limiter.last_success_at > max(policy.started, request.last_failed_at)
         request.last_failed_at = now
-        if failure.kind == "throttled" and self._limiter.record_refusal():
+        if is_backing_off := failure.kind == "throttled" and self._limiter.record_refusal():
             self._hedging.record_throttling(now)
-            is_serving = False
         self.client.adjust_to(failure)
         waited = running_seconds_since(policy.started)
-        pause = policy.pause_after(failure, policy.started + waited, self.client.has_answered(), is_serving)
+        pause = policy.pause_after(
+            failure, policy.started + waited, self.client.has_answered(), is_serving, is_backing_off
+        )
         if pause is None:
             return failure.to_error(request.describe(), len(policy.failures), waited)
         level = logging.DEBUG
@@ -242,7 +243,7 @@ class Retrier(Generic[Client]):
 
     def _cancel_attempts(self, request: StoreRequest[Any]) -> None:
         attempt, hedge, request.attempt, request.hedge = request.attempt, request.hedge, None, None
-        if attempt:
+        if attempt and not attempt.is_done:
             attempt.cancel()
         if hedge and not hedge.is_done:
             hedge.cancel()

@@ -10,6 +10,7 @@ from s3stream.store.failure import AttemptFailure
 FIRST_CONTACT_SECONDS = 7.0
 _FIRST_PAUSE, _MAX_PAUSE = 0.05, 10.0
 _SHORT_PAUSE, _MAX_SHORT_PAUSES = 0.01, 12
+_MAX_PAUSE_WHILE_THROTTLED = 1.0
 _FIRST_READ_TIMEOUT, _MAX_READ_TIMEOUT = 5.0, 60.0
 MIN_PROGRESS_BYTES = 4096
 """A transfer makes progress each time that this much more has arrived."""
@@ -31,12 +32,17 @@ class RetryPolicy:
         self._retry_for = retry_for
 
     def pause_after(
-        self, failure: AttemptFailure, now: float, store_has_answered: bool, store_is_serving: bool = False
+        self,
+        failure: AttemptFailure,
+        now: float,
+        store_has_answered: bool,
+        store_is_serving: bool = False,
+        is_backing_off: bool = False,
     ) -> float | None:
         """Record a failure. Return the seconds to wait before the next attempt, or None to give up.
 
-        `store_is_serving` says that other requests succeed. The failure is then probably bad luck, and a long
-        pause would only hold up the request's batch.
+        `store_is_serving` says that other requests succeed. A long pause would then only hold up the
+        request's batch. `is_backing_off` says that the failure is a refusal that lowered the concurrency.
         """
         if not self.failures:
             self._first_failed_at = now
@@ -46,16 +52,18 @@ class RetryPolicy:
         if same_cause >= failure.max_attempts:
             return None
         left = self._first_failed_at + self._retry_for - now
+        is_bad_luck = store_is_serving and not is_backing_off and failure.max_attempts == math.inf
         if same_cause <= failure.immediate_retries:
             # Reconnecting, or correcting the region or the clock, is allowed even with retry_for=0.
             left = max(left, 0.001) if len(self.failures) <= 3 else left
             pause = 0.0
-        elif store_is_serving and failure.max_attempts == math.inf and self._short_pauses < _MAX_SHORT_PAUSES:
+        elif is_bad_luck and self._short_pauses < _MAX_SHORT_PAUSES:
             self._short_pauses += 1
             pause = _SHORT_PAUSE * _jitter.random()
         else:
             doublings = len(self.failures) - 1 - self._short_pauses
-            ceiling = min(_FIRST_PAUSE * 2 ** min(doublings, 16), _MAX_PAUSE)
+            longest = _MAX_PAUSE_WHILE_THROTTLED if store_is_serving and is_backing_off else _MAX_PAUSE
+            ceiling = min(_FIRST_PAUSE * 2 ** min(doublings, 16), longest)
             pause = ceiling * _jitter.uniform(0.5, 1.0)
         if not store_has_answered:
             left = min(left, self.started + min(FIRST_CONTACT_SECONDS, failure.first_contact_seconds) - now)
