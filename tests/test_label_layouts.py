@@ -49,6 +49,7 @@ PET_FILES = {
     "a spaced header, a number last": "file label age\na.jpg cat 1\nb.jpg dog 2\nc.jpg cat 3\n",
     "file to class": json.dumps(PETS),
     "file to class, indented": json.dumps(PETS, indent=1),
+    "json below a comment": "// exported in May\n" + json.dumps(PETS),
     "file to fields": json.dumps({key: {"label": name, "age": 1} for key, name in PETS.items()}),
     "class to files": json.dumps({"cat": ["a", "c"], "dog": ["b"]}),
     "pairs": json.dumps(list(PETS.items())),
@@ -195,6 +196,11 @@ def test_a_rare_repeat_that_makes_lists_is_pointed_out(index):
         assert index(labels, keys, label_column="none").table["score"][7].as_py() == [0.2, 0.9]
 
 
+def test_numbers_with_spaces_between_the_thousands_are_pointed_out(index):
+    with pytest.warns(S3StreamWarning, match="'x' stays text"):
+        index("id;x\na;1\u00a0200,5\nb;2\u00a0000\nc;3\n", PETS, label_column="none")
+
+
 def test_a_column_of_lists_cannot_name_a_partner(index):
     with pytest.raises(S3StreamError, match="'m' has several values"):
         index("id,m\na,1.png\na,2.png\n", PETS, label_column="none", pair={"mask": "{m}"})
@@ -209,6 +215,8 @@ CLASS_LISTS = {
     "unsorted.txt": "soup 2\ntart 0\npie 1\n",
     "header.csv": "id,name\n0,tart\n1,pie\n2,soup\n",
     "unknown header.csv": "Nr;Gericht\n0;tart\n1;pie\n2;soup\n",
+    "title.csv": "Dishes,\n,\nid,name\n0,tart\n,\n1,pie\n2,soup\n",
+    "title.txt": "Dishes\n0 tart\n1 pie\n2 soup\n",
     "one column.csv": 'label\n"tart"\npie\nsoup\n',
     "list.json": '["tart", "pie", "soup"]',
     "class to number.json": '{"soup": 2, "tart": 0, "pie": 1}',
@@ -260,6 +268,12 @@ def test_an_unusable_class_list_is_refused(index, tmp_path, names, message):
         index(None, FOOD, classes_from=tmp_path / "classes.txt")
 
 
+def test_a_table_of_classes_with_a_stray_line_is_refused(index, tmp_path):
+    (tmp_path / "classes.csv").write_text("id,name\n0,tart\n1,soup\nThe end\n")
+    with pytest.raises(S3StreamError, match="lines with several cells, and lines with one"):
+        index("11 1\n12 1\n21 0\n", FOOD, classes_from=tmp_path / "classes.csv")
+
+
 def test_several_label_files_are_read_as_one(index, tmp_path):
     (tmp_path / "part1.csv").write_text("file,label\na.jpg,cat\n")
     (tmp_path / "part2.csv").write_text("Label;File\ndog;b.jpg\n")
@@ -307,7 +321,7 @@ def workbook_with_a_stray_cell():
     [
         (lambda: gzipped(b"id,label\n", b"x", 2000), "a line of more than 256 MiB"),
         (lambda: gzipped(b"id,label\n", b"\n", 2000), "more than 200,000,000 rows"),
-        (lambda: gzipped(b"id,label\n", b"a,", 10), "more than 20,000 columns"),
+        (lambda: gzipped(b'id,label\n"a",', b"a,", 10), "more than 20,000 columns"),
         (lambda: gzipped(b'{"a": [', b"0,", 2000), "200,000,000 values|free memory"),
         (parquet_of_repeats, "unpacks to more than 32 GiB"),
         (workbook_with_a_stray_cell, "nearly empty"),

@@ -18,6 +18,7 @@ from s3stream.store import StoreFactory
 CLASS_LIST_EXTENSIONS = (".txt", ".names", ".csv", ".tsv", ".json")
 
 _MAX_BYTES = 256 << 20
+_MAX_TITLE_LINES = 3
 _HEADER_NAMES = LABEL_NAMES | {"id", "index", "name", "names", "classnames", "wnid", "synset", "description"}
 _ID = re.compile(r"-?\d{1,18}", re.ASCII)
 
@@ -120,7 +121,7 @@ def _json_rows(text: str, subject: str) -> _Rows:
 
 
 def _without_comments(text: str, subject: str) -> list[str]:
-    lines = [line for line in map(str.strip, text.split("\n")) if line and not re.fullmatch("[,;]{2,}", line)]
+    lines = [line for line in map(str.strip, text.split("\n")) if line]
     if all(line.startswith("#") for line in lines):
         return lines
     has_comments = any(line.startswith("#") and " " in line for line in lines)
@@ -134,29 +135,41 @@ def _without_comments(text: str, subject: str) -> list[str]:
     return lines
 
 
-def _split_lines(lines: list[str], is_table: bool, subject: str) -> list[_Rows]:
+def _split_lines(lines: list[str], is_csv: bool, subject: str) -> list[_Rows]:
     """Return the ways to split `lines` into fields, the likeliest first, without a header."""
     if not lines:
         return [[]]
-    likely, unlikely = list[_Rows](), list[_Rows]()
-    for separator in "\t;,":
-        rows = _split_cells(lines, separator)
-        # In `n01440764 tench, Tinca tinca`, the comma is a part of the name.
-        if rows and (is_table or separator != "," or not any(" " in row[0] for row in rows)):
-            likely.append(rows)
-    for end, split in ((0, str.split), (-1, str.rsplit)):
-        rows = [[field.rstrip(":") for field in split(line, None, 1)] for line in lines]
-        if all(len(row) == 2 for row in rows):
-            (likely if _has_ids_at(end, rows[len(rows) > 2 :]) else unlikely).append(rows)
-    splits = [*likely, [[line.strip('"')] for line in lines], *unlikely]
+    has_cells = len(lines) > 2 and 2 * sum("," in line or ";" in line for line in lines) > len(lines)
+    if has_cells:
+        lines = [line for line in lines if line.strip(",;")]  # A spreadsheet writes an empty row like this.
+    # Lines above a header, or above numbered classes, are a title.
+    starts = range(min(_MAX_TITLE_LINES, len(lines) - 2) + 1)
+    lines = lines[next((i for i in starts if _has_header_or_ids(_ways_to_split(lines[i:], is_csv)[0])), 0) :]
+    splits = _ways_to_split(lines, is_csv)
+    if is_csv and has_cells and len(splits[0][0]) == 1 and not _are_single_cells(lines):
+        raise BadIndexError(f"{subject} has lines with several cells, and lines with one. Make them alike.")
     if not _starts_with_header(splits[0]):
         return splits
-    if len(splits[0][0]) == 1 and not is_table:
+    if len(splits[0][0]) == 1 and not is_csv:
         raise BadIndexError(
             f"{subject} starts with '{printable(lines[0])}', which could be a class or a header. Remove a "
             "header, or write the classes as a JSON list."
         )
     return [rows[1:] for rows in splits]
+
+
+def _ways_to_split(lines: list[str], is_csv: bool) -> list[_Rows]:
+    likely, unlikely = list[_Rows](), list[_Rows]()
+    for separator in "\t;,":
+        rows = _split_cells(lines, separator)
+        # In `n01440764 tench, Tinca tinca`, the comma is a part of the name.
+        if rows and (is_csv or separator != "," or not any(" " in row[0] for row in rows)):
+            likely.append(rows)
+    for end, split in ((0, str.split), (-1, str.rsplit)):
+        rows = [[field.rstrip(":") for field in split(line, None, 1)] for line in lines]
+        if all(len(row) == 2 for row in rows):
+            (likely if _has_ids_at(end, rows[len(rows) > 2 :]) else unlikely).append(rows)
+    return [*likely, [[line.strip('"')] for line in lines], *unlikely]
 
 
 def _split_cells(lines: list[str], separator: str) -> _Rows:
@@ -169,12 +182,21 @@ def _split_cells(lines: list[str], separator: str) -> _Rows:
     return [[cell.strip() for cell in row] for row in rows] if fits else []
 
 
+def _are_single_cells(lines: list[str]) -> bool:
+    return all(re.fullmatch(r'"[^"]*"|[^,;]*', line) for line in lines)
+
+
 def _has_ids_at(end: int, rows: _Rows) -> bool:
     """Return whether the field at one `end` of the rows is an id, unlike that of `Grade 1` or `Audi 2012`."""
     ids, names = [row[end] for row in rows], {row[end + 1] for row in rows}
     if end:
         return 2 * len(names) > len(rows) and _are_ids(ids) and _are_consecutive(ids)
     return len(set(ids)) == len(ids) and all(re.search(r"\d", field) for field in ids)
+
+
+def _has_header_or_ids(rows: _Rows) -> bool:
+    columns = [list(column) for column in zip(*rows, strict=False) if all(column)]
+    return len(columns) > 1 and (_starts_with_header(rows) or any(map(_are_ids, columns)))
 
 
 def _starts_with_header(rows: _Rows) -> bool:

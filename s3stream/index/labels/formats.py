@@ -62,7 +62,7 @@ def read_labels(
                 return read_text(text, subject, named, label_separator)
         except UnicodeDecodeError:
             advice = "Save it as UTF-8 (in Excel, 'CSV UTF-8')."
-            raise BadIndexError(f"{subject} is not UTF-8 text. {advice}") from None
+            raise BadIndexError(f"{subject} is not UTF-8 text, or has NUL bytes. {advice}") from None
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise BadIndexError(f"{subject} is truncated or damaged. Download it again.") from None
 

@@ -18,7 +18,7 @@ from s3stream.index.labels.table import Interpretation, LabelFileTable, normalis
 
 _MAX_FIELDS = 1000  # Each field becomes a column as long as the file.
 _MAX_UNKNOWN_FIELDS = 20  # An object with more fields, and no name like `file`, is not a single row.
-_LEADING_COMMENTS = re.compile(r"(?:\s*#[^\r\n]*(?![^\r\n]))*")
+_LEADING_COMMENTS = re.compile(r"(?:\s*(?:#|//|```)[^\r\n]*(?![^\r\n]))*")
 # The last form is an array of texts or of arrays. A line of CSV that starts with a list has more after it.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{|\s*\[\s*(?=["\[])(?![^\r\n]*\][\t;,| ]+[^\s"\[\],\d])')
 
@@ -145,7 +145,7 @@ def _from_coco(document: dict[str, Any], subject: str) -> LabelFileTable:
     """Join COCO's images, annotations and categories into a row for each annotation."""
     try:
         entries = sorted(document.get("categories") or [], key=lambda entry: str(entry["id"]).zfill(20))
-        categories = {str(entry["id"]): str(entry["name"]).strip() for entry in entries}
+        categories = {str(entry["id"]): _category_name(entry) for entry in entries}
         annotations: dict[str, list[dict[str, Any]]] = {str(image["id"]): [] for image in document["images"]}
         for annotation in document.get("annotations") or []:
             annotations.get(str(annotation["image_id"]), []).append(annotation)
@@ -178,6 +178,11 @@ def _from_coco(document: dict[str, Any], subject: str) -> LabelFileTable:
     if names and "category" in table.columns:
         table.label, table.classes = "category", list(names.values())
     return table
+
+
+def _category_name(category: dict[str, Any]) -> str:
+    name = category["name"]
+    return ("" if name is None else str(name).strip()) or str(category["id"])
 
 
 def _from_items(items: list[Any], subject: str) -> LabelFileTable:

@@ -92,7 +92,10 @@ class LabelFileTable:
         for pattern, dtype in _NUMBER_TYPES.items():
             if all_match(cells, f"^{pattern}$"):
                 return cells.cast(dtype), None
-        if 2 * pc.match_substring_regex(cells, r"^-?[\d.,]+$").true_count <= is_missing.false_count:
+        if (
+            2 * pc.match_substring_regex(cells, "^-?[0-9.,][0-9.,\u00a0\u202f]*$").true_count
+            <= is_missing.false_count
+        ):
             return values, None
         first = pc.index(pc.match_substring_regex(cells, r"^-?\d*\.?\d*$"), False).as_py()
         return values, first if first >= 0 else None

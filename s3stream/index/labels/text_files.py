@@ -55,10 +55,11 @@ def _first_lines(file: IO[str], subject: str) -> list[str]:
 def _refuse_wide_lines(lines: Iterable[str], subject: str) -> Iterator[str]:
     """Yield `lines`, but raise at one with too many cells, before it is split into millions of strings."""
     for line in lines:
-        if len(line) > 100 * limits.MAX_COLUMNS and '"' not in line:
+        if len(line) > 100 * limits.MAX_COLUMNS:
+            unquoted = re.sub(r'"[^"]*"?', "", line)
             # A separator that comes first ends a cell. Later ones, such as a mask's spaces, may be its text.
-            first = re.search(r"[\t;,|]", line)
-            limits.check_column_count(line.count(first[0] if first else " "), subject)
+            first = re.search(r"[\t;,|]", unquoted)
+            limits.check_column_count(unquoted.count(first[0] if first else " "), subject)
         yield line
 
 
