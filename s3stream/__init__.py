@@ -3,18 +3,37 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from s3stream.errors import S3StreamError, S3StreamWarning
+from s3stream.errors import (
+    AccessError,
+    BadIndexError,
+    BadSampleError,
+    ChangedObjectError,
+    DecodeError,
+    MissingObjectError,
+    S3StreamError,
+    S3StreamWarning,
+    UnreachableError,
+    UsageError,
+)
 
 __all__ = [
+    "AccessError",
+    "BadIndexError",
+    "BadSampleError",
     "Cache",
+    "ChangedObjectError",
     "DataLoader",
+    "DecodeError",
     "GPUPrefetcher",
     "Index",
+    "MissingObjectError",
     "S3ImageDataset",
     "S3Options",
     "S3StreamError",
     "S3StreamWarning",
     "Sampler",
+    "UnreachableError",
+    "UsageError",
     "build_index",
     "diagnose",
 ]

@@ -54,7 +54,10 @@ class ChangedObjectError(S3StreamError):
 
 
 class BadSampleError(S3StreamError):
-    """One object is missing or cannot be decoded. `on_error="replace"` handles only this kind of error."""
+    """One object is missing or cannot be decoded. `on_error` handles only this kind of error."""
+
+    is_skipped = False
+    """Whether the dataset has `on_error="skip"`, so that a batch goes on without the sample."""
 
 
 class MissingObjectError(BadSampleError):

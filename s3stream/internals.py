@@ -109,6 +109,15 @@ def collate_with(samples: Any, stack: Callable[[list[Any]], Any]) -> Any:
     return module.collate(samples, collate_fn_map=functions)
 
 
+def has_registered_collation(value: object) -> bool:
+    """Return whether the user has told torch's `default_collate` how to collate values of this type."""
+    module = sys.modules["torch.utils.data._utils.collate"]
+    return any(
+        isinstance(value, kind) and getattr(function, "__module__", None) != module.__name__
+        for kind, function in module.default_collate_fn_map.items()
+    )
+
+
 class AccelerateHooks:
     """A mixin that tells a loader when Accelerate's `prepare` or `skip_first_batches` rebuilds it."""
 

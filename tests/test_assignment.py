@@ -15,6 +15,7 @@ from tests.data import class_folders, dataset_of, mentions, picture
 VALUES = {
     "mode": "L",
     "target": ["label", "key"],
+    "sample": {"x": "image"},
     "decoder": bytes,
     "preprocess": len,
     "cache": Cache(disk="1MB"),

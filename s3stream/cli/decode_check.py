@@ -32,7 +32,8 @@ def decode_all(
     """
     for pair, rows in rows_by_pair(index).items():
         is_image = image_rows(index.table, pair)
-        report.not_images += int((report.is_good & ~is_image).sum())
+        has_file = True if rows.is_absent is None else ~rows.is_absent
+        report.not_images += int((report.is_good & has_file & ~is_image).sum())
         wanted, counters = np.flatnonzero(report.is_good & is_image), SharedCounters()
         stores = {source: access.store(source, counters) for source in rows.sources}
         with contextlib.closing(ObjectReader(rows, stores, None)) as reader:

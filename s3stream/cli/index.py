@@ -36,6 +36,12 @@ from s3stream.store import S3Options, StoreFactory
     help="Pair each image with another object, as in mask='masks/{stem}.png'. Repeatable.",
 )
 @click.option(
+    "--optional-pair",
+    multiple=True,
+    metavar="NAME=TEMPLATE",
+    help="Like --pair, but keep images without one.",
+)
+@click.option(
     "--labels",
     multiple=True,
     metavar="FILE",

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,21 +40,44 @@ def substitutes_from(find: FindSubstituteRows) -> Iterator[None]:
         _find_substitute_rows.reset(token)
 
 
+class NoSamples(list[Any]):
+    """The samples of a batch in which all were skipped. Our loader leaves such a batch out."""
+
+    def __getitem__(self, index: Any) -> Any:
+        raise BadSampleError(
+            'on_error="skip" has left a batch empty, and torch cannot collate that. Use s3stream.DataLoader, '
+            "or a collate_fn that takes an empty list."
+        )
+
+
+def without_skipped(read: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    """Return `list(map(read, *arguments))`, without the samples that `on_error="skip"` leaves out."""
+    samples, has_skipped = [], False
+    for each in zip(*arguments, strict=True):
+        try:
+            samples.append(read(*each))
+        except BadSampleError as error:
+            if not error.is_skipped:
+                raise
+            has_skipped = True
+    return NoSamples() if has_skipped and not samples else samples
+
+
 def check_error_policy(on_error: str, max_bad: float) -> None:
-    if on_error not in ("raise", "replace"):
-        raise UsageError(f'on_error must be "raise" or "replace", not {on_error!r}.')
+    if on_error not in ("raise", "replace", "skip"):
+        raise UsageError(f'on_error must be "raise", "replace" or "skip", not {on_error!r}.')
     if not isinstance(max_bad, int | float) or not 0 <= max_bad <= 1:
         raise UsageError(f"max_bad is a fraction of the dataset, from 0 to 1, not {max_bad!r}.")
 
 
 class BadSamplePolicy:
-    """Applies `on_error` to a missing or undecodable sample: raises, or reads another row in its place.
+    """Applies `on_error` to a missing or undecodable sample: raises, skips it, or reads another row.
 
     It also records the bad rows that any process finds.
     """
 
     def __init__(self, on_error: str, max_bad: float, length: int, counters: SharedCounters) -> None:
-        self.replaces = on_error == "replace"
+        self.replaces, self._skips = on_error == "replace", on_error == "skip"
         self._max_bad = max_bad
         self._length, self._counters = length, counters
         # A stride that shares no factor with the length visits every row. This one is long, because bad
@@ -71,7 +94,12 @@ class BadSamplePolicy:
                 result = read_row(row)
             except BadSampleError as error:
                 is_new = self.record(row)
-                self._raise_unless_replaceable(error)
+                self._raise_unless_tolerated(error)
+                if self._skips:
+                    if is_new:
+                        warnings.warn(f"{error} It is left out.", S3StreamWarning, stacklevel=4)
+                    error.is_skipped = True
+                    raise
                 allowed = _find_substitute_rows.get()(self)
                 if allowed and not allowed.mask[wanted]:
                     allowed = None  # A wrapper or a sampler reads other rows than it seemed to.
@@ -93,8 +121,8 @@ class BadSamplePolicy:
     def rows(self) -> list[int]:
         return sorted(self._counters.read_set(_BAD_ROWS))
 
-    def _raise_unless_replaceable(self, error: BadSampleError) -> None:
-        if not self.replaces:
+    def _raise_unless_tolerated(self, error: BadSampleError) -> None:
+        if not (self.replaces or self._skips):
             raise type(error)(f'{error} To train past it, pass on_error="replace".') from error.__cause__
         count = len(self._counters.read_set(_BAD_ROWS))
         if count / self._length > self._max_bad:

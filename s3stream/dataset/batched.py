@@ -14,6 +14,7 @@ from typing import Any, SupportsIndex
 from torch.utils.data import ConcatDataset, Dataset, get_worker_info
 
 from s3stream import internals
+from s3stream.dataset.bad_samples import without_skipped
 from s3stream.dataset.block_indices import indices_to_plan, warn_of_scattered_rows
 from s3stream.dataset.nesting import getitem_through, has_custom_getitems, leaf_datasets
 from s3stream.dataset.routing import announce, route
@@ -34,7 +35,7 @@ class BatchedDataset(Dataset[Any]):
         _plan_blocks(self, indices)
         with announce(groups):
             _prefetch_queued_batches(os.getpid())
-            return [self[index] for index in indices]
+            return without_skipped(self.__getitem__, indices)
 
     __default_getitems__ = __getitems__
 

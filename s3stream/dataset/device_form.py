@@ -15,8 +15,10 @@ from s3stream.dataset.forms import (
     BatchReadContext,
     ImagesAndTargets,
     plain_crop,
+    shared_layout,
 )
 from s3stream.dataset.routing import DatasetRowsInBatch
+from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.dataset.sample_reader import SampleReader
 from s3stream.generators import seed_torch
 from s3stream.images import Pixels
@@ -48,20 +50,25 @@ class DeviceCropBatchForm(BatchForm):
         rows, shapes = group.rows, self.gpu_shapes[number]
         if shapes is not None:
             rows = np.asarray(rows, np.int64)[shapes.numpy()[rows] == 0].tolist()
-        return replace(group, reader=self.readers[number], rows=rows)
+        return replace(group, reader=self.readers[number], rows=rows, partner_rows=group.rows)
 
     def new_assembler(
         self, groups: list[DatasetRowsInBatch], request: BatchReadContext
     ) -> BatchAssembler | None:
         crops = [plain_crop(group) for group in groups]
-        return EncodedBatchAssembler(self, request, crops[0]) if crops[0] and all(crops) else None
+        if not (crops[0] and all(crops) and (layout := shared_layout(groups))):
+            return None
+        return EncodedBatchAssembler(self, request, crops[0], layout)
 
 
 class EncodedBatchAssembler:
     """Builds an `EncodedBatch`: copies in each image as it arrives, then chooses all crop boxes together."""
 
-    def __init__(self, form: DeviceCropBatchForm, request: BatchReadContext, crop: BaseCrop) -> None:
-        self._form, self._request, self._crop = form, request, crop
+    def __init__(
+        self, form: DeviceCropBatchForm, request: BatchReadContext, crop: BaseCrop, layout: SampleLayout
+    ) -> None:
+        self._form, self._request, self._crop, self._layout = form, request, crop, layout
+        self._partners: dict[int, dict[str, Any]] = {}
         self._buffers = {
             kind: _AppendBuffer(request.allocate, size) for kind, size in form.capacities.items()
         }
@@ -82,7 +89,7 @@ class EncodedBatchAssembler:
             return column.read(plan, row)
 
         def write(position: int, row: int) -> None:
-            row, (image, _) = reader.read(row, read_image)
+            row, (image, self._partners[position]) = reader.read(row, read_image)
             if isinstance(image, np.ndarray):
                 is_large = form.sends_jpegs or image.size > 3 * MAX_WHOLE_PIXELS
                 if is_large and gpu_shapes is None:  # The GPU tier needs the whole image.
@@ -101,6 +108,8 @@ class EncodedBatchAssembler:
         form, request, targets = self._form, self._request, []
         with stage("transform"):
             for position, fields in enumerate(self._descriptors):
+                if not fields:  # The sample was skipped.
+                    continue
                 dataset, reader = form.datasets[fields[1]], form.readers[fields[1]]
                 target_transform = dataset.target_transform
                 (seed_torch if target_transform is None else request.seed_generators)(request.seeds[position])
@@ -108,9 +117,9 @@ class EncodedBatchAssembler:
                 if position in self._cropped_shapes:
                     geometry = crop_steps.CropGeometry(0, 0, *self._crop.size, *self._crop.size)
                 self._descriptors[position] = fields + geometry
-                target = reader.targets.of(fields[2], {})
+                target = reader.targets.of(fields[2], self._partners[position])
                 targets.append(target if target_transform is None else target_transform(target))
-        descriptors = np.array(self._descriptors, np.int64).view(DESCRIPTOR)[:, 0]
+        descriptors = np.array([*filter(None, self._descriptors)], np.int64).view(DESCRIPTOR)[:, 0]
         hits = np.bincount(descriptors["dataset"][descriptors["kind"] == ON_GPU])
         for number in np.flatnonzero(hits):
             form.readers[number].counters.add("gpu_hits", int(hits[number]))
@@ -120,7 +129,9 @@ class EncodedBatchAssembler:
         jpegs, pixels = self._buffers[JPEG].tensor(), self._buffers[PIXELS].tensor()
         is_bicubic = self._crop.interpolation == "bicubic"
         return ImagesAndTargets(
-            EncodedBatch(descriptors, jpegs, pixels, self._crop.size, is_bicubic), targets
+            EncodedBatch(descriptors, jpegs, pixels, self._crop.size, is_bicubic, self._layout),
+            targets,
+            self._layout,
         )
 
     def _add_jpeg(self, jpeg: StrippedJpeg, short_side: int | None) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.transforms.crop_steps import CropGeometry
 
 JPEG, PIXELS, ON_GPU = range(3)
@@ -35,3 +36,5 @@ class EncodedBatch:
     size: tuple[int, int]
     """The height and width of the crops."""
     is_bicubic: bool
+    layout: SampleLayout
+    """It puts the crops and the targets together, once the device has made the crops."""

@@ -66,6 +66,10 @@ def _could_be_argument(name: str, value: Any) -> bool:
     if name == "target":
         names = value if isinstance(value, list | tuple) else [value]
         return bool(names) and all(isinstance(each, str) for each in names)
+    if name == "sample":
+        return isinstance(value, dict) and any(
+            isinstance(each, str) and each == "image" for each in value.values()
+        )
     if name in ("decoder", "preprocess"):
         return callable(value)
     return isinstance(value, {"cache": (Cache, bool), "s3": (S3Options,)}.get(name, object))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from s3stream.dataset.routing import DatasetRowsInBatch
+from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.generators import seed_torch
 from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop, as_crop
@@ -34,6 +35,7 @@ class ImagesAndTargets(NamedTuple):
 
     images: Any
     targets: Sequence[Any]
+    layout: SampleLayout
 
 
 class BatchAssembler(Protocol):
@@ -72,23 +74,23 @@ class CpuCropsBatchForm(BatchForm):
         if not all(crops) or any(group.dataset.target_transform is not None for group in groups):
             return None
         sizes = {crop.size for crop in crops if crop}
-        return CroppedBatchAssembler(request, sizes.pop()) if len(sizes) == 1 else None
+        layout = shared_layout(groups)
+        return CroppedBatchAssembler(request, sizes.pop(), layout) if layout and len(sizes) == 1 else None
 
 
 class CroppedBatchAssembler:
     """Resizes each image's crop directly into its place in the batch's tensor."""
 
-    def __init__(self, request: BatchReadContext, size: tuple[int, int]) -> None:
+    def __init__(self, request: BatchReadContext, size: tuple[int, int], layout: SampleLayout) -> None:
         shape = torch.Size((len(request.indices), 3, *size))
         self._images = request.allocate(shape.numel()).view(shape)
-        self._targets: list[Any] = [None] * len(request.indices)
-        self._seeds = request.seeds
+        self._targets: dict[int, Any] = {}
+        self._seeds, self._layout = request.seeds, layout
 
     def start(self, group: DatasetRowsInBatch) -> Callable[[int, int], None]:
         reader, crop, images = group.reader, group.dataset.transform, self._images.numpy()
         assert reader is not None
-        column = reader.images
-        read_image = partial(column.read, column.preprocessor.crop_plan(crop, column.caches_pixels))
+        read_image = partial(reader.images.read, reader.crop_plan(crop))
 
         def write(position: int, row: int) -> None:
             seed_torch(self._seeds[position])
@@ -99,13 +101,26 @@ class CroppedBatchAssembler:
         return write
 
     def finish(self) -> ImagesAndTargets:
-        return ImagesAndTargets(self._images, tuple(self._targets))
+        images, written = self._images, sorted(self._targets)
+        if len(written) < len(images):  # Some samples were skipped.
+            images = images[: len(written)].copy_(images[written])
+        return ImagesAndTargets(images, tuple(map(self._targets.get, written)), self._layout)
+
+
+def shared_layout(groups: list[DatasetRowsInBatch]) -> SampleLayout | None:
+    """Return the layout of the groups' items, or None if they are not all put together in the same way."""
+    first, *others = (group.reader.targets.layout for group in groups if group.reader)
+    return first if all(first.is_like(other) for other in others) else None
 
 
 def plain_crop(group: DatasetRowsInBatch) -> BaseCrop | None:
     """Return the dataset's crop transform if RGB decoding and that crop are its only steps, else None."""
     reader, dataset = group.reader, group.dataset
-    if not (reader and reader.images.preprocessor.gives_plain_rgb) or reader.partners or dataset.transforms:
+    if (
+        not (reader and reader.images.preprocessor.gives_plain_rgb)
+        or reader.has_geometry
+        or dataset.transforms
+    ):
         return None
     crop = as_crop(dataset.transform)
     return crop if crop and crop.then is None else None

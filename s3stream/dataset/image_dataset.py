@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, SupportsIndex
 
@@ -22,8 +22,9 @@ from s3stream.dataset.batched import BatchedDataset
 from s3stream.dataset.column import DatasetFileSource
 from s3stream.dataset.fixed_arguments import FixedArgumentGuard, fix_arguments
 from s3stream.dataset.outdated_pixels import ImageFileSource, are_all_outdated
-from s3stream.dataset.preprocessor import Preprocessor
+from s3stream.dataset.preprocessor import Decoder, Preprocessor
 from s3stream.dataset.routing import announce, route
+from s3stream.dataset.sample_layout import IMAGE, SampleLayout, Target
 from s3stream.dataset.sample_reader import SampleReader
 from s3stream.dataset.samples import UrlLabelList
 from s3stream.dataset.targets import TargetLookup, multi_hot_matrix
@@ -46,7 +47,7 @@ _ASSIGNABLE = {"transform", "target_transform", "transforms"}
 
 
 class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
-    """A map-style dataset like ImageFolder, for images in S3. Each item is `(image, target)`.
+    """A map-style dataset like ImageFolder, for images in S3. An item is `(image, target)` by default.
 
     The objects of a batch are fetched at the same time, under torch's DataLoader as well as ours.
 
@@ -55,7 +56,9 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         transform: A function of a PIL image, or of what `decoder` returns. Our own crops need no PIL image.
         target_transform: A function of the target.
         target: "label" (-1 where there is none), another column, "key", "row" or a pair's name. A list of
-            these gives a tuple.
+            these gives a tuple. None gives the image alone.
+        sample: Makes each item a dict, as in `{"pixel_values": "image", "labels": "label"}`. The values are
+            "image", or anything that `target` takes. With several, the transforms get a dict as the target.
         transforms: A function of the image and the target that returns both. It replaces the two above.
         mode: "RGB", "L", "RGBA", or None to keep each image as it is stored.
         exif_transpose: Turn photos upright by their EXIF orientation, which ImageFolder does not do.
@@ -66,9 +69,11 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         preprocess_key: The name under which the cache keeps the results of `preprocess` or `decoder`.
             Change it whenever you change their code.
         decoder: A function of an object's bytes, which replaces image decoding. It may run out of order.
+            It also decodes partners that are not image files. A dict gives one for "image" or a pair's name.
         cache: A `Cache`, or True to choose safe budgets from the free memory and disk space.
-        on_error: "replace" reads another sample in place of a missing or undecodable one, with a warning.
-        max_bad: The fraction of bad samples beyond which "replace" raises an error too.
+        on_error: What a missing or undecodable sample does. "replace" reads another in its place, and "skip"
+            leaves it out of its batch. Both warn.
+        max_bad: The fraction of bad samples beyond which "replace" and "skip" raise an error too.
         class_depth, archives: As in `build_index`. They apply if `index` is a prefix to list.
         s3: The endpoint, the profile and other settings for S3.
         filesystem: An fsspec filesystem, which then serves the URLs of its protocol.
@@ -80,7 +85,8 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         transform: Callable[[Any], Any] | None = None,
         target_transform: Callable[[Any], Any] | None = None,
         *,
-        target: str | Sequence[str] = "label",
+        target: Target | None = "label",
+        sample: Mapping[str, Target] | None = None,
         transforms: Callable[[Any, Any], tuple[Any, Any]] | None = None,
         mode: str | None = "RGB",
         exif_transpose: bool = False,
@@ -88,9 +94,9 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         short_side: int | None = None,
         preprocess: Callable[[Any], Any] | None = None,
         preprocess_key: str | None = None,
-        decoder: Callable[[bytes], Any] | None = None,
+        decoder: Decoder | Mapping[str, Decoder] | None = None,
         cache: Cache | bool | None = None,
-        on_error: Literal["raise", "replace"] = "raise",
+        on_error: Literal["raise", "replace", "skip"] = "raise",
         max_bad: float = 0.01,
         class_depth: int | None = None,
         archives: str | Iterable[str] | None = None,
@@ -98,7 +104,10 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         filesystem: Any = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "index")}
+        layout, decoders = SampleLayout.of(target, sample), decoder if isinstance(decoder, Mapping) else None
+        decoder = decoder.get(IMAGE) if isinstance(decoder, Mapping) else decoder
         hooks = {"transform": transform, "target_transform": target_transform, "decoder": decoder}
+        hooks |= {f"decoder[{name!r}]": each for name, each in (decoders or {}).items()}
         for name, hook in (*hooks.items(), ("preprocess", preprocess), ("transforms", transforms)):
             if hook is not None and not callable(hook):
                 raise UsageError(
@@ -109,6 +118,8 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
             raise UsageError(
                 "transforms takes the place of transform and target_transform. Call them from it."
             )
+        if layout.target is None and (transforms is not None or target_transform is not None):
+            raise UsageError("These items have no target, so only `transform` applies. Name a target.")
         self.transform = transform
         self.target_transform = target_transform
         self.transforms = transforms
@@ -121,22 +132,24 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         pixel_form = preprocessor.pixel_form(budgets, transform) if budgets else None
         make_store = partial(stores.store, counters=counters, since=time.time())
         self._index = open_index(index, stores, class_depth=class_depth, archives=archives)
-        self._rows, targets = ObjectLocations(self._index), TargetLookup(self._index, target)
-        _refuse_crop_without_partner(targets, transform)
-        if warning := pairs.check_pair_usage(self._index, targets, transform, transforms):
-            warnings.warn(warning, S3StreamWarning, stacklevel=2)
+        self._rows, targets = ObjectLocations(self._index), TargetLookup(self._index, layout)
+        pairs.check_decoder_names(self._index, decoders or {})
         if budgets and pixel_form and are_all_outdated(preprocessor, self._rows):
             pixel_form = preprocessor.pixel_form(budgets, transform, renamed=True)
         images = ImageFileSource(self._rows, preprocessor, make_store, budgets, pixel_form, counters)
         partners = {}
         for name in targets.pairs:
             rows = ObjectLocations(self._index, name)
-            for_partners = preprocessor.for_partners(rows.keys[0].as_py() if len(rows) else "")
+            for_partners = preprocessor.for_partners(name, rows.typical_key(), decoders)
             pixel_form = for_partners.pixel_form(budgets, None) if budgets else None
             partners[name] = DatasetFileSource(rows, for_partners, make_store, budgets, pixel_form, counters)
         bad_samples = BadSamplePolicy(on_error, max_bad, len(self._index), counters)
         self._sample_reader = SampleReader(images, partners, targets, bad_samples, counters, gpu_cache)
         self._serial_reads = 0
+        _refuse_crop_without_partner(self._sample_reader, transform)
+        moving = self._sample_reader.may_have_geometry
+        if warning := pairs.check_pair_usage(self._index, targets, moving, transform, transforms):
+            warnings.warn(warning, S3StreamWarning, stacklevel=2)
         fix_arguments(self, {name: arguments[name] for name in arguments.keys() - _ASSIGNABLE})
 
     @property
@@ -182,17 +195,17 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
+    def __getitem__(self, index: SupportsIndex) -> Any:
         row, reader, transform = as_row(index, len(self._rows)), self._sample_reader, self.transform
         self._warn_of_serial_reads(row)
-        _refuse_crop_without_partner(reader.targets, transform)
+        _refuse_crop_without_partner(reader, transform)
         column = reader.images
         if crop := as_crop(transform):  # The plan is chosen for each read, as `transform` can be assigned.
-            plan = column.preprocessor.crop_plan(crop, column.caches_pixels)
+            plan = reader.crop_plan(crop)
             transform = partial(crop_steps.to_tensor, crop)
         else:
             plan = column.preprocessor.sample_plan(column.caches_pixels)
-        row, (image, partners) = reader.read(row, partial(column.read, plan))
+        row, (image, partners) = reader.read(row, partial(column.read, plan), is_cropped=crop is not None)
         partners = {name: pairs.as_mask_for(self.transforms, name, value) for name, value in partners.items()}
         target = reader.targets.of(row, partners)
         with stage("transform"):
@@ -200,7 +213,10 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
                 image if transform is None else transform(image),
                 target if self.target_transform is None else self.target_transform(target),
             )
-            return sample if self.transforms is None else self.transforms(*sample)
+            layout = reader.targets.layout
+            if self.transforms is None:
+                return layout.assemble(*sample)
+            return layout.assemble(*self.transforms(*sample)) if layout.keys else self.transforms(*sample)
 
     def __sample_reader__(self) -> SampleReader:
         """Return the dataset's `SampleReader`. The dunder name cannot clash with a subclass's attributes."""
@@ -218,9 +234,10 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
             )
         rows = np.linspace(0, len(self) - 1, min(n, len(self))).round().astype(int).tolist()
         are_labels = self._sample_reader.targets.names == ["label"] and self.target_transform is None
+        split = self._sample_reader.targets.layout.split
         with announce(route(self, rows)):
             classes = _class_names(self) if are_labels else ()
-            return preview.contact_sheet((self[row] for row in rows), classes)
+            return preview.contact_sheet((split(self[row]) for row in rows), classes)
 
     def warm(self, *, workers: int | None = None) -> Warmed:
         """Fill the cache now, with a progress bar. It skips what is cached, and stops once the cache is full.
@@ -264,7 +281,7 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         lines = [f"{type(self).__name__}: {len(self):,} samples {labels}, from {printable(self.root)}"]
         lines += reader.images.preprocessor.describe()
         if reader.targets.names != ["label"]:
-            lines.append(f"target: {printable(', '.join(reader.targets.names))}")
+            lines.append(f"target: {printable(', '.join(reader.targets.names)) or None}")
         if cache := (reader.bytes_only_in_use() or reader).images.cache:
             lines.append(f"cache: {cache.describe()}")
         if reader.gpu_cache:
@@ -301,8 +318,6 @@ def _class_names(dataset: S3ImageDataset) -> Sequence[str]:
     return schema.class_names(dataset.index.table) if is_from_index else dataset.classes
 
 
-def _refuse_crop_without_partner(targets: TargetLookup, transform: object) -> None:
-    if targets.pairs and isinstance(transform, BaseCrop):
-        raise UsageError(
-            "The crop in `transform` would move the image and not its partner. Crop both in `transforms`."
-        )
+def _refuse_crop_without_partner(reader: SampleReader, transform: object) -> None:
+    if isinstance(transform, BaseCrop) and reader.has_geometry:
+        raise UsageError(pairs.CROP_WITHOUT_PARTNER)

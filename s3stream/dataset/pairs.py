@@ -2,15 +2,23 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from s3stream.dataset.sample_layout import IMAGE
 from s3stream.dataset.targets import TargetLookup
-from s3stream.images.short_side import possible_shapes
+from s3stream.errors import UsageError, printable
+from s3stream.images.short_side import possible_shapes, shape_at_short_side
 from s3stream.index import Index, schema
+from s3stream.transforms.crops import BaseCrop
+
+CROP_WITHOUT_PARTNER = (
+    "The crop in `transform` would move the image and not its partner. Crop both in `transforms`."
+)
 
 
 def as_mask_for(transforms: object, name: str, partner: object) -> object:
@@ -54,10 +62,30 @@ def unshrunk_mask(image_shape: tuple[int, int] | None, name: str, partner: Any) 
     )
 
 
-def check_pair_usage(index: Index, targets: TargetLookup, transform: object, transforms: object) -> str:
+def fits_image(partner: object, image_shape: tuple[int, int] | None, short_side: int | None) -> bool:
+    """Return whether a partner is an image, or an array of the shape that its image has or had."""
+    shapes = list(possible_shapes(partner))
+    shapes += [shape_at_short_side(*shape, short_side) for shape in shapes if short_side and min(shape)]
+    return isinstance(partner, Image.Image) or image_shape in shapes
+
+
+def check_decoder_names(index: Index, decoders: Mapping[str, object]) -> None:
+    names = [IMAGE, *schema.pair_names(index.table.column_names)]
+    if unknown := [name for name in decoders if name not in names]:
+        problem = f"decoder has an entry for {unknown[0]!r}, which the index lacks."
+        raise UsageError(printable(f"{problem} Its files are: {', '.join(names)}."))
+
+
+def check_pair_usage(
+    index: Index, targets: TargetLookup, may_have_geometry: bool, transform: object, transforms: object
+) -> str:
     """Return a warning if the arguments seem to move an image without its partner, or to omit it. Else ""."""
     random_move = r"Random\w*(Crop|Flip|Rotation|Affine|Perspective)"
-    if targets.pairs and (match := re.search(random_move, repr(transform))):
+    if (
+        may_have_geometry
+        and not isinstance(transform, BaseCrop)
+        and (match := re.search(random_move, repr(transform)))
+    ):
         return f"The {match[0]} in `transform` moves the image and not its partner. Pass it in `transforms`."
     if transforms and targets.names == ["label"] and (pairs := schema.pair_names(index.table.column_names)):
         return f"`transforms` gets the label, not the partner. For that, pass target={pairs[0]!r}."

@@ -6,7 +6,7 @@ import json
 import math
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -27,6 +27,8 @@ from s3stream.reading import DecodeSteps
 from s3stream.stats import SharedCounters
 from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop, as_crop
+
+Decoder = Callable[[bytes], Any]
 
 # Raise this number whenever the same settings start to give other pixels, or another serialized layout.
 _REVISION = 1
@@ -89,20 +91,30 @@ class Preprocessor:
             value = self._run_preprocess(self._preprocess, value)
         return self._give_warnings(DecodedFile(value, shape, tuple(warnings.items())))
 
-    def for_partners(self, key: str) -> "Preprocessor":
-        """Return the `Preprocessor` for paired files (such as masks) of the same file type as `key`.
+    def for_partners(self, name: str, key: str, decoders: Mapping[str, Decoder] | None) -> "Preprocessor":
+        """Return the `Preprocessor` for the paired files `name`, which have the same file type as `key`.
 
         It shrinks image files, without interpolating between their values. Whether any other file is shrunk
-        depends on its image, so `SampleReader` does that.
+        depends on its image, so `SampleReader` does that. `decoders` is the user's dict, if there is one.
         """
-        custom = None if key.lower().endswith(IMAGE_EXTENSIONS) else self.custom_decoder
-        name = self._key if custom else None
+        if decoders is not None:
+            custom, cache_name = decoders.get(name), self._key and f"{self._key}/{name}"
+        else:
+            custom = None if key.lower().endswith(IMAGE_EXTENSIONS) else self.custom_decoder
+            cache_name = self._key
         if custom is None and (extension := key.lower().rpartition(".")[2]) in _PARTNER_DECODERS:
-            custom, name = _PARTNER_DECODERS[extension], extension
+            custom, cache_name = _PARTNER_DECODERS[extension], extension
         if custom:
-            return Preprocessor(ImageDecoder(), custom, None, None, name, self._counters, is_partner=True)
+            return Preprocessor(
+                ImageDecoder(), custom, None, None, cache_name, self._counters, is_partner=True
+            )
         decoder = ImageDecoder(None, self._decoder.exif_transpose, is_partner=True)
         return Preprocessor(decoder, None, self.short_side, None, None, self._counters, is_partner=True)
+
+    @property
+    def gives_text(self) -> bool:
+        """Whether the files are read as text or JSON, and so have no geometry."""
+        return self.custom_decoder in (_PARTNER_DECODERS["txt"], _PARTNER_DECODERS["json"])
 
     def sample_plan(self, caches_pixels: bool) -> DecodeSteps:
         """Return the decoding steps that give the input of the user's transform: usually a PIL image."""

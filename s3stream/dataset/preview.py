@@ -79,7 +79,7 @@ def _thumbnail(array: NDArray[Any], is_mask: bool) -> Image.Image:
 
 
 def _caption(target: Any, classes: Sequence[str]) -> str:
-    if next(_pictures(target), None) is not None and not isinstance(target, tuple | list):
+    if target is None or (next(_pictures(target), None) is not None and not isinstance(target, tuple | list)):
         return ""
     if isinstance(target, tuple | list):
         return ", ".join(filter(None, (_caption(part, ()) for part in target)))

@@ -22,6 +22,8 @@ class DatasetRowsInBatch:
     """It is None for a user's wrapper that offers a `prefetch`."""
     positions: list[int] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
+    partner_rows: list[int] | None = None
+    """The rows whose partners are fetched, if `rows` leaves out those whose image is on the GPU."""
 
 
 def route(
@@ -53,7 +55,7 @@ def announce(groups: Iterable[DatasetRowsInBatch]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for group in groups:
             if group.reader:
-                stack.enter_context(group.reader.batch(group.rows))
+                stack.enter_context(group.reader.batch(group.rows, group.partner_rows))
             else:
                 group.dataset.prefetch(group.rows)
         yield

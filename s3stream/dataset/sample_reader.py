@@ -12,12 +12,14 @@ from s3stream.cache import Cache
 from s3stream.dataset.bad_samples import BadSamplePolicy
 from s3stream.dataset.column import DatasetFileSource
 from s3stream.dataset.outdated_pixels import ImageFileSource
-from s3stream.dataset.pairs import size_mismatch, unshrunk_mask
+from s3stream.dataset.pairs import CROP_WITHOUT_PARTNER, fits_image, size_mismatch, unshrunk_mask
 from s3stream.dataset.targets import TargetLookup
-from s3stream.errors import printable
+from s3stream.errors import UsageError, printable
+from s3stream.images.jpeg import StrippedJpeg
 from s3stream.images.short_side import possible_shapes, shape_at_short_side, shape_of, shrink_partner
-from s3stream.reading import ObjectReader
+from s3stream.reading import DecodeSteps, ObjectReader
 from s3stream.stats import SharedCounters
+from s3stream.transforms.crops import BaseCrop
 
 _bytes_only_readers: "weakref.WeakValueDictionary[int, SampleReader]" = weakref.WeakValueDictionary()
 """The readers that loaders currently use for decoding on a device, by the `id` of their originals."""
@@ -43,33 +45,51 @@ class SampleReader:
     def columns(self) -> list[DatasetFileSource]:
         return [self.images, *self.partners.values()]
 
-    def read(self, row: int, read_image: Callable[[int], Any]) -> tuple[int, tuple[Any, dict[str, Any]]]:
-        """Return `(row, (image, paired_files))`. The returned row differs if a bad one was replaced."""
-        return self.bad_samples.read(row, partial(self._read_objects, read_image))
-
     @property
     def has_members(self) -> bool:
         return self.images.rows.member_columns is not None
+
+    @property
+    def has_geometry(self) -> bool:
+        """Whether a target is known to line up with the image, which then must not be cropped alone."""
+        return any(column.preprocessor.custom_decoder is None for column in self.partners.values())
+
+    @property
+    def may_have_geometry(self) -> bool:
+        """Whether a partner is an image, or may turn out to be an array of the image's shape."""
+        return not all(column.preprocessor.gives_text for column in self.partners.values())
+
+    def crop_plan(self, crop: BaseCrop) -> DecodeSteps:
+        """Return the steps that decode a row's image and choose its crop."""
+        plan = self.images.preprocessor.crop_plan(crop, self.images.caches_pixels)
+        # Decoding only the crop would lose the image's shape, which is compared with its partners'.
+        return plan._replace(fused=None) if self.partners and self.may_have_geometry and plan.decode else plan
+
+    def read(
+        self, row: int, read_image: Callable[[int], Any], *, is_cropped: bool = True
+    ) -> tuple[int, tuple[Any, dict[str, Any]]]:
+        """Return `(row, (image, paired_files))`. The returned row differs if a bad one was replaced.
+
+        `is_cropped` says that one of our crops will move the image, and not its partners.
+        """
+        return self.bad_samples.read(row, partial(self._read_objects, read_image, is_cropped))
 
     def plan(self, rows: list[int], *, read_ahead: bool = False) -> None:
         """Say which rows will be read soon, so that their files share GETs where they are neighbours."""
         if self.has_members:
             ObjectReader.plan([column.open_reader() for column in self.columns], rows, read_ahead=read_ahead)
 
-    def prefetch(self, rows: list[int]) -> None:
-        if self.partners:
-            self.plan(rows)
-        for column in self.columns:
-            column.open_reader().prefetch(rows)
+    def prefetch(self, rows: list[int], partner_rows: list[int] | None = None) -> None:
+        """Start fetching the files of `rows`. `partner_rows` also has the rows whose image needs no GET."""
+        for reader, wanted in self._planned_requests(rows, partner_rows):
+            reader.prefetch(wanted)
 
     @contextlib.contextmanager
-    def batch(self, rows: list[int]) -> Iterator[None]:
+    def batch(self, rows: list[int], partner_rows: list[int] | None = None) -> Iterator[None]:
         """Request the files of `rows` on entering a `with` block, and cancel the unread ones on exit."""
-        if self.partners:
-            self.plan(rows)
         with contextlib.ExitStack() as stack:
-            for column in self.columns:
-                stack.enter_context(column.open_reader().batch(rows))
+            for reader, wanted in self._planned_requests(rows, partner_rows):
+                stack.enter_context(reader.batch(wanted))
             yield
 
     def bytes_only(self) -> "SampleReader":
@@ -94,13 +114,32 @@ class SampleReader:
         for column in self.columns:
             column.close()
 
-    def _read_objects(self, read_image: Callable[[int], Any], row: int) -> tuple[Any, dict[str, Any]]:
+    def _planned_requests(
+        self, rows: list[int], partner_rows: list[int] | None
+    ) -> list[tuple[ObjectReader, list[int]]]:
+        """Return each column's reader with the rows to request from it, after planning their shared GETs."""
+        if self.partners:
+            self.plan(rows)
+        partners = self.partners.values()
+        requests = [(column.open_reader(), column.rows.present(partner_rows or rows)) for column in partners]
+        return [(self.images.open_reader(), rows), *requests]
+
+    def _read_objects(
+        self, read_image: Callable[[int], Any], is_cropped: bool, row: int
+    ) -> tuple[Any, dict[str, Any]]:
+        if not self.partners:
+            return read_image(row), {}
         for column in self.partners.values():
-            if not (reader := column.open_reader()).expects(row):
+            if not (reader := column.open_reader()).expects(row) and column.rows.present([row]):
                 self.plan([row])
                 reader.prefetch([row])
         short_side = self.images.preprocessor.short_side
-        if short_side and any(column.preprocessor.custom_decoder for column in self.partners.values()):
+        if is_cropped:
+            image, partners = read_image(row), self._read_partners(row)
+            for name, partner in partners.items() if self.may_have_geometry else ():
+                if fits_image(partner, _uncropped_shape(image), short_side):
+                    raise UsageError(printable(f"{CROP_WITHOUT_PARTNER} The partner is {name!r}."))
+        elif short_side and any(column.preprocessor.custom_decoder for column in self.partners.values()):
             image, partners = self._read_and_shrink_partners(row, short_side)
         else:
             image, partners = read_image(row), self._read_partners(row)
@@ -115,6 +154,8 @@ class SampleReader:
     def _read_partners(self, row: int) -> dict[str, Any]:
         return {
             name: column.read(column.preprocessor.sample_plan(column.caches_pixels), row)
+            if column.rows.present([row])
+            else None
             for name, column in self.partners.items()
         }
 
@@ -138,6 +179,14 @@ class SampleReader:
                 self._warn_of_misfit(row, unshrunk_mask(decoded.full_shape, name, partners[name]))
                 partners[name] = shrink_partner(partners[name], short_side, decoded.full_shape)
         return plan.finish(decoded), partners
+
+
+def _uncropped_shape(image: Any) -> tuple[int, int]:
+    """Return the height and width of an image, in any form in which it is read for one of our crops."""
+    if isinstance(image, StrippedJpeg):
+        return image.original.shape
+    pixels = getattr(image, "pixels", image)
+    return pixels if isinstance(pixels, tuple) else pixels.shape[:2]  # The GPU tier gives only the shape.
 
 
 def reader_of(dataset: object) -> SampleReader | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from s3stream.dataset import nesting
+from s3stream.dataset.bad_samples import NoSamples, without_skipped
 from s3stream.dataset.block_indices import indices_to_plan, warn_of_scattered_rows
 from s3stream.dataset.forms import BatchAssembler, BatchForm, BatchReadContext, ImagesAndTargets
 from s3stream.dataset.image_dataset import S3ImageDataset
@@ -29,6 +30,7 @@ class SampleSource:
         self.readers: list[SampleReader] = [item.__sample_reader__() for item in self.s3_datasets]
         self.has_custom_getitems = nesting.has_custom_getitems(dataset)
         self.has_members = any(reader.has_members for reader in self.readers)
+        self.target_names = {name for reader in self.readers for name in reader.targets.names}
         self._wrappers = nesting.guess_wrappers(dataset)
         self._runs_only_our_code = all(map(is_plain_s3_dataset, nesting.leaf_datasets(dataset)))
         self._in_use = dict.fromkeys(self.readers)
@@ -66,7 +68,7 @@ class SampleSource:
         requested: set[tuple[int, int]] = set()
         for group in self._to_fetch(route(self.dataset, indices, self._wrappers), form):
             if group.reader and type(group.dataset).prefetch is S3ImageDataset.prefetch:
-                group.reader.prefetch(group.rows)
+                group.reader.prefetch(group.rows, group.partner_rows)
             else:
                 group.dataset.prefetch(group.rows)
             requested.update((id(group.dataset), row) for row in group.rows)
@@ -84,9 +86,10 @@ class SampleSource:
         warn_of_scattered_rows(to_fetch)
         with announce(to_fetch):
             if is_direct and (assembler := form.new_assembler(groups, request)):
-                for group, fetched in zip(groups, to_fetch, strict=True):
-                    _write_group(assembler, group, fetched, request)
-                return assembler.finish()
+                counts = [
+                    _write_group(assembler, *pair, request) for pair in zip(groups, to_fetch, strict=True)
+                ]
+                return assembler.finish() if any(counts) else NoSamples()
             return self._read_samples(request)
 
     def cancel_requests(self, *, awaited_too: bool = False) -> None:
@@ -104,11 +107,14 @@ class SampleSource:
             if request.seeds:
                 request.seed_generators(request.seeds[0])
             return self.dataset.__getitems__(request.indices)  # type: ignore[no-any-return]
-        samples, unannounced = [], self._unannounced_reads()
-        for index, seed in zip(request.indices, request.seeds, strict=True):
+
+        def read(index: Any, seed: int) -> Any:
             request.raise_if_cancelled()
             request.seed_generators(seed)
-            samples.append(self.dataset[index])
+            return self.dataset[index]
+
+        unannounced = self._unannounced_reads()
+        samples = without_skipped(read, request.indices, request.seeds)
         if self._wrappers and self._unannounced_reads() - unannounced > len(samples) / 2:
             self._wrappers = {}  # The guess was wrong: a wrapper reads other rows than it is asked for.
             self.cancel_requests()
@@ -139,10 +145,13 @@ def _write_group(
     group: DatasetRowsInBatch,
     fetched: DatasetRowsInBatch,
     request: BatchReadContext,
-) -> None:
-    """Write one dataset's samples into the batch, in the order in which their images arrive."""
+) -> int:
+    """Write one dataset's samples into the batch as their images arrive. Return how many were not skipped."""
     assert fetched.reader is not None
     write = assembler.start(group)
-    for number in fetched.reader.images.open_reader().as_completed(group.rows):
+
+    def write_sample(number: int) -> None:
         request.raise_if_cancelled()
         write(group.positions[number], group.rows[number])
+
+    return len(without_skipped(write_sample, fetched.reader.images.open_reader().as_completed(group.rows)))

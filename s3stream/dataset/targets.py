@@ -1,7 +1,7 @@
 """The dataset's `target` argument: which values go with each image."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,19 +11,21 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
+from s3stream.dataset.sample_layout import SampleLayout, Target
 from s3stream.errors import UsageError, printable
 from s3stream.index import Index, schema
 from s3stream.index.building.summary import abbreviate_list
 
 
 class TargetLookup:
-    """Looks up the target of a row: a label, another column of the index, a partner file, or a tuple."""
+    """Looks up the target of a row: a label, another column of the index, a partner file, or several."""
 
-    def __init__(self, index: Index, target: str | Sequence[str]) -> None:
-        self._index, self._target = index, target
-        names = [target] if isinstance(target, str) or not isinstance(target, list | tuple) else target
+    def __init__(self, index: Index, layout: SampleLayout) -> None:
+        self._index, self._target, self.layout = index, layout.target, layout
+        targets = layout.target.values() if isinstance(layout.target, Mapping) else [layout.target]
+        names = [] if layout.target is None else [name for target in targets for name in _names_in(target)]
         table, pairs = index.table, schema.pair_names(index.table.column_names)
-        for name in names or [target]:
+        for name in names:
             if not isinstance(name, str) or name not in (*table.column_names, *pairs, "row"):
                 raise UsageError(
                     f"The index has no target {name!r}. Give one, or a list, of: "
@@ -36,10 +38,18 @@ class TargetLookup:
     def of(self, row: int, partners: Mapping[str, Any]) -> Any:
         if isinstance(name := self._target, str):
             return partners[name] if name in partners else self._getters[name](row)
-        return tuple(partners[name] if name in partners else self._getters[name](row) for name in self.names)
+
+        def value(target: Target) -> Any:
+            if isinstance(target, str):
+                return partners[target] if target in partners else self._getters[target](row)
+            return tuple(map(value, target))
+
+        if isinstance(self._target, Mapping):
+            return {key: value(target) for key, target in self._target.items()}
+        return None if self._target is None else value(self._target)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TargetLookup, (self._index, self._target)
+        return TargetLookup, (self._index, self.layout)
 
     def _getter(self, name: str) -> Callable[[int], Any]:
         """Return the function that reads a row's value from a column, in a type that torch can collate."""
@@ -74,6 +84,10 @@ def multi_hot_matrix(index: Index) -> NDArray[np.int64]:
     matrix[schema.list_rows(labels), labels.flatten().to_numpy()] = 1
     matrix.flags.writeable = False
     return matrix
+
+
+def _names_in(target: Any) -> list[Any]:
+    return list(target) if isinstance(target, list | tuple) and target else [target]
 
 
 def _is_number(dtype: pa.DataType) -> bool:

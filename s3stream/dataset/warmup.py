@@ -93,8 +93,9 @@ class _CacheWarmingDataset(Dataset[Warmed]):
         left_out = min(cache.rejected - rejected + cache.keys(missing).count(None), len(missing) - bad)
         return Warmed(len(missing) - bad - left_out, present, bad, left_out)
 
-    def _rows(self, chunk: int) -> range:
-        return range(len(self.column.rows))[chunk * _CHUNK_ROWS : (chunk + 1) * _CHUNK_ROWS]
+    def _rows(self, chunk: int) -> list[int]:
+        rows = self.column.rows
+        return rows.present(range(len(rows))[chunk * _CHUNK_ROWS : (chunk + 1) * _CHUNK_ROWS])
 
     def _missing_rows(self, chunk: int, cache: CacheSession) -> list[int]:
         rows = self._rows(chunk)

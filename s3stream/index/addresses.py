@@ -53,7 +53,9 @@ class RowCacheIdentities:
             yield joined.to_numpy(zero_copy_only=False), etags.to_numpy(zero_copy_only=False)
 
     def without_etag(self) -> int:
-        return int(np.count_nonzero(text_parts(self._rows.etags)[0] == 0))
+        is_absent = self._rows.is_absent
+        lacks_etag = text_parts(self._rows.etags)[0] == 0
+        return int(np.count_nonzero(lacks_etag if is_absent is None else lacks_etag & ~is_absent))
 
     def __reduce__(self) -> tuple[object, ...]:
         return RowCacheIdentities, (self._rows, [prefix.decode() for prefix in self._prefixes])

@@ -110,6 +110,8 @@ def _stored_objects(
         return pc.if_else(is_copy[numbers], "", pc.utf8_trim(column("etag", numbers), '"'))
 
     numbers = np.flatnonzero(rows.source_numbers == rows.sources.index(source))
+    if rows.is_absent is not None:
+        numbers = numbers[~rows.is_absent[numbers]]
     is_member = np.zeros(len(numbers), bool)
     if schema.has_members(table.column_names, pair):
         is_member = np.asarray(column("archive", numbers).is_valid())

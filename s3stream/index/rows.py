@@ -1,6 +1,7 @@
 """Access to an index's rows by number, with no Python object kept for each row."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,22 @@ class ObjectLocations:
 
     def source(self, row: int) -> str:
         return self.sources[self.source_numbers.item(row)]
+
+    @cached_property
+    def is_absent(self) -> NDArray[np.bool_] | None:
+        """A mask of the rows that lack this optional partner (their key is empty), or None if none does."""
+        mask = text_parts(self.keys)[0] == 0 if self._pair else None
+        return mask if mask is not None and mask.any() else None
+
+    def present(self, rows: Sequence[int]) -> list[int]:
+        """Return those of `rows` that have a file."""
+        is_absent = self.is_absent
+        return list(rows) if is_absent is None else [row for row in rows if not is_absent[row]]
+
+    def typical_key(self) -> str:
+        """Return the first key that is not empty, or "" if there is none."""
+        row = 0 if self.is_absent is None else int(self.is_absent.argmin())
+        return str(self.keys[row].as_py()) if len(self) else ""
 
     def typical_etags(self) -> list[str]:
         """Return one ETag of each source, which shows what kind of version its store gives."""

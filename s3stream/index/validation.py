@@ -73,7 +73,7 @@ def _validate_column(table: pa.Table, name: str, role: str, dtype: pa.DataType, 
     elif role in (*schema.OBJECT_COLUMNS, "label") and values.null_count:
         refuse_rows(values.is_null(), f"no {name}", subject)
     values = schema.as_array(values)
-    if role == "key":
+    if name == "key":  # A pair's key is empty where an optional partner is absent.
         refuse_rows(pc.equal(values, ""), f"an empty {name}", subject)
     elif role == "size":
         refuse_rows(pc.less(values, 0), f"a negative {name}", subject)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from s3stream.dataset import SampleSource
 from s3stream.dataset.device_form import DeviceCropBatchForm
 from s3stream.dataset.forms import BatchForm, CpuCropsBatchForm
 from s3stream.dataset.sample_reader import SampleReader
-from s3stream.errors import UnreachableError, UsageError
+from s3stream.errors import S3StreamWarning, UnreachableError, UsageError
 from s3stream.generators import preserved_generators
 from s3stream.loading import ranks
 from s3stream.loading.batches import BuiltinBatchSampler, LoaderPosition
@@ -28,9 +29,14 @@ from s3stream.loading.schedule import BatchScheduler
 from s3stream.loading.shuffling import key_of
 from s3stream.loading.tensors import apply_batch_transform
 from s3stream.loading.user_samplers import indices_for_substitutes
-from s3stream.loading.worker import TimerFactory
+from s3stream.loading.worker import EMPTY_BATCH, TimerFactory
 from s3stream.process import ProcessLocal
 from s3stream.stages import StageStopwatch
+
+_EMPTY_BATCH_WARNING = (
+    'on_error="skip" has left out a whole batch, so this rank takes fewer steps than the others. Training '
+    'would wait for it for ever: use on_error="replace" there. For inference, use Sampler(pad=False).'
+)
 
 
 class LoaderRuntime:
@@ -182,8 +188,11 @@ class EpochIterator(Iterator[Any]):
         with self._blocking_the_loop():
             if self._start is None:
                 self._begin()
-            if not self._has_delivered_all:
-                return self._deliver()
+            while not self._has_delivered_all:
+                if (batch := self._deliver()) is not EMPTY_BATCH:
+                    return batch
+                if self._runtime.sampler.num_replicas > 1 and self._runtime.sampler.pad:
+                    warnings.warn(_EMPTY_BATCH_WARNING, S3StreamWarning, stacklevel=2)
         self._has_stopped = True
         self._cursor.end_epoch()
         raise StopIteration
@@ -224,7 +233,7 @@ class EpochIterator(Iterator[Any]):
             self._start_schedule(self._cursor.position())
             batch, self.stopwatch = self._pipeline.receive()
         self._batches_made_early -= 1
-        if self._batch_transform is not None:
+        if self._batch_transform is not None and batch is not EMPTY_BATCH:
             copier = self._pipeline.copier
             with preserved_generators(copier.device if copier else None) as seed:
                 position = upcoming.end.epoch_key, upcoming.positions.start

@@ -14,11 +14,13 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from s3stream import internals
 from s3stream.dataset import SampleSource
-from s3stream.dataset.bad_samples import substitutes_from
+from s3stream.dataset.bad_samples import NoSamples, substitutes_from
+from s3stream.dataset.encoded_batch import EncodedBatch
 from s3stream.dataset.forms import Allocate, BatchForm, BatchReadContext, ImagesAndTargets
 from s3stream.dataset.substitutes import ReachableRows
 from s3stream.generators import preserved_generators, seed_all
 from s3stream.loading import shuffling
+from s3stream.loading.collation import OBJECTS, Collator
 from s3stream.loading.lookahead import LookaheadPrefetcher
 from s3stream.loading.ring import WorkerRingBuffer
 from s3stream.loading.schedule import BatchTask
@@ -27,6 +29,8 @@ from s3stream.loading.user_samplers import indices_for_substitutes
 from s3stream.stages import StageStopwatch, stage
 
 _CANCEL_POLL_SECONDS = 0.05
+EMPTY_BATCH = Ellipsis
+"""This stands for a batch whose samples were all skipped. It stays the same object when it is pickled."""
 
 TimerFactory = Callable[[int], contextlib.AbstractContextManager[StageStopwatch]]
 """A function that takes a batch's number of samples, and times the block in which that batch is made."""
@@ -136,13 +140,18 @@ class BatchWorker(Dataset[BatchResult]):
             with self._lookahead.around(task), substitutes_from(self._reachable_rows(task).of):
                 read = self._source.read(request, self._form)
             with stage("collate"):
+                if isinstance(read, NoSamples):
+                    return EMPTY_BATCH
+                collate = Collator(partial(_stack, allocate), OBJECTS in self._source.target_names)
                 if isinstance(read, ImagesAndTargets):
-                    batch = [read.images, default_collate(read.targets)]  # type: ignore[arg-type]
+                    batch = [read.images, collate(read.targets, is_sample=False)]
+                    if not isinstance(read.images, EncodedBatch):
+                        batch = read.layout.assemble_batch(*batch)
                 else:
                     seed(batch_seed)
                     if not (self._is_batched and self._collate_fn is default_collate):
                         return self._collate_fn(read if self._is_batched else read[0])
-                    batch = internals.collate_with(read, partial(_stack, allocate))
+                    batch = collate(read)
                 return self._ring.export(batch) if self._in_worker else batch
 
 

@@ -1,16 +1,20 @@
 """Conversion of uint8 batches to floats. Done on the device, it makes the copy a quarter of the size."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from s3stream.errors import UsageError
+from s3stream.transforms.batches import holds_images, map_images
 
 _PRESETS = {"imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
 
 
 class Normalize(torch.nn.Module):
     """Computes `(x / 255 - mean) / std` for a uint8 NCHW batch or CHW image, on the tensor's own device.
+
+    It also takes a list of images, or a dict, in which it changes only the images.
 
     Args:
         mean: "imagenet", or the mean of each channel on the scale 0 to 1.
@@ -50,7 +54,9 @@ class Normalize(torch.nn.Module):
         # These are not buffers, because a model's `half()` would round them and save them.
         self._constants: dict[tuple[object, ...], torch.Tensor] = {}
 
-    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+    def forward(self, batch: Any) -> Any:
+        if holds_images(batch):
+            return map_images(self.forward, batch, "Normalize")
         if not isinstance(batch, torch.Tensor):
             raise UsageError(
                 f"Normalize takes a uint8 tensor, not a {type(batch).__name__}. Give it the images alone."

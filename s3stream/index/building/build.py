@@ -40,6 +40,7 @@ class IndexBuildOptions(NamedTuple):
     label_options: LabelFileOptions
     class_depth: int | None = None
     archives: Globs = None
+    optional_pair: PairOption = None
 
 
 def build_index(
@@ -53,6 +54,7 @@ def build_index(
     classes_from: Index | Location | None = None,
     inventory: Location | None = None,
     pair: PairOption = None,
+    optional_pair: PairOption = None,
     labels: Any = None,
     key_column: str | int | None = None,
     label_column: str | int | None = None,
@@ -74,6 +76,7 @@ def build_index(
             split lacks some classes.
         inventory: The manifest.json of an S3 Inventory, to read instead of listing the source.
         pair: Templates for the keys of each image's partners, such as `{"mask": "masks/{stem}.png"}`.
+        optional_pair: Like `pair`, but an image with no such partner is kept, and gets None for it.
         labels: A label file, a list or glob of them, or a DataFrame, to use instead of class folders.
         key_column, label_column: The label file's columns, if they are not detected. The label column may be
             "none", or a column of the Parquet files that hold the images.
@@ -84,7 +87,16 @@ def build_index(
     """
     label_options = LabelFileOptions(key_column, label_column, key_template, label_separator)
     options = IndexBuildOptions(
-        include, exclude, classes_from, inventory, pair, labels, label_options, class_depth, archives
+        include,
+        exclude,
+        classes_from,
+        inventory,
+        pair,
+        labels,
+        label_options,
+        class_depth,
+        archives,
+        optional_pair,
     )
     stores = StoreFactory(s3, filesystem)
     index, summary = build_with_summary(source, output, options, stores)
@@ -119,7 +131,7 @@ def build_with_summary(
         raise UsageError("The index would overwrite the label file. Give it another name.")
     named, given_source = sources.find_named_archives(source, stores), source
     source = named.folder if named else source
-    pairs = parse_pairs(options.pair, source, labels.column_names if labels else [])
+    pairs = parse_pairs(options.pair, options.optional_pair, source, labels.column_names if labels else [])
     patterns = [pair.pattern for pair in pairs if pair.pattern]
     key_filter = KeyFilter(options.include, options.exclude, patterns, None if named else options.archives)
     inventory = None if options.inventory is None else S3InventoryReport(options.inventory, stores)
@@ -144,7 +156,8 @@ def build_with_summary(
             class_names = samples.attach_labels(labels, objects, given_source, classes, depth)
         else:
             class_names = labels.attach(objects, source, classes, summary, depth)
-        pairs = parse_pairs(options.pair, source, labels.column_names)  # A list's columns are known only now.
+        # A list's columns are known only now.
+        pairs = parse_pairs(options.pair, options.optional_pair, source, labels.column_names)
     if class_names is None:
         if samples:
             request = LabelRequest(None if labels else label_column, depth, classes, folders, sort)

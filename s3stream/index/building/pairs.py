@@ -34,11 +34,13 @@ class _Partners(NamedTuple):
 class PartnerFileRule:
     """One `--pair NAME=TEMPLATE` option: the rule that finds each image's partner, such as its mask."""
 
-    def __init__(self, name: str, template: str, source: str, label_columns: list[str]) -> None:
+    def __init__(
+        self, name: str, template: str, source: str, label_columns: list[str], is_optional: bool
+    ) -> None:
         taken = {*schema.COLUMNS, *schema.MULTI_LABEL_COLUMNS, "row", *label_columns}
         if not re.fullmatch(r"[^\W\d]\w*", name) or taken & {name, *schema.pair_columns(name)}:
             raise UsageError(f"A pair needs a plain name that no column has, such as mask, not {name!r}.")
-        self._source = source
+        self._source, self._is_optional = source, is_optional
         self.name, template = name, template.removeprefix("./")
         prefix = template[: template.partition("{")[0].rfind("/") + 1]  # The folders before the first field.
         self._template = KeyTemplate(template[len(prefix) :], "--pair", label_columns)
@@ -62,7 +64,10 @@ class PartnerFileRule:
         stores: StoreFactory,
         samples: ArchivedSamples | None,
     ) -> None:
-        """Add columns for each image's paired file, such as a mask, to `objects`. Drop unpaired images."""
+        """Add columns for each image's paired file, such as a mask, to `objects`.
+
+        An image with no partner is dropped, unless the pair is optional. Then the partner's key is empty.
+        """
         if not objects.keys().isdisjoint(schema.pair_columns(self.name)):
             raise UsageError(f"The archives already give a column the name {self.name!r}. Rename the pair.")
         members = self._match_members(objects, samples) if samples else None
@@ -74,19 +79,26 @@ class PartnerFileRule:
             if matches.null_count == len(matches):
                 keys = abbreviate_list(partners["key"][:3].to_pylist())
                 found = f"That folder has {keys}" if keys else f"{' or '.join(self._folders)} has no objects"
-                message = f"No image has a partner. An example is {example}. {found}. Fix --pair."
-                raise BadIndexError(printable(message))
-            summary.skip(SkipReason.NO_PARTNER, example, matches.null_count)
-            take_rows(objects, pc.indices_nonzero(matches.is_valid()))
+                message = f"No image has a partner. An example is {example}. {found}."
+                if not self._is_optional:
+                    raise BadIndexError(printable(f"{message} Fix --pair."))
+                summary.warnings.append(f"{message} Is --optional-pair right?")
+            if self._is_optional:
+                summary.notes.append(("pair", f"{matches.null_count:,} images have no {self.name}"))
+            else:
+                summary.skip(SkipReason.NO_PARTNER, example, matches.null_count)
+                take_rows(objects, pc.indices_nonzero(matches.is_valid()))
+                matches = matches.drop_null()
         positions = matches.drop_null().to_numpy()
         if len(sharing := np.flatnonzero(np.bincount(positions)[positions] > 1)):
-            one, other = objects["key"].filter(positions == positions[sharing[0]])[:2].to_pylist()
+            one, other = objects["key"].filter(pc.equal(matches, positions[sharing[0]]))[:2].to_pylist()
             summary.warnings.append(
                 f"{len(sharing):,} images share their {self.name} with another, as {one} and {other} do. If "
                 f"they should not, use {{path}} in the template, which keeps their folders."
             )
-        take_rows(partners, positions)
-        partners = {"source": schema.constant_column(source, len(positions)), **partners}
+        take_rows(partners, matches)
+        partners |= {name: partners[name].fill_null(empty) for name, empty in (("key", ""), ("size", 0))}
+        partners = {"source": schema.constant_column(source, len(matches)), **partners}
         objects.update({schema.pair_column(self.name, column): values for column, values in partners.items()})
         summary.notes.append(("pair", f"{self.name}, in {folder}"))
 
@@ -127,13 +139,20 @@ class PartnerFileRule:
         return _Partners(folder, source, partners, pc.index_in(self._template.fill(keys, objects), names))
 
 
-def parse_pairs(option: PairOption, source: str, label_columns: list[str]) -> list[PartnerFileRule]:
-    """Return a rule for each entry of `pair`, which is a {name: template} dict or NAME=TEMPLATE strings."""
-    if isinstance(option, Mapping):
-        texts = [f"{name}={template}" for name, template in option.items()]
-    else:
-        texts = [option] if isinstance(option, str) else [str(text) for text in option or ()]
-    templates = dict(text.split("=", 1) for text in texts if "=" in text)
-    if len(templates) != len(texts):
+def parse_pairs(
+    required: PairOption, optional: PairOption, source: str, label_columns: list[str]
+) -> list[PartnerFileRule]:
+    """Return a rule for each pair. Each option is a {name: template} dict, or NAME=TEMPLATE strings."""
+    texts = [(text, False) for text in _as_texts(required)] + [(text, True) for text in _as_texts(optional)]
+    if len({text.partition("=")[0] for text, _ in texts if "=" in text}) != len(texts):
         raise UsageError("Write each pair as NAME=TEMPLATE with its own name, as in mask='masks/{stem}.png'.")
-    return [PartnerFileRule(name, template, source, label_columns) for name, template in templates.items()]
+    return [
+        PartnerFileRule(*text.partition("=")[::2], source, label_columns, is_optional)
+        for text, is_optional in texts
+    ]
+
+
+def _as_texts(option: PairOption) -> list[str]:
+    if isinstance(option, Mapping):
+        return [f"{name}={template}" for name, template in option.items()]
+    return [option] if isinstance(option, str) else [str(text) for text in option or ()]

@@ -58,8 +58,8 @@ def _unmet_requirements(loader: Any) -> Iterator[str]:
         if not reader.images.preprocessor.gives_plain_rgb:
             settings = printable("; ".join(reader.images.preprocessor.describe()))
             yield f'The dataset has {settings}. Use mode="RGB" with no decoder or preprocess'
-        elif reader.partners or dataset.transforms:
-            yield "Give the dataset no `transforms`, and no pair as its target"
+        elif reader.has_geometry or dataset.transforms:
+            yield "Give the dataset no `transforms`, and no mask or other image as its target"
         elif (crop := as_crop(dataset.transform)) is None:
             found = type(dataset.transform)
             name = "None" if dataset.transform is None else f"a {found.__module__}.{found.__qualname__}"

@@ -41,7 +41,8 @@ class DeviceDecodeAndCropStage(DeviceCopier):
             ready = self.record_event()
         if ready is not None and len(encoded.jpegs):
             ready.synchronize()  # The decoder reads the JPEGs from a slot, which is freed when this returns.
-        return PendingDeviceCopy([images, copied.batch[1]], [images, *copied.device_tensors[1:]], ready)
+        batch = encoded.layout.assemble_batch(images, copied.batch[1])
+        return PendingDeviceCopy(batch, [images, *copied.device_tensors[1:]], ready)
 
     def close(self) -> None:
         super().close()

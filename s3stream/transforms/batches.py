@@ -1,0 +1,50 @@
+"""Finding the images in a batch that is a dict, or a list of images of different sizes."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from s3stream.errors import UsageError
+
+_USUAL_KEYS = ("pixel_values", "image", "images", "img")
+
+
+def map_images(
+    function: Callable[[torch.Tensor], Any], batch: Mapping[Any, Any] | list[Any], name: str
+) -> Any:
+    """Apply `function` to each tensor of a list, or to the images in a dict. `name` is the transform's."""
+    if isinstance(batch, list):
+        return [function(image) for image in batch]
+    key = _image_key(batch, name)
+    result = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
+    result[key] = [*map(function, batch[key])] if isinstance(batch[key], list) else function(batch[key])
+    return result
+
+
+def holds_images(batch: object) -> bool:
+    """Return whether `map_images` takes this batch."""
+    return isinstance(batch, Mapping) or (isinstance(batch, list) and _looks_like_images(batch))
+
+
+def _image_key(batch: Mapping[Any, Any], name: str) -> Any:
+    found = [key for key in _USUAL_KEYS if _looks_like_images(batch.get(key), any_type=True)]
+    found = found or [key for key, value in batch.items() if _looks_like_images(value)]
+    if len(found) != 1:
+        problem = f"several ({', '.join(map(repr, found))})" if found else "none"
+        raise UsageError(
+            f"{name} looks for uint8 images in a dict, and finds {problem}. Give the images the key "
+            '"image" or "pixel_values", or pass a function that picks them out.'
+        )
+    return found[0]
+
+
+def _looks_like_images(value: object, any_type: bool = False) -> bool:
+    is_list = isinstance(value, list) and len(value) > 0
+    return all(
+        isinstance(tensor, torch.Tensor)
+        and (any_type or (tensor.dtype == torch.uint8 and type(tensor).__name__ != "Mask"))
+        and tensor.ndim >= 3
+        for tensor in (value if is_list else [value])  # type: ignore[attr-defined]
+    )
