@@ -126,7 +126,7 @@ def test_each_kind_of_target(s3):
     assert math.isnan(targets("age")[0]) and targets("age")[1] == 1.5
     assert torch.stack(targets("box")).tolist() == [[1, 2], [3, 4]]
     assert targets(["row", "label"], target_transform=sum) == [4, 3]
-    for invalid in ("weight", [], None, ["label", 3]):
+    for invalid in ("weight", [], 7, ["label", 3]):
         with pytest.raises(S3StreamError, match=mentions("target", "age, box")):
             targets(invalid)
 
