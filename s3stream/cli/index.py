@@ -11,7 +11,7 @@ from rich import filesize
 from s3stream.cli.display import aligned, progress_bar
 from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
-from s3stream.index import Index
+from s3stream.index import Index, schema
 from s3stream.index.building.build import IndexBuildOptions, build_with_summary
 from s3stream.index.building.summary import IndexBuildSummary, abbreviate_list
 from s3stream.index.labels.label_file import LabelFileOptions
@@ -27,6 +27,9 @@ from s3stream.store import S3Options, StoreFactory
 @click.option("--class-depth", type=int, metavar="N", help="The first N folders name the class; 0 for none.")
 @click.option(
     "--classes-from", metavar="FILE", help="Number the classes as that index or list of names does."
+)
+@click.option(
+    "--append-classes", is_flag=True, help="Add the classes that --classes-from lacks after its own."
 )
 @click.option("--inventory", metavar="MANIFEST", help="List from an S3 Inventory's manifest.json.")
 @click.option(
@@ -81,7 +84,7 @@ def index(source: str, output: str, s3: S3Options, **flags: Any) -> None:
 
 
 def _format_summary(built: Index, summary: IndexBuildSummary, output: str) -> list[str]:
-    classes = built.classes
+    classes = schema.class_names(built.table)
     lines = [
         f"Wrote {output}",
         *aligned("images", [f"{len(built):,}"]),

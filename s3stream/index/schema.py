@@ -99,8 +99,15 @@ def label_columns(labels: pa.Array, classes: list[str]) -> dict[str, pa.Array]:
     """Build an index's `label` and `class_name` columns from class numbers, which are null if unlabelled."""
     return {
         "label": labels.cast(pa.int64()).fill_null(UNLABELLED),
-        "class_name": pa.DictionaryArray.from_arrays(labels, pa.array(classes, pa.string())),
+        "class_name": names_of_labels(labels, classes),
     }
+
+
+def names_of_labels(labels: pa.Array, classes: Sequence[str]) -> pa.Array:
+    """Return each label's class name, as a dictionary array of only the classes that occur."""
+    encoded = labels.dictionary_encode()
+    names = pa.array([classes[label] for label in encoded.dictionary.to_pylist()], pa.string())
+    return pa.DictionaryArray.from_arrays(encoded.indices, names)
 
 
 def check_row_count(rows: int, subject: str) -> None:

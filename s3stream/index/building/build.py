@@ -20,7 +20,7 @@ from s3stream.index.building.pairs import PairOption, parse_pairs
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, KeyFilter
 from s3stream.index.building.summary import IndexBuildSummary
 from s3stream.index.index import Index
-from s3stream.index.labels.class_list import CLASS_LIST_EXTENSIONS, read_class_list
+from s3stream.index.labels.class_list import CLASS_LIST_EXTENSIONS, GivenClasses, read_class_list
 from s3stream.index.labels.label_file import LabelFile, LabelFileOptions
 from s3stream.index.remote import Location
 from s3stream.store import S3Options, StoreFactory, scheme_of
@@ -41,6 +41,7 @@ class IndexBuildOptions(NamedTuple):
     class_depth: int | None = None
     archives: Globs = None
     optional_pair: PairOption = None
+    append_classes: bool = False
 
 
 def build_index(
@@ -52,6 +53,7 @@ def build_index(
     archives: Globs = None,
     class_depth: int | None = None,
     classes_from: Index | Location | None = None,
+    append_classes: bool = False,
     inventory: Location | None = None,
     pair: PairOption = None,
     optional_pair: PairOption = None,
@@ -74,6 +76,7 @@ def build_index(
         class_depth: How many folders name the class. The default is 1. With 0, images have no classes.
         classes_from: An index, or a text file of class names, whose class numbers to use. That matters if a
             split lacks some classes.
+        append_classes: Number the classes that `classes_from` lacks after its own, instead of refusing them.
         inventory: The manifest.json of an S3 Inventory, to read instead of listing the source.
         pair: Templates for the keys of each image's partners, such as `{"mask": "masks/{stem}.png"}`.
         optional_pair: Like `pair`, but an image with no such partner is kept, and gets None for it.
@@ -97,6 +100,7 @@ def build_index(
         class_depth,
         archives,
         optional_pair,
+        append_classes,
     )
     stores = StoreFactory(s3, filesystem)
     index, summary = build_with_summary(source, output, options, stores)
@@ -123,6 +127,10 @@ def build_with_summary(
     if output is not None:
         check_writable(output, stores)
     classes = None if options.classes_from is None else _classes_of(options.classes_from, stores)
+    if classes is not None:
+        classes.may_grow = options.append_classes
+    elif options.append_classes:
+        raise UsageError("--append-classes adds to the classes of --classes-from. Pass that too.")
     label_column = options.label_options.label_column
     if options.labels is None and options.label_options != LabelFileOptions(label_column=label_column):
         raise UsageError(_NO_LABEL_FILE)
@@ -215,13 +223,13 @@ def _check_spares_archives(output: Location, source: str, keys: list[str], store
         raise UsageError("The index would overwrite an archive that holds its images. Give it another name.")
 
 
-def _classes_of(index: Index | Location, stores: StoreFactory) -> list[str]:
+def _classes_of(index: Index | Location, stores: StoreFactory) -> GivenClasses:
     if not isinstance(index, Index):
         if str(index).lower().endswith(CLASS_LIST_EXTENSIONS):
             return read_class_list(index, stores)
         index = Index.open(index, s3=stores.s3, filesystem=stores.filesystem)
     if classes := index.classes:
-        return classes
+        return GivenClasses(classes)
     raise UsageError("The index in --classes-from has no classes. Pass the index of the training set.")
 
 

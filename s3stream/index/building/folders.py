@@ -93,7 +93,10 @@ def _layout_warnings(outside: int, inside: int, classes: set[str], directories: 
 def refuse_unknown_classes(unknown: set[str], advice: str) -> None:
     if unknown:
         names = abbreviate_list(sorted(unknown))
-        raise BadIndexError(f"There are classes that --classes-from lacks: {names}. {advice}")
+        raise BadIndexError(
+            f"There are classes that --classes-from lacks: {names}. {advice} "
+            "To add them after its own, pass --append-classes."
+        )
 
 
 def _argsort(primary: pa.Array, secondary: pa.Array) -> pa.Array:

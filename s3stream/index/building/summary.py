@@ -1,7 +1,7 @@
 """The summary that the user gets after an index is built."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from s3stream.errors import printable
@@ -99,7 +99,7 @@ class IndexBuildSummary:
         return printable(" ".join(opening + self.warnings))
 
 
-def abbreviate_list(names: list[str], most: int = 5) -> str:
+def abbreviate_list(names: Sequence[str], most: int = 5) -> str:
     """Join the first `most` names for a message, and say how many more there are."""
     shown = printable(", ".join(name[:200] for name in names[:most]))
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

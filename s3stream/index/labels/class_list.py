@@ -25,7 +25,14 @@ _ID = re.compile(r"-?\d{1,18}", re.ASCII)
 _Rows = list[list[str]]  # The fields of each class.
 
 
-class ClassList(list[str]):
+class GivenClasses(list[str]):
+    """The class names of --classes-from."""
+
+    may_grow = False
+    """Whether classes that it lacks are added at its end, rather than refused."""
+
+
+class ClassList(GivenClasses):
     """The class names in a file. As a list, it holds the likeliest ones, which labels that are numbers get.
 
     In `n01440764 tench`, the name could be either field, or the whole line. `fit_classes` chooses.
@@ -52,9 +59,19 @@ class ClassList(list[str]):
 
 
 def fit_classes(classes: list[str], names: set[str]) -> list[str]:
-    """Return `classes` or, for a class list, the field of its lines that holds the most of `names`."""
-    if not isinstance(classes, ClassList):
-        return classes
+    """Return `classes` or, for a class list, the field of its lines that holds the most of `names`.
+
+    If the classes may grow, the other `names` follow in sort order.
+    """
+    fitted = _best_field(classes, names) if isinstance(classes, ClassList) else classes
+    return fitted + sorted(names.difference(fitted)) if may_grow(classes) else fitted
+
+
+def may_grow(classes: list[str]) -> bool:
+    return isinstance(classes, GivenClasses) and classes.may_grow
+
+
+def _best_field(classes: ClassList, names: set[str]) -> list[str]:
     best = max(classes.candidates, key=lambda candidate: len(names.intersection(candidate)))
     if repeated := [name for name, count in Counter(best).items() if count > 1 and name in names]:
         raise BadIndexError(

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index.building.folders import refuse_unknown_classes
-from s3stream.index.labels.class_list import ClassList, fit_classes
+from s3stream.index.class_names import NumberedClassNames, shortest_form
+from s3stream.index.labels.class_list import ClassList, fit_classes, may_grow
 from s3stream.index.labels.table import MISSING_MARKERS
 from s3stream.index.schema import MAX_CLASSES, UNLABELLED
 
@@ -62,16 +63,22 @@ class LabelEncoder:
             if count > 1001 + 10 * len(integers):
                 result = f"there are {count:,} classes, most of them empty"
                 self.warn(f"The label {self._quote(highest)} keeps its value, so {result}.")
-            return integers, [str(number) for number in range(count)]
+            return integers, shortest_form(NumberedClassNames(count), len(integers))  # type: ignore[return-value]
         ids = classes.ids if isinstance(classes, ClassList) and classes.ids else classes
         if all(map(_INTEGER.fullmatch, ids)):  # Folders named 0, 1, 10, 2 are numbered in that order.
             numbers = {int(re.split("[.,]", name)[0]): number for number, name in enumerate(ids)}
             numbers.setdefault(UNLABELLED, UNLABELLED)
             unknown = {text for text, value in integers.items() if value not in numbers}
+            if may_grow(classes):
+                added = sorted({integers[text] for text in unknown})
+                numbers.update((value, number) for number, value in enumerate(added, len(classes)))
+                classes, unknown = [*classes, *map(str, added)], set()
             refuse_unknown_classes(unknown, _UNKNOWN_CLASS_ADVICE)
             return {text: numbers[value] for text, value in integers.items()}, classes
         if set(integers) <= set(classes):
             return {name: number for number, name in enumerate(classes)}, classes
+        if may_grow(classes):
+            return integers, [*classes, *map(str, range(len(classes), count))]
         if count > len(classes):
             raise BadIndexError(
                 f"The label {self._quote(highest)} is too high for the {len(classes):,} classes "

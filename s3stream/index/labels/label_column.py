@@ -104,7 +104,7 @@ def to_index_columns(labels: pa.Array, classes: list[str]) -> Columns:
     """Convert class numbers and names from `LabelColumnParser.read` to the index's label columns."""
     if not schema.is_list(labels.type):
         return schema.label_columns(pc.if_else(pc.less(labels, 0), None, labels), classes)
-    names = pa.array(classes, pa.large_string()).take(labels.flatten())
+    names = schema.names_of_labels(labels.flatten(), classes).cast(pa.string()).cast(pa.large_string())
     lists = {"labels": labels, "class_names": pa.LargeListArray.from_arrays(labels.offsets, names)}
     return schema.label_columns(pa.nulls(len(labels), pa.int32()), classes) | lists
 
