@@ -51,7 +51,8 @@ class Simulation:
         self._tokens = min(self._tokens + earned, self.rate_limit / 4)
         if self._tokens < 1 or self._rng.random() < self.random_share:
             self._refusals += 1
-            pause = min(0.05 * 2**failures, 10) if limiter.record_refusal() else 0
+            longest = 1 if self._now < limiter.last_success_at + 10 else 10
+            pause = min(0.05 * 2**failures, longest) if limiter.record_refusal() else 0
             self._send(limiter, pause * self._rng.uniform(0.5, 1), failures + 1)
         else:
             self._tokens -= 1

@@ -23,7 +23,7 @@ from s3stream.store.timer import DeadlineTimer
 log = logging.getLogger("s3stream")
 
 _CHECK_INTERVAL, _MAX_CHECK_INTERVAL = 0.25, 2.0
-_MEASURE_SPEED_AFTER = 4.0
+_MEASURE_SPEED_AFTER, _RECENT_SUCCESS_SECONDS = 4.0, 10.0
 _WARN_AFTER, _WARNING_INTERVAL = 10.0, 30.0
 
 
@@ -165,6 +165,8 @@ class Retrier(Generic[Client]):
         request.last_failed_at = now
         if is_backing_off := failure.kind == "throttled" and self._limiter.record_refusal():
             self._hedging.record_throttling(now)
+            # At a low limit there may be no other request, and a long pause would stall the whole worker.
+            is_serving = now < self._limiter.last_success_at + _RECENT_SUCCESS_SECONDS
         self.client.adjust_to(failure)
         waited = running_seconds_since(policy.started)
         pause = policy.pause_after(
