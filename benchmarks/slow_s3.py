@@ -294,9 +294,12 @@ class Connection(asyncio.Protocol):
         return self._requests == self._server.requests_per_connection
 
     def close(self) -> None:
-        if not self._transport.get_write_buffer_size():
+        if self._transport.is_closing():
+            return
+        sock = self._transport.get_extra_info("socket")  # Under TLS it is gone before `connection_lost` runs.
+        if sock and not self._transport.get_write_buffer_size():
             # Closing alone tells the client nothing while a forked test worker holds a copy of the socket.
-            with contextlib.suppress(OSError), self._transport.get_extra_info("socket").dup() as copy:
+            with contextlib.suppress(OSError), sock.dup() as copy:
                 copy.shutdown(socket.SHUT_RDWR)
         self._transport.close()
 
