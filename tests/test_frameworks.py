@@ -72,7 +72,13 @@ accelerator.end_training()
 
 
 @pytest.mark.parametrize(
-    "setting", [{"device": "cpu"}, {"batch_transform": abs}, {"sampler": Sampler(range(4), locality="node")}]
+    "setting",
+    [
+        {"device": "cpu"},
+        {"batch_transform": abs},
+        {"joint_transform": max},
+        {"sampler": Sampler(range(4), locality="node")},
+    ],
 )
 def test_a_rebuild_that_would_drop_a_setting_raises_and_says_what_to_do(setting):
     from accelerate import Accelerator

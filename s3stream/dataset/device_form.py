@@ -2,21 +2,31 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
-from s3stream.dataset.encoded_batch import DESCRIPTOR, JPEG, MAX_GPU_CACHE_SIDE, ON_GPU, PIXELS, EncodedBatch
+from s3stream.dataset.encoded_batch import (
+    DESCRIPTOR,
+    GEOMETRY,
+    JPEG,
+    MAX_GPU_CACHE_SIDE,
+    ON_GPU,
+    PIXELS,
+    EncodedBatch,
+)
 from s3stream.dataset.forms import (
     Allocate,
     BatchAssembler,
     BatchForm,
     BatchReadContext,
     ImagesAndTargets,
-    plain_crop,
+    only_crops,
     shared_layout,
 )
+from s3stream.dataset.packed_views import CropLayout
 from s3stream.dataset.routing import DatasetRowsInBatch
 from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.dataset.sample_reader import SampleReader
@@ -27,6 +37,7 @@ from s3stream.images.short_side import shape_at_short_side
 from s3stream.stages import stage
 from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop
+from s3stream.transforms.multi_crop import crops_of
 
 MAX_WHOLE_PIXELS = 1 << 20
 """A worker crops a larger image itself, because a batch of such images would take gigabytes."""
@@ -55,19 +66,20 @@ class DeviceCropBatchForm(BatchForm):
     def new_assembler(
         self, groups: list[DatasetRowsInBatch], request: BatchReadContext
     ) -> BatchAssembler | None:
-        crops = [plain_crop(group) for group in groups]
-        if not (crops[0] and all(crops) and (layout := shared_layout(groups))):
+        if not (all(map(only_crops, groups)) and (layout := shared_layout(groups))):
             return None
-        return EncodedBatchAssembler(self, request, crops[0], layout)
+        return EncodedBatchAssembler(self, request, groups[0].dataset.transform, layout)
 
 
 class EncodedBatchAssembler:
     """Builds an `EncodedBatch`: copies in each image as it arrives, then chooses all crop boxes together."""
 
     def __init__(
-        self, form: DeviceCropBatchForm, request: BatchReadContext, crop: BaseCrop, layout: SampleLayout
+        self, form: DeviceCropBatchForm, request: BatchReadContext, transform: object, layout: SampleLayout
     ) -> None:
-        self._form, self._request, self._crop, self._layout = form, request, crop, layout
+        self._form, self._request, self._layout = form, request, layout
+        self._crop_layout = CropLayout.of(transform)
+        self._is_bicubic = tuple(crop.interpolation == "bicubic" for crop in crops_of(transform))
         self._partners: dict[int, dict[str, Any]] = {}
         self._buffers = {
             kind: _AppendBuffer(request.allocate, size) for kind, size in form.capacities.items()
@@ -93,7 +105,7 @@ class EncodedBatchAssembler:
             if isinstance(image, np.ndarray):
                 is_large = form.sends_jpegs or image.size > 3 * MAX_WHOLE_PIXELS
                 if is_large and gpu_shapes is None:  # The GPU tier needs the whole image.
-                    image = self._crop_here(group.dataset.transform, image, position)
+                    image = self._crop_here(crops_of(group.dataset.transform), image, position)
                 start, shape = self._buffers[PIXELS].append_array(image), image.shape[:2]
                 fields = (PIXELS, number, row, start, image.size, *shape, 1, 1, *shape)
             elif isinstance(image, StrippedJpeg):
@@ -106,6 +118,7 @@ class EncodedBatchAssembler:
 
     def finish(self) -> ImagesAndTargets:
         form, request, targets = self._form, self._request, []
+        crops, geometries = [crops_of(dataset.transform) for dataset in form.datasets], []
         with stage("transform"):
             for position, fields in enumerate(self._descriptors):
                 if not fields:  # The sample was skipped.
@@ -113,10 +126,9 @@ class EncodedBatchAssembler:
                 dataset, reader = form.datasets[fields[1]], form.readers[fields[1]]
                 target_transform = dataset.target_transform
                 (seed_torch if target_transform is None else request.seed_generators)(request.seeds[position])
-                geometry = dataset.transform.draw_geometry(*self._cropped_shapes.get(position, fields[-2:]))
-                if position in self._cropped_shapes:
-                    geometry = crop_steps.CropGeometry(0, 0, *self._crop.size, *self._crop.size)
-                self._descriptors[position] = fields + geometry
+                shape = self._cropped_shapes.get(position, fields[-2:])
+                drawn = [crop.draw_geometry(*shape) for crop in crops[fields[1]]]
+                geometries.append(self._strip_geometries() if position in self._cropped_shapes else drawn)
                 target = reader.targets.of(fields[2], self._partners[position])
                 targets.append(target if target_transform is None else target_transform(target))
         descriptors = np.array([*filter(None, self._descriptors)], np.int64).view(DESCRIPTOR)[:, 0]
@@ -127,12 +139,11 @@ class EncodedBatchAssembler:
             if buffer.size > form.capacities[kind]:
                 form.capacities[kind] = buffer.size + buffer.size // 8
         jpegs, pixels = self._buffers[JPEG].tensor(), self._buffers[PIXELS].tensor()
-        is_bicubic = self._crop.interpolation == "bicubic"
-        return ImagesAndTargets(
-            EncodedBatch(descriptors, jpegs, pixels, self._crop.size, is_bicubic, self._layout),
-            targets,
-            self._layout,
+        table = np.array(geometries, np.int64).view(GEOMETRY)[..., 0]
+        encoded = EncodedBatch(
+            descriptors, jpegs, pixels, table, self._crop_layout, self._is_bicubic, self._layout
         )
+        return ImagesAndTargets(encoded, targets, self._layout)
 
     def _add_jpeg(self, jpeg: StrippedJpeg, short_side: int | None) -> tuple[int, ...]:
         """Append a JPEG to the JPEG buffer. Return its `SampleDescriptors` fields from `start` to `width`."""
@@ -143,12 +154,24 @@ class EncodedBatchAssembler:
         stored_shape = header.stored_height, header.stored_width
         return start, buffer.size - start, *stored_shape, header.orientation, reduction, *shape
 
-    def _crop_here(self, crop: BaseCrop, pixels: Pixels, position: int) -> Pixels:
+    def _crop_here(self, crops: Sequence[BaseCrop], pixels: Pixels, position: int) -> Pixels:
+        """Crop an image in the worker, and return a strip that holds its views one below the other."""
         self._cropped_shapes[position] = pixels.shape[:2]
         seed_torch(self._request.seeds[position])
-        planes = np.empty((3, *crop.size), np.uint8)
-        crop_steps.render(crop, crop_steps.draw(crop, pixels), planes)
-        return planes.transpose(1, 2, 0)
+        heights, widths = zip(*self._crop_layout.sizes, strict=True)
+        strip, top = np.zeros((sum(heights), max(widths), 3), np.uint8), 0
+        for crop, drawn in zip(crops, crop_steps.draw_each(crops, pixels), strict=True):
+            planes = np.empty((3, *crop.size), np.uint8)
+            crop_steps.render(crop, drawn, planes)
+            strip[top : top + crop.size[0], : crop.size[1]] = planes.transpose(1, 2, 0)
+            top += crop.size[0]
+        return strip
+
+    def _strip_geometries(self) -> list[crop_steps.CropGeometry]:
+        """Return the crops that copy each view out of a strip from `_crop_here`."""
+        sizes = self._crop_layout.sizes
+        tops = accumulate((height for height, _ in sizes[:-1]), initial=0)
+        return [crop_steps.CropGeometry(top, 0, *size, *size) for top, size in zip(tops, sizes, strict=True)]
 
 
 class _AppendBuffer:

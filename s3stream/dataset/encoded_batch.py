@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from s3stream.dataset.packed_views import CropLayout
 from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.transforms.crop_steps import CropGeometry
 
@@ -15,10 +16,9 @@ JPEG, PIXELS, ON_GPU = range(3)
 
 _LOCATION = ("kind", "dataset", "row", "start", "length")
 _JPEG_HEADER = ("stored_height", "stored_width", "orientation", "reduction")
-DESCRIPTOR = np.dtype(
-    [(name, np.int64) for name in (*_LOCATION, *_JPEG_HEADER, "height", "width", *CropGeometry._fields)]
-)
-"""One sample: where its image is, its shape once upright and at `short_side`, and the crop of that shape."""
+DESCRIPTOR = np.dtype([(name, np.int64) for name in (*_LOCATION, *_JPEG_HEADER, "height", "width")])
+"""One sample: where its image is, and its shape once upright and at `short_side`."""
+GEOMETRY = np.dtype([(name, np.int64) for name in CropGeometry._fields])
 
 SampleDescriptors = NDArray[Any]
 
@@ -33,8 +33,10 @@ class EncodedBatch:
     descriptors: SampleDescriptors
     jpegs: torch.Tensor
     pixels: torch.Tensor
-    size: tuple[int, int]
-    """The height and width of the crops."""
-    is_bicubic: bool
+    geometries: NDArray[Any]
+    """The `GEOMETRY` of each crop, with a row for each sample and a column for each view."""
+    crop_layout: CropLayout
+    is_bicubic: tuple[bool, ...]
+    """The filter of each view."""
     layout: SampleLayout
     """It puts the crops and the targets together, once the device has made the crops."""

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from s3stream.dataset.packed_views import CropLayout
 from s3stream.dataset.routing import DatasetRowsInBatch
 from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.generators import seed_torch
 from s3stream.transforms import crop_steps
-from s3stream.transforms.crops import BaseCrop, as_crop
+from s3stream.transforms.multi_crop import crops_of
 
 Allocate = Callable[[int], torch.Tensor]
 """A function that returns an uninitialised, flat uint8 tensor of the given size."""
@@ -70,40 +71,47 @@ class CpuCropsBatchForm(BatchForm):
     def new_assembler(
         self, groups: list[DatasetRowsInBatch], request: BatchReadContext
     ) -> BatchAssembler | None:
-        crops = [plain_crop(group) for group in groups]
-        if not all(crops) or any(group.dataset.target_transform is not None for group in groups):
+        if not all(only_crops(group) and group.dataset.target_transform is None for group in groups):
             return None
-        sizes = {crop.size for crop in crops if crop}
+        crop_layout, *others = {CropLayout.of(group.dataset.transform) for group in groups}
         layout = shared_layout(groups)
-        return CroppedBatchAssembler(request, sizes.pop(), layout) if layout and len(sizes) == 1 else None
+        return CroppedBatchAssembler(request, crop_layout, layout) if layout and not others else None
 
 
 class CroppedBatchAssembler:
-    """Resizes each image's crop directly into its place in the batch's tensor."""
+    """Resizes each image's crops directly into their places in the batch's memory."""
 
-    def __init__(self, request: BatchReadContext, size: tuple[int, int], layout: SampleLayout) -> None:
-        shape = torch.Size((len(request.indices), 3, *size))
-        self._images = request.allocate(shape.numel()).view(shape)
+    def __init__(self, request: BatchReadContext, crop_layout: CropLayout, layout: SampleLayout) -> None:
+        self._memory = request.allocate(crop_layout.offsets(len(request.indices))[-1])
         self._targets: dict[int, Any] = {}
-        self._seeds, self._layout = request.seeds, layout
+        self._seeds, self._crop_layout, self._layout = request.seeds, crop_layout, layout
 
     def start(self, group: DatasetRowsInBatch) -> Callable[[int, int], None]:
-        reader, crop, images = group.reader, group.dataset.transform, self._images.numpy()
+        reader, crops = group.reader, crops_of(group.dataset.transform)
         assert reader is not None
-        read_image = partial(reader.images.read, reader.crop_plan(crop))
+        column, views = reader.images, [view.numpy() for view in self._crop_layout.split(self._memory)]
+        # A single crop is drawn while the image is read, so that only its part of a JPEG is decoded.
+        is_list = self._crop_layout.is_list
+        plan = (
+            column.preprocessor.pixels_plan(column.caches_pixels) if is_list else reader.crop_plan(crops[0])
+        )
+        read_image = partial(column.read, plan)
 
         def write(position: int, row: int) -> None:
             seed_torch(self._seeds[position])
-            row, (drawn, partners) = reader.read(row, read_image)
-            crop_steps.render(crop, drawn, images[position])
+            row, (image, partners) = reader.read(row, read_image)
+            for number, drawn in enumerate(crop_steps.draw_each(crops, image) if is_list else [image]):
+                crop_steps.render(crops[number], drawn, views[number][position])
             self._targets[position] = reader.targets.of(row, partners)
 
         return write
 
     def finish(self) -> ImagesAndTargets:
-        images, written = self._images, sorted(self._targets)
-        if len(written) < len(images):  # Some samples were skipped.
-            images = images[: len(written)].copy_(images[written])
+        memory, written = self._memory, sorted(self._targets)
+        if len(written) < len(self._seeds):  # Some samples were skipped.
+            kept = torch.cat([view[written].flatten() for view in self._crop_layout.split(memory)])
+            memory = memory[: len(kept)].copy_(kept)
+        images = self._crop_layout.images(memory)
         return ImagesAndTargets(images, tuple(map(self._targets.get, written)), self._layout)
 
 
@@ -113,14 +121,14 @@ def shared_layout(groups: list[DatasetRowsInBatch]) -> SampleLayout | None:
     return first if all(first.is_like(other) for other in others) else None
 
 
-def plain_crop(group: DatasetRowsInBatch) -> BaseCrop | None:
-    """Return the dataset's crop transform if RGB decoding and that crop are its only steps, else None."""
+def only_crops(group: DatasetRowsInBatch) -> bool:
+    """Return whether RGB decoding and our crops are the dataset's only steps for an image."""
     reader, dataset = group.reader, group.dataset
     if (
         not (reader and reader.images.preprocessor.gives_plain_rgb)
         or reader.has_geometry
         or dataset.transforms
     ):
-        return None
-    crop = as_crop(dataset.transform)
-    return crop if crop and crop.then is None else None
+        return False
+    crops = crops_of(dataset.transform)
+    return bool(crops) and all(crop.then is None for crop in crops)

@@ -41,6 +41,7 @@ from s3stream.stats import SharedCounters, Stats
 from s3stream.store import S3Options, StoreFactory
 from s3stream.transforms import crop_steps
 from s3stream.transforms.crops import BaseCrop, as_crop
+from s3stream.transforms.multi_crop import MultiCrop, as_multi_crop
 
 _SERIAL_READS_TO_WARN = 4
 _ASSIGNABLE = {"transform", "target_transform", "transforms"}
@@ -203,6 +204,8 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         if crop := as_crop(transform):  # The plan is chosen for each read, as `transform` can be assigned.
             plan = reader.crop_plan(crop)
             transform = partial(crop_steps.to_tensor, crop)
+        elif as_multi_crop(transform):
+            plan = column.preprocessor.pixels_plan(column.caches_pixels)
         else:
             plan = column.preprocessor.sample_plan(column.caches_pixels)
         row, (image, partners) = reader.read(row, partial(column.read, plan), is_cropped=crop is not None)
@@ -319,5 +322,5 @@ def _class_names(dataset: S3ImageDataset) -> Sequence[str]:
 
 
 def _refuse_crop_without_partner(reader: SampleReader, transform: object) -> None:
-    if isinstance(transform, BaseCrop) and reader.has_geometry:
+    if isinstance(transform, BaseCrop | MultiCrop) and reader.has_geometry:
         raise UsageError(pairs.CROP_WITHOUT_PARTNER)

@@ -131,6 +131,12 @@ class Preprocessor:
         decode = None if crop.reduced_decode else self._decoder.pixels
         return DecodeSteps(decode, draw, fused=partial(crop_steps.decode_and_draw, crop, self._decoder))
 
+    def pixels_plan(self, caches_pixels: bool) -> DecodeSteps:
+        """Return the steps that decode a whole image for several crops, with no PIL image if possible."""
+        if caches_pixels or self.short_side or self.runs_user_code:
+            return self._plan(None if self._gives_array else self._as_pixels, caches_pixels)
+        return DecodeSteps(self._decoder.pixels)
+
     def device_plan(self, sends_jpegs: bool, caches_pixels: bool) -> DecodeSteps:
         """Return the decoding steps that give an RGB array at `short_side`, or a JPEG for the device."""
         if caches_pixels:
@@ -196,8 +202,10 @@ class Preprocessor:
         return DecodeSteps(self, finish)
 
     def _draw(self, crop: BaseCrop, value: Any) -> Any:
-        is_image = isinstance(value, Image.Image)
-        return crop_steps.draw(crop, pixels_of(value, self._decoder.warn) if is_image else value)
+        return crop_steps.draw(crop, self._as_pixels(value))
+
+    def _as_pixels(self, value: Any) -> Any:
+        return pixels_of(value, self._decoder.warn) if isinstance(value, Image.Image) else value
 
     def _give_warnings(self, decoded: DecodedFile) -> DecodedFile:
         for topic, message in decoded.warnings or ():

@@ -18,6 +18,7 @@ from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks, skipping, state
 from s3stream.loading.batches import BuiltinBatchSampler
 from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
+from s3stream.loading.device.batch_transforms import BatchTransform, check_transforms
 from s3stream.loading.device.copier import usable_device
 from s3stream.loading.order import Shuffle
 from s3stream.loading.runtime import EpochIterator, LoaderRuntime
@@ -52,7 +53,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
             it from a loaded state.
         device: The device on which batches arrive. Each is copied while the model works on the one before.
         batch_transform: A function that runs on the device, on the images of `(images, labels)` or on a
-            whole dict.
+            whole dict. After a `MultiCrop` it runs on each view, or is a list with one function for each.
+        joint_transform: A function of the images and the targets that returns both, such as torchvision's
+            MixUp. It runs on the device, after `batch_transform`. A dict is passed to it whole.
         distributed: "auto" shards if there is a process group, True requires one, and False never shards.
         decode: Where JPEGs are decoded: "cpu" in the workers, "cuda" on the GPU, or "device" on `device`.
         crop: "device" sends whole images to `device` and crops them there, and "cpu" crops in the workers.
@@ -70,7 +73,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         num_workers: int | Literal["auto"] = "auto",
         seed: int | None = None,
         device: torch.device | str | int | None = None,
-        batch_transform: Callable[[Any], Any] | None = None,
+        batch_transform: BatchTransform | None = None,
+        joint_transform: Callable[..., Any] | None = None,
         distributed: bool | Literal["auto"] = "auto",
         decode: Literal["cpu", "cuda", "device"] = "cpu",
         crop: Literal["auto", "cpu", "device"] = "auto",
@@ -102,8 +106,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
                 f'crop must be "auto", "cpu" or "device", not {crop!r}. To crop on the GPU, pass '
                 'crop="device" and device="cuda". The crop itself is the dataset\'s transform.'
             )
-        if batch_transform is not None and not callable(batch_transform):
-            raise UsageError("batch_transform must be one callable.")
+        check_transforms(dataset, batch_transform, joint_transform)
         if shuffle and (sampler is not None or batch_sampler is not None):
             raise UsageError("shuffle=True and a sampler each set the order. Give one: our Sampler shuffles.")
         if seed is not None and generator is not None:
@@ -126,6 +129,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         self.decode = decode
         if not hasattr(self, "crop"):  # A subclass that is older than this argument may use the name.
             self.crop = crop
+        self._uses_joint_argument = joint_transform is not None or type(self) is DataLoader
+        if self._uses_joint_argument or not hasattr(self, "joint_transform"):  # The same holds here.
+            self.joint_transform = joint_transform
         self.batch_transform, self.distributed = batch_transform, distributed
         is_ours = batch_sampler is None and (sampler is None or type(sampler).__iter__ is Sampler.__iter__)
         seeded = self._seeded_sampler(dataset, sampler, is_ours, shuffle or False, generator)
@@ -229,11 +235,14 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
             )
         if self._runtime.crops_on_device:
             self._runtime.check_device_settings(self)  # The user may have assigned another transform.
-        return EpochIterator(self, self._runtime)
+        return EpochIterator(self, self._runtime, self._own_joint_transform())
 
     def __len__(self) -> int:
         """Return the number of batches in a whole epoch on this rank. Resuming does not shorten it."""
         return len(self._runtime.cursor.batches)
+
+    def _own_joint_transform(self) -> Callable[..., Any] | None:
+        return self.joint_transform if self._uses_joint_argument else None
 
     def _before_accelerate_prepare(self) -> None:
         if message := self._rebuild_error():
@@ -314,6 +323,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         """Return a message if a framework that rebuilds this loader would lose one of its settings."""
         locality = self.sampler.locality if isinstance(self.sampler, Sampler) else None
         settings = {"device": self.device, "batch_transform": self.batch_transform, "locality": locality}
+        settings["joint_transform"] = self._own_joint_transform()
         lost = " and ".join(name for name, value in settings.items() if value is not None)
         return lost and (
             f"A framework is rebuilding this loader, and would drop its {lost}. With Accelerate, leave the "

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from s3stream.errors import UsageError
+from s3stream.loading.device.batch_transforms import apply_batch_transform
 from s3stream.loading.device.copier import DeviceCopier, PendingDeviceCopy, usable_device
-from s3stream.loading.tensors import apply_batch_transform
 from s3stream.stages import stage
 
 

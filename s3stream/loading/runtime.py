@@ -20,6 +20,11 @@ from s3stream.loading import ranks
 from s3stream.loading.batches import BuiltinBatchSampler, LoaderPosition
 from s3stream.loading.cursor import EpochCursor
 from s3stream.loading.custom_batches import Batches
+from s3stream.loading.device.batch_transforms import (
+    apply_batch_transform,
+    apply_joint_transform,
+    unpack_views,
+)
 from s3stream.loading.device.copier import DeviceCopier
 from s3stream.loading.device.requirements import crops_on_device
 from s3stream.loading.device.stage import DeviceDecodeAndCropStage
@@ -27,7 +32,6 @@ from s3stream.loading.pipeline import LoaderWorkerPool
 from s3stream.loading.sampler import Sampler, order_of
 from s3stream.loading.schedule import BatchScheduler
 from s3stream.loading.shuffling import key_of
-from s3stream.loading.tensors import apply_batch_transform
 from s3stream.loading.user_samplers import indices_for_substitutes
 from s3stream.loading.worker import EMPTY_BATCH, TimerFactory
 from s3stream.process import ProcessLocal
@@ -155,9 +159,9 @@ class LoaderRuntime:
 class EpochIterator(Iterator[Any]):
     """One loop over a loader. Its first batch fixes the epoch: Lightning calls `set_epoch` after `iter`."""
 
-    def __init__(self, loader: Any, runtime: LoaderRuntime) -> None:
+    def __init__(self, loader: Any, runtime: LoaderRuntime, joint_transform: Any) -> None:
         self._loader, self._runtime, self._cursor = loader, runtime, runtime.cursor
-        self._batch_transform = loader.batch_transform
+        self._batch_transform, self._joint_transform = loader.batch_transform, joint_transform
         self._start: LoaderPosition | None = None
         self._has_stopped = self._has_delivered_all = False
         self._returned_at: float | None = None
@@ -233,14 +237,24 @@ class EpochIterator(Iterator[Any]):
             self._start_schedule(self._cursor.position())
             batch, self.stopwatch = self._pipeline.receive()
         self._batches_made_early -= 1
-        if self._batch_transform is not None and batch is not EMPTY_BATCH:
-            copier = self._pipeline.copier
-            with preserved_generators(copier.device if copier else None) as seed:
-                position = upcoming.end.epoch_key, upcoming.positions.start
-                seed(key_of("device", self._runtime.sampler.seed, *position))
-                batch = apply_batch_transform(self._batch_transform, batch)
+        if batch is not EMPTY_BATCH:
+            batch = self._transform(unpack_views(batch), upcoming.end.epoch_key, upcoming.positions.start)
         self._cursor.advance(upcoming.end)
         self._check_for_the_end()
+        return batch
+
+    def _transform(self, batch: Any, *position: int) -> Any:
+        """Apply the loader's transforms. Each has a seed of its own for this epoch and position."""
+        if self._batch_transform is None and self._joint_transform is None:
+            return batch
+        copier = self._pipeline.copier
+        with preserved_generators(copier.device if copier else None) as seed:
+            if self._batch_transform is not None:
+                seed(key_of("device", self._runtime.sampler.seed, *position))
+                batch = apply_batch_transform(self._batch_transform, batch)
+            if self._joint_transform is not None:
+                seed(key_of("joint", self._runtime.sampler.seed, *position))
+                batch = apply_joint_transform(self._joint_transform, batch)
         return batch
 
     def _check_for_the_end(self) -> None:

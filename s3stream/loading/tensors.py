@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from s3stream.stages import stage
-
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any, exact_types: bool = False) -> Any:
     """Return a copy of `value` in which `function` has replaced every tensor.
@@ -23,7 +21,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any, exact_types
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
         return PackedSequence(function(value.data), value.batch_sizes, *inner(value[2:]))
     if isinstance(value, tuple | list):
-        return _same_type(value, [inner(item) for item in value])
+        return same_type(value, [inner(item) for item in value])
     if isinstance(value, Mapping):
         items = {name: inner(item) for name, item in value.items()}
         if not isinstance(value, MutableMapping):
@@ -58,13 +56,6 @@ def is_plain_tensor(tensor: object) -> bool:
     return tensor.is_cpu and is_dense and not tensor.requires_grad
 
 
-def apply_batch_transform(transform: Callable[[Any], Any], batch: Any) -> Any:
-    """Transform the first item of a tuple or a list, such as (images, labels), or else the whole batch."""
-    with stage("batch_transform"):
-        if isinstance(batch, tuple | list) and batch:
-            return _same_type(batch, [transform(batch[0]), *batch[1:]])
-        return transform(batch)
-
-
-def _same_type(sequence: Any, items: list[Any]) -> Any:
+def same_type(sequence: Any, items: list[Any]) -> Any:
+    """Return `items` as a list, tuple or named tuple of the type of `sequence`."""
     return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)

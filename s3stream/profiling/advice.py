@@ -8,6 +8,9 @@ from s3stream.profiling.bottleneck import SHORT_SIDE_CAVEAT, find_limit
 from s3stream.profiling.diagnosis import Diagnosis
 
 _WORKER_STAGES = ("network", "cache", "decode", "transform", "collate")
+_MOVE_RECIPE = (
+    "Run the augmentation on the GPU with PerImage, which draws for each image. The lines are below."
+)
 
 Change = tuple[str, dict[str, float]]
 """A piece of advice, and the share of each stage's cost that it removes (roughly, from the benchmarks)."""
@@ -47,6 +50,7 @@ class LoaderSetupFacts(NamedTuple):
     room_for_bytes: float = 1  # The share of the dataset that a cache could hold as files.
     room_for_pixels: float = 1  # The share that it could hold as decoded pixels.
     short_side: int = 256  # A value that suits the batch's images. 0 if it has no images of one size.
+    recipe_code: str = ""  # The lines that move the dataset's augmentation to the GPU, if we can write them.
 
 
 def make_diagnosis(loop: TrainingLoopTimings, setup: LoaderSetupFacts) -> Diagnosis:
@@ -71,7 +75,10 @@ def make_diagnosis(loop: TrainingLoopTimings, setup: LoaderSetupFacts) -> Diagno
             "The loop hardly waits for data. Make the step faster, with mixed precision, channels_last, "
             "torch.compile or a larger batch."
         ) + (" Or leave more of the cores to the step." if contention > 0.15 else "")
-    return Diagnosis(limit, 1 / loop.total, speedup, shares, advice, changes, loop.share_cached, loop.batches)
+    code = setup.recipe_code if _MOVE_RECIPE in changes else ""
+    return Diagnosis(
+        limit, 1 / loop.total, speedup, shares, advice, changes, loop.share_cached, loop.batches, code
+    )
 
 
 def _best_changes(shares: dict[str, float], setup: LoaderSetupFacts, max_gain: float) -> dict[str, float]:
@@ -144,10 +151,13 @@ def _image_changes(setup: LoaderSetupFacts) -> Iterator[Change]:
             how = f"S3ImageDataset(folder_or_index) with {how}"
         removed = {"network": room * setup.is_our_dataset, "decode": 0.95 * room, "contention": 0.5 * room}
         yield f"Cache the decoded images for the later epochs: {how}", removed
-    if not setup.has_plain_crop:
+    if setup.recipe_code:
+        yield _MOVE_RECIPE, {"transform": 0.8, "contention": 0.4}
+    elif not setup.has_plain_crop:
         advice = (
             "Make the transform cheaper: crop first, with s3stream.transforms. Move random steps to "
-            "batch_transform, which runs on the device, and fixed steps to a cached preprocess."
+            "batch_transform=PerImage(...), which runs on the device with a draw for each image, and fixed "
+            "steps to a cached preprocess. For several views of each image, use MultiCrop."
         )
         yield advice, {"transform": 0.75, "contention": 0.3}
     if setup.has_gpu and setup.is_our_dataset and not (setup.has_custom_decoder or setup.decodes_on_device):

@@ -17,6 +17,7 @@ from s3stream.profiling.measurements import DecodeTimings
 from s3stream.transforms import RandomResizedCrop, crop_steps
 
 _USUAL_CROP, _SIZING_SECONDS, _TIMING_SECONDS = 224, 1.0, 3.0
+_AUGMENTED_IMAGES = 50
 
 
 def measure_decoding(bodies: list[bytes], crop: int | None) -> DecodeTimings | None:
@@ -29,6 +30,7 @@ def measure_decoding(bodies: list[bytes], crop: int | None) -> DecodeTimings | N
     torch.set_num_threads(1)  # As in a DataLoader worker.
     try:
         images, undecodable = _try_each(lambda body: _time(body, crop), bodies, _TIMING_SECONDS, len(bodies))
+        augment = _time_augmentation(crop)
     finally:
         torch.set_num_threads(threads)
     if undecodable > len(images):
@@ -38,7 +40,7 @@ def measure_decoding(bodies: list[bytes], crop: int | None) -> DecodeTimings | N
     # The first image is warm-up.
     pillow, fused, shrunk, from_pixels, pixel_bytes = map(fmean, zip(*costs[1:] or costs, strict=True))
     times = pillow, fused, shrunk, from_pixels
-    return DecodeTimings(width, height, crop, short_side_for(crop), *times, pixel_bytes, undecodable)
+    return DecodeTimings(width, height, crop, short_side_for(crop), *times, pixel_bytes, undecodable, augment)
 
 
 def _try_each(work: Callable[[bytes], Any], bodies: list[bytes], seconds: float, most: int) -> Any:
@@ -68,6 +70,17 @@ def _time(body: bytes, side: int) -> tuple[tuple[int, int], tuple[float, ...]]:
     fused = _timed(lambda: crop_steps.to_tensor(crop, crop_steps.decode_and_draw(crop, decoder, body)))[1]
     from_pixels = _timed(crop, pixels)[1]
     return size, (pillow, fused, shrinking + from_pixels, from_pixels, pixels.nbytes)
+
+
+def _time_augmentation(side: int) -> float | None:
+    """Return the mean seconds that a usual recipe takes for one crop, or None without torchvision."""
+    try:
+        from s3stream.transforms.augmentation.recipe import resnet_recipe
+    except Exception:  # A torchvision that was built for another torch raises RuntimeError or OSError.
+        return None
+    recipe, image = resnet_recipe(), torch.randint(256, (3, side, side), dtype=torch.uint8)
+    recipe(image)
+    return fmean(_timed(recipe, image)[1] for _ in range(_AUGMENTED_IMAGES))
 
 
 def _crop_as_torchvision_does(body: bytes, crop: RandomResizedCrop) -> tuple[int, int]:

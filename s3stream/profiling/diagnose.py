@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 from s3stream.cache.dataset_cache import default_disk_budget, default_ram_budget
 from s3stream.cache.options import resolve_dir
 from s3stream.dataset import SampleSource
+from s3stream.dataset.nesting import leaf_datasets
 from s3stream.errors import UsageError
 from s3stream.generators import preserved_generators
 from s3stream.loading import DataLoader, GPUPrefetcher
@@ -24,9 +25,10 @@ from s3stream.profiling.advice import LoaderSetupFacts, TrainingLoopTimings, mak
 from s3stream.profiling.bottleneck import short_side_for
 from s3stream.profiling.diagnosis import Diagnosis
 from s3stream.profiling.probe_loader import timed_epochs
+from s3stream.profiling.recipe_code import recipe_as_code
 from s3stream.profiling.timing import BatchTiming, record_timings, waits_by_stage
 from s3stream.stages import StageStopwatch
-from s3stream.transforms.crops import as_crop
+from s3stream.transforms.multi_crop import crops_of
 
 Step = Callable[[Any], object]
 
@@ -192,7 +194,7 @@ def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetupFac
     source = SampleSource(loader.dataset)
     columns, crops = (
         [reader.images for reader in source.readers],
-        [as_crop(s.transform) for s in source.s3_datasets],
+        [crops_of(s.transform) for s in source.s3_datasets],
     )
     is_ours = isinstance(loader, DataLoader)
     has_batch_transform = is_ours and loader.batch_transform is not None
@@ -201,6 +203,12 @@ def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetupFac
     short_side = short_side_for(side) if side > 4 else 0  # A last dimension up to 4 holds the channels.
     is_float = images is not None and images.is_floating_point()
     room = default_ram_budget(resolve_dir(None)) + default_disk_budget(resolve_dir(None))
+    # Where datasets have different transforms, no one recipe could replace them.
+    transforms = [getattr(leaf, "transform", None) for leaf in leaf_datasets(loader.dataset)]
+    device_crop = bool(columns) and all(
+        column.caches_pixels and column.preprocessor.gives_plain_rgb for column in columns
+    )
+    is_shared = all(transform is transforms[0] for transform in transforms)
     return LoaderSetupFacts(
         workers=loader.num_workers,
         cores=workers_per_rank(),
@@ -211,7 +219,7 @@ def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetupFac
         has_cache=any(column.cache for column in columns),
         caches_pixels=any(column.caches_pixels for column in columns),
         has_custom_decoder=any(column.preprocessor.custom_decoder for column in columns),
-        has_plain_crop=bool(crops) and all(crop and not crop.then for crop in crops),
+        has_plain_crop=bool(crops) and all(views and not any(crop.then for crop in views) for views in crops),
         has_custom_collate=loader.batch_sampler is not None and loader.collate_fn is not default_collate,
         sends_floats=is_float and not (has_batch_transform or is_wrapped),
         has_gpu=torch.cuda.is_available(),
@@ -222,4 +230,5 @@ def _describe_setup(loader: Any, batch: Any, is_wrapped: bool) -> LoaderSetupFac
         room_for_bytes=min(room / max(sum(int(column.rows.sizes.sum()) for column in columns), 1), 1),
         room_for_pixels=min(room / max(len(loader.dataset) * 4 * (short_side or 256) ** 2, 1), 1),
         short_side=short_side,
+        recipe_code=recipe_as_code(transforms[0], device_crop, has_batch_transform) if is_shared else "",
     )

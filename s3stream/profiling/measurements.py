@@ -79,6 +79,7 @@ class DecodeTimings:
     from_pixels: float  # From cached pixels.
     pixel_bytes: float  # The size of those pixels.
     undecodable: int
+    augment: float | None = None  # What TrivialAugmentWide and RandomErasing add. None without torchvision.
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,19 @@ def choose_settings(measured: DoctorMeasurements, batch_size: int) -> Recommende
     )
 
 
+def augmentation_limit(measured: DoctorMeasurements, settings: RecommendedSettings) -> float | None:
+    """Return the later epochs' images per second with a usual recipe in the workers, if it is their limit."""
+    images, uncached = measured.decoding, 1 - settings.share_cached
+    if images is None or images.augment is None or measured.data.pairs:
+        return None
+    seconds = images.shrunk if settings.short_side else images.fused
+    if settings.store == "pixels":
+        seconds = uncached * seconds + settings.share_cached * images.from_pixels
+    rate = max(settings.workers, 1) / (seconds + images.augment)
+    is_network_faster = rate * uncached < measured.network_rate(settings.workers, settings.concurrency)
+    return rate if images.augment > seconds and is_network_faster else None
+
+
 def _choose_concurrency(measured: DoctorMeasurements, workers: int, decode_rate: float) -> int:
     """Return the number of GETs that each worker should keep in flight.
 
@@ -144,7 +157,23 @@ def settings_as_code(
     elif settings.crop:
         lines.append("normalize = Normalize('imagenet')  # Apply this in your step: the loader gives uint8.")
     lines += [f"train = S3ImageDataset({', '.join(dataset)})", f"loader = DataLoader({', '.join(loader)})"]
+    if augmentation_limit(measured, settings):
+        lines += _augmentation_lines(loader[:3], settings)
     return "\n".join([f"from s3stream import {', '.join(sorted(names))}", *lines])
+
+
+def _augmentation_lines(loader: list[str], settings: RecommendedSettings) -> list[str]:
+    """Return comments with the code that augments on a GPU. `loader` has the loader's first arguments."""
+    arguments = ", ".join(loader + _keywords(device="cuda", crop=settings.store == "pixels" and "device"))
+    return [
+        "",
+        "# To augment on the GPU, with a draw for each image:",
+        "# from s3stream.transforms import PerImage",
+        "# from torchvision.transforms import v2",
+        "# recipe = PerImage(v2.Compose([v2.TrivialAugmentWide(), v2.RandomErasing(0.1)]))",
+        "# augment = v2.Compose([recipe, Normalize('imagenet')])",
+        f"# loader = DataLoader({arguments}, batch_transform=augment)",
+    ]
 
 
 def _size_text(size: int) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from s3stream.cache.options import format_size
 from s3stream.profiling.bottleneck import SHORT_SIDE_CAVEAT, find_limit
 from s3stream.profiling.measurements import DoctorMeasurements, TrialRunResult
-from s3stream.profiling.settings import RecommendedSettings
+from s3stream.profiling.settings import RecommendedSettings, augmentation_limit
 
 _S3_GETS_PER_PREFIX = 5500  # In a second.
 _MIN_BATCHES_PER_WORKER = 8
@@ -120,6 +120,12 @@ def _notes(measured: DoctorMeasurements, settings: RecommendedSettings, cold_rat
         )
     if settings.short_side and images and min(images.width, images.height) > settings.short_side:
         yield f"The code below sets short_side={settings.short_side}. {SHORT_SIDE_CAVEAT}"
+    if rate := augmentation_limit(measured, settings):
+        yield (
+            "These speeds are for a crop and a flip. With TrivialAugmentWide and RandomErasing in the "
+            f"workers, augmentation would be the limit of the later epochs, at about {rate:,.0f} images/s. "
+            "The last lines of the code below run it on the GPU instead."
+        )
     if data.without_etag:
         yield f"{data.without_etag:,} rows have no ETag and cannot be cached. Index with `s3stream index`."
     elif settings.share_cached < 1:

@@ -5,6 +5,7 @@ They are functions, because methods could clash with the attributes of a user's 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,15 @@ def draw(crop: BaseCrop, image: Image.Image | torch.Tensor | Pixels) -> PixelsWi
     with stage("transform"):
         pixels = _as_pixels(image)
         return PixelsWithCropGeometry(pixels, crop.draw_geometry(*pixels.shape[:2]))
+
+
+def draw_each(
+    crops: Sequence[BaseCrop], image: Image.Image | torch.Tensor | Pixels
+) -> list[PixelsWithCropGeometry]:
+    """Call `draw` for each crop in order, and convert the image to pixels only once."""
+    with stage("transform"):
+        pixels = _as_pixels(image)
+        return [PixelsWithCropGeometry(pixels, crop.draw_geometry(*pixels.shape[:2])) for crop in crops]
 
 
 def decode_and_draw(crop: BaseCrop, decoder: ImageDecoder, data: bytes) -> PixelsWithCropGeometry:

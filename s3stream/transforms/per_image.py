@@ -1,7 +1,7 @@
 """The public wrapper that applies torchvision's transforms to a batch, with a draw for each image."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from s3stream.errors import S3StreamWarning, UsageError
 
-MOVE_TOGETHER = (
+_MOVE_TOGETHER = (
     "Transform images together with their masks or boxes in the dataset's `transforms`, and keep only "
     "changes of colour in PerImage."
 )
@@ -49,7 +49,7 @@ class PerImage(torch.nn.Module):
         from s3stream.transforms.augmentation import recipe
 
         if others or isinstance(images, tuple | list | dict) or recipe.is_annotation(images):
-            raise UsageError(f"PerImage takes one tensor: the images of a batch, alone. {MOVE_TOGETHER}")
+            raise UsageError(f"PerImage takes one tensor: the images of a batch, alone. {_MOVE_TOGETHER}")
         _check_batch(images)
         batch = images.as_subclass(torch.Tensor).clone(memory_format=torch.contiguous_format)
         if not batch.numel():
@@ -62,6 +62,28 @@ class PerImage(torch.nn.Module):
             self._warned_of.add(name)
             message = f"PerImage cannot apply {name} to a whole batch. It runs image by image, which is slow."
             warnings.warn(message, S3StreamWarning, stacklevel=2)
+
+
+def nested_transforms(transform: object) -> Iterator[Any]:
+    """Yield `transform`, and every transform inside it if it is a `Compose`, a `Sequential` or the like."""
+    yield transform
+    inner = transform if isinstance(transform, torch.nn.Sequential) else getattr(transform, "transforms", ())
+    if isinstance(inner, Iterable):
+        for step in inner:
+            yield from nested_transforms(step)
+
+
+def refuse_targets_left_behind(transform: object, images: object, targets: object) -> None:
+    """Raise if a `PerImage` in `transform` may move the images' pixels away from their masks or boxes."""
+    wrapped = [step.transform for step in nested_transforms(transform) if isinstance(step, PerImage)]
+    if wrapped and isinstance(images, torch.Tensor):
+        from s3stream.transforms.augmentation import recipe
+
+        if recipe.holds_annotations(targets, images.shape[-2:]) and any(map(recipe.may_move_pixels, wrapped)):
+            raise UsageError(
+                "The batch's targets hold masks or boxes, and PerImage has a step that may move the images "
+                f"without them. {_MOVE_TOGETHER}"
+            )
 
 
 def _check_batch(images: object) -> None:

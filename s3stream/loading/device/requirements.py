@@ -7,11 +7,12 @@ from torch.utils.data import default_collate
 
 from s3stream.dataset import SampleSource
 from s3stream.dataset.nesting import leaf_datasets
+from s3stream.dataset.packed_views import CropLayout
 from s3stream.dataset.source import is_plain_s3_dataset
 from s3stream.errors import UsageError, printable
 from s3stream.images.device_decoder import import_decode_jpeg
 from s3stream.images.resampling import FILTERS
-from s3stream.transforms.crops import as_crop
+from s3stream.transforms.multi_crop import crops_of
 
 
 def crops_on_device(loader: Any, source: SampleSource, decode: str, crop: str) -> bool:
@@ -46,7 +47,7 @@ def _unmet_requirements(loader: Any) -> Iterator[str]:
     """Yield an instruction to the user for each setting that prevents cropping on the device."""
     if loader.batch_sampler is None or loader.collate_fn is not default_collate:
         yield "Give a batch_size and no collate_fn, whose work can go in batch_transform or your loop"
-    crops = set()
+    outputs = set()
     for dataset in leaf_datasets(loader.dataset):
         if not is_plain_s3_dataset(dataset):
             yield (
@@ -60,18 +61,19 @@ def _unmet_requirements(loader: Any) -> Iterator[str]:
             yield f'The dataset has {settings}. Use mode="RGB" with no decoder or preprocess'
         elif reader.has_geometry or dataset.transforms:
             yield "Give the dataset no `transforms`, and no mask or other image as its target"
-        elif (crop := as_crop(dataset.transform)) is None:
+        elif not (crops := crops_of(dataset.transform)):
             found = type(dataset.transform)
             name = "None" if dataset.transform is None else f"a {found.__module__}.{found.__qualname__}"
             yield (
                 f"The dataset's transform is {name}. Make it the RandomResizedCrop or CenterCrop of "
-                "s3stream.transforms and move further steps to batch_transform"
+                "s3stream.transforms, or a MultiCrop of them, and move further steps to "
+                "batch_transform=PerImage(...)"
             )
-        elif crop.then is not None:
-            yield "Move the crop's `then` to batch_transform, which gets the whole batch"
-        elif crop.interpolation not in FILTERS:
+        elif any(crop.then is not None for crop in crops):
+            yield "Move the crop's `then` to batch_transform=PerImage(...), which draws for each image too"
+        elif any(crop.interpolation not in FILTERS for crop in crops):
             yield f"Use the interpolation {' or '.join(FILTERS)}"
         else:
-            crops.add((crop.size, crop.interpolation))
-    if len(crops) > 1:
-        yield "Give all the datasets' crops one size and interpolation"
+            outputs.add((CropLayout.of(dataset.transform), *(crop.interpolation for crop in crops)))
+    if len(outputs) > 1:
+        yield "Give all the datasets' crops one size and interpolation, or the same views in a MultiCrop"

@@ -35,14 +35,14 @@ class DeviceDecodeAndCropStage(DeviceCopier):
             return super().send(batch)
         copied = super().send([encoded.pixels, batch[1]])
         with self.side_stream():
-            shape = (len(encoded.descriptors), 3, *encoded.size)
-            images = torch.empty(shape, dtype=torch.uint8, device=self.device)
-            _DeviceBatchCropper(self, encoded, images.view(-1)).run(copied.batch[0])
+            size = encoded.crop_layout.offsets(len(encoded.descriptors))[-1]
+            memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+            _DeviceBatchCropper(self, encoded, memory).run(copied.batch[0])
             ready = self.record_event()
         if ready is not None and len(encoded.jpegs):
             ready.synchronize()  # The decoder reads the JPEGs from a slot, which is freed when this returns.
-        batch = encoded.layout.assemble_batch(images, copied.batch[1])
-        return PendingDeviceCopy(batch, [images, *copied.device_tensors[1:]], ready)
+        batch = encoded.layout.assemble_batch(encoded.crop_layout.images(memory), copied.batch[1])
+        return PendingDeviceCopy(batch, [memory, *copied.device_tensors[1:]], ready)
 
     def close(self) -> None:
         super().close()
@@ -151,16 +151,23 @@ class _DeviceBatchCropper:
         self.stage.resample(memory, out, jobs, False)
 
     def _crop(self, memory: torch.Tensor, sources: Jobs, positions: Integers) -> None:
-        jobs, samples, (height, width) = sources.copy(), self.batch.descriptors[positions], self.batch.size
-        jobs["start"] += (
-            samples["window_top"] * jobs["row_stride"] + samples["window_left"] * jobs["column_stride"]
-        )
-        jobs["height"], jobs["width"] = samples["window_height"], samples["window_width"]
-        for name in ("resized_height", "resized_width", "top", "left", "flip"):
-            jobs[name] = samples[name]
-        jobs["target"] = positions * 3 * height * width
-        jobs["target_height"], jobs["target_width"] = height, width
-        self.stage.resample(memory, self.images, jobs, self.batch.is_bicubic)
+        """Write the images' views into the batch. Views of one size and filter share a resampler call."""
+        batch = self.batch
+        offsets = np.array(batch.crop_layout.offsets(len(batch.descriptors)))
+        kinds = list(zip(batch.crop_layout.sizes, batch.is_bicubic, strict=True))
+        for kind in dict.fromkeys(kinds):
+            (height, width), is_bicubic = kind
+            views = [view for view, other in enumerate(kinds) if other == kind]
+            jobs, crops = sources.repeat(len(views)), batch.geometries[positions][:, views].flatten()
+            jobs["start"] += (
+                crops["window_top"] * jobs["row_stride"] + crops["window_left"] * jobs["column_stride"]
+            )
+            jobs["height"], jobs["width"] = crops["window_height"], crops["window_width"]
+            for name in ("resized_height", "resized_width", "top", "left", "flip"):
+                jobs[name] = crops[name]
+            jobs["target"] = (offsets[views] + positions[:, None] * 3 * height * width).flatten()
+            jobs["target_height"], jobs["target_width"] = height, width
+            self.stage.resample(memory, self.images, jobs, is_bicubic)
 
 
 def _planar(starts: Integers, heights: Integers, widths: Integers) -> Jobs:

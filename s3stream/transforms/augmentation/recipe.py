@@ -1,6 +1,6 @@
 """Running a recipe, which is any nesting of transforms, on a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,11 @@ def run(transform: Any, images: Tensor, warn: Warn) -> Tensor:
     return _run_image_by_image(transform, images, name)
 
 
+def resnet_recipe() -> Any:
+    """Return the random steps after the crop in torchvision's ResNet-50 recipe, for the doctor to time."""
+    return v2.Compose([v2.TrivialAugmentWide(), v2.RandomErasing(0.1)])
+
+
 def check(transform: Any) -> None:
     """Raise if a step of the recipe cannot work on the images of a batch."""
     for step in _steps_in(transform):
@@ -60,6 +65,15 @@ def is_annotation(value: object) -> bool:
     """Return whether `value` is one of torchvision's masks, boxes or key points."""
     pictures = tv_tensors.Image | tv_tensors.Video
     return isinstance(value, tv_tensors.TVTensor) and not isinstance(value, pictures)
+
+
+def holds_annotations(targets: object, size: tuple[int, ...]) -> bool:
+    """Return whether a batch's targets hold boxes, or masks. A collated mask is known only by its size."""
+    if isinstance(targets, Tensor):
+        return is_annotation(targets) or (targets.ndim >= 3 and targets.shape[-2:] == size)
+    if isinstance(targets, Mapping):
+        return "boxes" in targets or holds_annotations(list(targets.values()), size)
+    return isinstance(targets, tuple | list) and any(holds_annotations(item, size) for item in targets)
 
 
 def _steps_in(transform: Any) -> list[Any]:

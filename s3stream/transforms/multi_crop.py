@@ -1,0 +1,62 @@
+"""Several crops of each image from one decoding, as self-supervised recipes need."""
+
+from collections.abc import Sequence
+
+import torch
+from PIL import Image
+
+from s3stream.errors import UsageError
+from s3stream.images import Pixels
+from s3stream.transforms import crop_steps
+from s3stream.transforms.crops import BaseCrop, as_crop
+
+
+class Views(list[torch.Tensor]):
+    """The list that `MultiCrop` returns. Collation keeps its type, by which the loader knows the views."""
+
+
+class MultiCrop:
+    """Gives a list of views of an image, one for each crop. As a dataset's `transform`, it decodes once.
+
+    A batch's images are then a list with one tensor for each view. The loader applies its `batch_transform`
+    to each view, or takes a list with one transform for each.
+
+    Args:
+        crops: The `RandomResizedCrop` or `CenterCrop` of each view. A crop that is repeated draws anew.
+
+    Example:
+        >>> MultiCrop([RandomResizedCrop(224, scale=(0.4, 1))] * 2 + [RandomResizedCrop(96)] * 8)
+    """
+
+    def __init__(self, crops: Sequence[BaseCrop]) -> None:
+        if not (isinstance(crops, Sequence) and crops and all(map(as_crop, crops))):
+            raise UsageError(
+                "MultiCrop takes a list of s3stream.transforms' RandomResizedCrop or CenterCrop, not "
+                f"{crops!r}. Put further steps in the loader's batch_transform, inside PerImage."
+            )
+        if any(crop.reduced_decode for crop in crops):
+            raise UsageError(
+                "MultiCrop decodes once for all its crops, so none can have reduced_decode=True. Give the "
+                "dataset a short_side, which decodes at a reduced scale too."
+            )
+        self.crops = tuple(crops)
+
+    def __call__(self, image: Image.Image | torch.Tensor | Pixels) -> Views:
+        """Crop a PIL image, a uint8 CHW tensor or an HWC array to a list of uint8 CHW tensors."""
+        return Views(map(crop_steps.to_tensor, self.crops, crop_steps.draw_each(self.crops, image)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self.crops)!r})"
+
+
+def as_multi_crop(transform: object) -> MultiCrop | None:
+    """Return `transform` if it is a `MultiCrop` that does not override `__call__`, and otherwise None."""
+    is_ours = isinstance(transform, MultiCrop) and type(transform).__call__ is MultiCrop.__call__
+    return transform if is_ours else None  # type: ignore[return-value]
+
+
+def crops_of(transform: object) -> tuple[BaseCrop, ...]:
+    """Return the crops of a `MultiCrop`, a single crop by itself, or nothing for any other transform."""
+    if multi_crop := as_multi_crop(transform):
+        return multi_crop.crops
+    return (crop,) if (crop := as_crop(transform)) else ()
