@@ -208,7 +208,8 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
             plan = column.preprocessor.pixels_plan(column.caches_pixels)
         else:
             plan = column.preprocessor.sample_plan(column.caches_pixels)
-        row, (image, partners) = reader.read(row, partial(column.read, plan), is_cropped=crop is not None)
+        is_cropped = bool(crop or as_multi_crop(transform))
+        row, (image, partners) = reader.read(row, partial(column.read, plan), is_cropped=is_cropped)
         partners = {name: pairs.as_mask_for(self.transforms, name, value) for name, value in partners.items()}
         target = reader.targets.of(row, partners)
         with stage("transform"):
