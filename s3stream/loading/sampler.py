@@ -6,6 +6,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Literal
 
+from numpy.typing import ArrayLike
 from torch.utils.data import DistributedSampler
 
 from s3stream import internals
@@ -15,6 +16,8 @@ from s3stream.loading import ranks
 from s3stream.loading.block_shuffle import BlockShuffle
 from s3stream.loading.order import CHUNK_POSITIONS, Nodes, SampleOrder, Shuffle
 from s3stream.loading.shuffle_seed import SharedShuffleSeed
+from s3stream.loading.weighted_order import WeightedOrder
+from s3stream.loading.weights import row_weights
 
 SHARDED_TWICE_BY_ACCELERATE = (
     "The data would be sharded twice, by the sampler and by Accelerate, and rows would be lost. Leave the "
@@ -38,7 +41,12 @@ class Sampler(DistributedSampler[int]):
         drop_last: Give each rank the same number of samples by leaving a few out, not by repeating a few.
         pad: If False, each sample comes exactly once, so some ranks get one fewer. Use it for validation.
         locality: "node" keeps each sample on one machine, so that each machine caches only its share.
+        weights: Draw some rows more often than others. Give a weight for each row, "balanced" for an equal
+            share of each class, or a share for each dataset of a `ConcatDataset`. An epoch keeps the
+            dataset's length, and never has a row of weight 0.
     """
+
+    _weighted_order: WeightedOrder | None = None
 
     def __init__(
         self,
@@ -51,6 +59,7 @@ class Sampler(DistributedSampler[int]):
         *,
         pad: bool = True,
         locality: Literal["node"] | None = None,
+        weights: ArrayLike | Literal["balanced"] | None = None,
     ) -> None:
         # torch's constructor is not called, because it needs the process group at once.
         if not isinstance(dataset, Sized):
@@ -67,6 +76,9 @@ class Sampler(DistributedSampler[int]):
             raise UsageError(f'locality must be "node" or None, not {locality!r}.')
         if drop_last and not pad:
             raise UsageError("pad=False gives every sample, and drop_last=True leaves some out. Choose one.")
+        if weights is not None:
+            _check_suits_weights(shuffle, pad, locality)
+            self._weighted_order = WeightedOrder(row_weights(dataset, weights))
         self.dataset: Any = dataset
         self.shuffle: Shuffle = "blocks" if shuffle == "blocks" else bool(shuffle)  # type: ignore[assignment]
         self.drop_last, self.pad, self.locality = drop_last, pad, locality
@@ -161,7 +173,7 @@ def order_of(sampler: Sampler) -> SampleOrder:
 
 def agreed_layout(sampler: Sampler, must_match: object = None) -> Nodes:
     """Agree on the seed with the other ranks, and return the layout of ranks that the order depends on."""
-    nodes = shared_seed_of(sampler).agree(sampler, must_match)
+    nodes = shared_seed_of(sampler).agree(sampler, (must_match, weights_digest(sampler)))
     return nodes or ((0,) * sampler.num_replicas if sampler.shuffle == "blocks" else ())
 
 
@@ -169,6 +181,8 @@ def epoch_order(
     sampler: Sampler, epoch: int, nodes: Nodes, ranks_per_lane: int = 1
 ) -> Callable[[range], list[int]]:
     """Return the function that gives the dataset's indices at a range of positions in one epoch."""
+    if weighted := weighted_order_of(sampler):
+        return partial(weighted.rows, seed=sampler.seed, epoch=epoch)
     if sampler.shuffle == "blocks":
         return BlockShuffle(sampler.dataset, sampler.seed, epoch, nodes or (0,), ranks_per_lane).rows
     return partial(order_of(sampler).rows, epoch=epoch, nodes=nodes)
@@ -178,10 +192,33 @@ def shared_seed_of(sampler: Sampler) -> SharedShuffleSeed:
     return sampler._shared_seed  # noqa: SLF001
 
 
+def weighted_order_of(sampler: Sampler) -> WeightedOrder | None:
+    """Return the order that the sampler's weights give, or None if it has no weights."""
+    order = sampler._weighted_order  # noqa: SLF001
+    if order and len(order) != len(sampler.dataset):
+        raise UsageError("The dataset's length has changed since it was given weights. Make a new Sampler.")
+    return order
+
+
+def weights_digest(sampler: Sampler) -> str | None:
+    return order.digest if (order := weighted_order_of(sampler)) else None
+
+
 def whole_number(value: object, name: str) -> int:
     if not isinstance(value, Integral):
         raise UsageError(f"{name} must be a whole number, not {value!r}.")
     return int(value)
+
+
+def _check_suits_weights(shuffle: Shuffle, pad: bool, locality: str | None) -> None:
+    for contradicts, argument in (
+        (not shuffle, "shuffle=False reads the rows in order"),
+        (shuffle == "blocks", 'shuffle="blocks" reads runs of neighbouring rows'),
+        (not pad, "pad=False gives each row exactly once"),
+        (locality, 'locality="node" gives each machine a fixed share of the rows'),
+    ):
+        if contradicts:
+            raise UsageError(f"weights draw rows at random, and {argument}. Choose one.")
 
 
 def _rows_at(sampler: Sampler, positions: range, epoch: int, is_alone: bool = False) -> Iterator[int]:

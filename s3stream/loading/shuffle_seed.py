@@ -16,7 +16,7 @@ from s3stream.loading.shuffling import key_of
 _DIFFERENCES = (
     "seeds. Give all the same",
     "datasets. Seed any random_split alike",
-    "shuffles, epochs, states or batch sizes. Give all the same",
+    "shuffles, weights, epochs, states or batch sizes. Give all the same",
 )
 
 _seeds_drawn: Counter[str] = Counter()

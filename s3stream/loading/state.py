@@ -8,6 +8,7 @@ from s3stream.errors import UsageError
 from s3stream.loading import ranks
 from s3stream.loading.batches import BuiltinBatchSampler, LoaderPosition, SamplerStateSnapshot
 from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
+from s3stream.loading.sampler import weights_digest
 
 VERSION = 1
 _FIELDS = {"dataset": str, "samples": int, "order": str, "seed": int, "epoch": int}
@@ -20,6 +21,8 @@ def save(position: LoaderPosition, batches: Batches, seed: int, digest: str, sam
     if position.cycle:
         state["cycle"] = position.cycle
     if isinstance(batches, BuiltinBatchSampler):
+        if weights := weights_digest(batches.sampler):
+            state["weights"] = weights
         nodes = {"nodes": list(position.nodes)} if position.nodes and position.done else {}
         shard = {"shard": batches.unpadded_shard} if batches.unpadded_shard and position.done else {}
         return {**state, "done": position.done, **nodes, **shard}
@@ -64,6 +67,8 @@ def load(
         )
     cycle = state.get("cycle", 0)
     if isinstance(batches, BuiltinBatchSampler):
+        if state.get("weights") != weights_digest(batches.sampler):
+            raise UsageError(f"The state is from a sampler with other weights. Use the same ones, {restart}.")
         shard = [batches.sampler.rank, batches.sampler.num_replicas]
         if state["done"] and (saved := state.get("shard", shard)) != shard:
             raise UsageError(
@@ -113,5 +118,7 @@ def _is_well_formed(state: Mapping[str, Any]) -> bool:
 def _order_name(batches: Batches) -> str:
     if isinstance(batches, UserSamplerAdapter):
         return "custom"
+    if weights_digest(batches.sampler):
+        return "weighted"
     shuffle = batches.sampler.shuffle
     return "blocks" if shuffle == "blocks" else "shuffled" if shuffle else "sequential"

@@ -16,7 +16,7 @@ from torch.utils.data import (
 from s3stream import internals
 from s3stream.dataset import SampleSource
 from s3stream.dataset.substitutes import Mask, mask_of
-from s3stream.loading.sampler import Sampler
+from s3stream.loading.sampler import Sampler, weighted_order_of
 
 _MAX_NESTING = 4
 
@@ -50,6 +50,8 @@ def indices_for_substitutes(loader: Any) -> Mask | bool | None:
     has_batch_sampler = loader.batch_size is None and loader.batch_sampler is not None
     nested = nested_samplers(loader.batch_sampler if has_batch_sampler else loader.sampler)
     sampler, length = nested[-1], len(loader.dataset)
+    if _iterates_as(sampler, Sampler) and (weighted := weighted_order_of(sampler)):
+        return mask_of(np.flatnonzero(weighted.is_drawn), length)
     if _iterates_as(sampler, Sampler, DistributedSampler, RandomSampler, SequentialSampler):
         source: Any = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source
         return True if len(source) == length else mask_of(np.arange(len(source)), length)
