@@ -112,8 +112,10 @@ class _ParquetScanner:
                 self._contents.add((name, size, start, length, ROW_GROUP, None, row, None))
 
     def _holds_images(self, column: ParquetColumn) -> bool:
-        if column.bytes_leaf is None or column.is_declared_image:
-            return column.bytes_leaf is not None
+        if column.bytes_leaf is None:
+            return False
+        if column.is_declared_image or column.name.lower() in _IMAGE_COLUMN_NAMES:
+            return True  # Looking at the values would download their first page twice.
         values = filter(None, self._values(column, range(self._parquet.num_row_groups)))
         return any(map(_is_image, itertools.islice(values, _MAX_UNKNOWN_VALUES)))
 
