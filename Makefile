@@ -39,12 +39,12 @@ bench: bench-loading
 bench-loading bench-worker_cpu bench-decoders: .tools/turbojpeg
 bench-ladder: .tools/simd
 bench-packed: .tools/mosaic
-$(addprefix bench-,loading worker_cpu sweeps ladder patches packed archives verdicts feeding entries listing decoders): bench-%: $(VENV)/.bench
+$(addprefix bench-,loading worker_cpu sweeps ladder patches packed archives verdicts feeding entries listing decoders augmentation): bench-%: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 gpu: $(VENV)/.test
 	$(BIN)/python -c 'import torch; torch.cuda.init()'
-	$(BIN)/pytest $(addprefix tests/test_,on_device.py batch_forms.py ring.py prefetcher.py transforms.py diagnose.py doctor.py); \
+	$(BIN)/pytest $(addprefix tests/test_,on_device.py per_image.py multi_crop.py augmented_loader.py batch_forms.py ring.py prefetcher.py transforms.py diagnose.py doctor.py); \
 	tests=$$?; $(BIN)/python -m benchmarks.gpu $(ARGS) && exit $$tests
 
 $(BIN)/python:
