@@ -19,6 +19,7 @@ nav:
       - Cache: cache.md
       - Loading: loading.md
       - Work on the GPU: gpu.md
+      - Augmentation on the GPU: augmentation.md
       - Connecting: connecting.md
       - Finding the bottleneck: tuning.md
       - Troubleshooting: troubleshooting.md

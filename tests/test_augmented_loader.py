@@ -50,6 +50,18 @@ def test_joint_transform_gets_a_dict_whole_and_can_be_turned_off():
     assert next(iter(loader))["labels"].shape == (4,)
 
 
+@pytest.mark.parametrize("views", [False, True])
+def test_the_images_in_a_dict_get_the_same_draws_as_in_a_tuple(s3, views):
+    files, crop = class_folders(6), MultiCrop([CROP, CROP]) if views else CROP
+    images, labels = first_batch(dataset_of(s3, files, crop), batch_transform=AUGMENT)
+    as_dicts = dataset_of(s3, files, crop, sample={"pixel_values": "image", "labels": "label"})
+    batch = first_batch(as_dicts, batch_transform=RECIPE)
+    plain = first_batch(dataset_of(s3, files, crop), batch_transform=RECIPE)[0]
+    torch.testing.assert_close(batch, {"pixel_values": plain, "labels": labels}, rtol=0, atol=0)
+    normalized = first_batch(as_dicts, batch_transform=AUGMENT)["pixel_values"]
+    assert normalized[0].dtype == images[0].dtype == torch.float32
+
+
 def test_a_subclass_keeps_its_own_attribute_named_joint_transform():
     class Older(DataLoader):
         def __init__(self):

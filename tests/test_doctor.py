@@ -129,6 +129,21 @@ def test_the_code_for_an_index_with_masks_gives_the_masks(tmp_path):
     assert "too small" in " ".join(verdict.notes) and "partners" in " ".join(verdict.notes)
 
 
+@pytest.mark.parametrize(("folder", "targets"), [("images/", ["0", "1"]), ("images/cat/", [0, 0])])
+def test_the_code_for_an_index_with_captions_uses_our_crop(tmp_path, folder, targets):
+    write(tmp_path, {f"{folder}{n}.jpg": encode(picture(n)) for n in range(2)})
+    write(tmp_path, {f"captions/{n}.txt": b"%d" % n for n in range(2)})
+    index = build_index(tmp_path / "images", tmp_path / "index", pair={"text": "captions/{stem}.txt"})
+    measured = measurements(images=dataclasses.replace(PHOTO, crop=16, short_side=18), workers=1)
+    measured = dataclasses.replace(measured, data=Doctor(index, S3Options()).data)
+    code = settings_as_code(recommend(measured)[0], measured, str(tmp_path / "index"), S3Options(), None)
+    exec(code, names := {})
+    with names["train"] as train:
+        assert [train[n][1] for n in range(2)] == targets and type(train.transform).__module__[
+            :8
+        ] == "s3stream"
+
+
 def failed_step(*arguments):
     done = cli_here("doctor", *arguments, "--json")
     report = json.loads(done.stdout)

@@ -36,6 +36,10 @@ _STEPS_BY_ERROR: dict[type | tuple[type, ...], str] = {
 }
 
 
+def _is_text(files: ObjectLocations) -> bool:
+    return files.typical_key().lower().endswith((".txt", ".json"))
+
+
 def failed_step(error: errors.S3StreamError) -> str:
     """Return what the doctor reports as the failed step for `error`, such as "TLS" or "credentials"."""
     return next((step for kinds, step in _STEPS_BY_ERROR.items() if isinstance(error, kinds)), "settings")
@@ -72,6 +76,8 @@ class Doctor:
             s3_requests=summary["epoch"]["s3_requests"],
             without_etag=RowCacheIdentities(self._rows, self._rows.sources).without_etag(),
             pairs=tuple(summary["pairs"]),
+            text_pairs=tuple(name for name in summary["pairs"] if _is_text(ObjectLocations(index, name))),
+            has_labels=summary["unlabelled"] < len(index),
             in_archives="archives" in summary,
             in_row_groups=self._rows.has_row_groups,
         )

@@ -23,8 +23,15 @@ class DatasetSizeTotals:
     s3_requests: int
     without_etag: int = 0  # Rows with no ETag are never cached.
     pairs: tuple[str, ...] = ()
+    text_pairs: tuple[str, ...] = ()  # These pairs are text or JSON, so a crop need not move them.
+    has_labels: bool = True
     in_archives: bool = False
     in_row_groups: bool = False  # Some images lie in compressed Parquet pages.
+
+    @property
+    def geometric_pairs(self) -> list[str]:
+        """The pairs that may line up with the image, such as masks."""
+        return [name for name in self.pairs if name not in self.text_pairs]
 
     @property
     def suits_blocks(self) -> bool:

@@ -78,7 +78,7 @@ def choose_settings(measured: DoctorMeasurements, batch_size: int) -> Recommende
 def augmentation_limit(measured: DoctorMeasurements, settings: RecommendedSettings) -> float | None:
     """Return the later epochs' images per second with a usual recipe in the workers, if it is their limit."""
     images, uncached = measured.decoding, 1 - settings.share_cached
-    if images is None or images.augment is None or measured.data.pairs:
+    if images is None or images.augment is None or measured.data.geometric_pairs:
         return None
     seconds = images.shrunk if settings.short_side else images.fused
     if settings.store == "pixels":
@@ -130,7 +130,7 @@ def settings_as_code(
     names, lines, dataset = ["DataLoader", "S3ImageDataset"], [""], [repr(index)]
     if not settings.crop:
         dataset.append("decoder=bytes")
-    elif measured.data.pairs:  # Our crops cannot transform an image together with its partner.
+    elif measured.data.geometric_pairs:  # Our crops cannot move an image together with its partner.
         steps = f"v2.ToImage(), v2.RandomResizedCrop({settings.crop}), v2.RandomHorizontalFlip()"
         lines = ["from s3stream.transforms import Normalize", "from torchvision.transforms import v2", ""]
         lines.append(f"both = v2.Compose([{steps}])")
@@ -138,7 +138,7 @@ def settings_as_code(
     else:
         lines = ["from s3stream.transforms import Normalize, RandomResizedCrop", ""]
         dataset.append(f"RandomResizedCrop({settings.crop}, flip=True)")
-    pairs = list(measured.data.pairs)
+    pairs = measured.data.geometric_pairs or ([] if measured.data.has_labels else list(measured.data.pairs))
     dataset += _keywords(target=pairs[0] if len(pairs) == 1 else pairs, short_side=settings.short_side)
     if budgets := _keywords(ram=_size_text(settings.ram), disk=_size_text(settings.disk)):
         names.append("Cache")

@@ -17,7 +17,7 @@ def map_images(
     """Apply `function` to each tensor of a list, or to the images in a dict. `name` is the transform's."""
     if isinstance(batch, list):
         return [function(image) for image in batch]
-    key = _image_key(batch, name)
+    key = image_key(batch, name)
     result = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
     result[key] = [*map(function, batch[key])] if isinstance(batch[key], list) else function(batch[key])
     return result
@@ -28,7 +28,8 @@ def holds_images(batch: object) -> bool:
     return isinstance(batch, Mapping) or (isinstance(batch, list) and _looks_like_images(batch))
 
 
-def _image_key(batch: Mapping[Any, Any], name: str) -> Any:
+def image_key(batch: Mapping[Any, Any], name: str) -> Any:
+    """Return the key under which a dict holds its images. `name` is the transform's."""
     found = [key for key in _USUAL_KEYS if _looks_like_images(batch.get(key), any_type=True)]
     found = found or [key for key, value in batch.items() if _looks_like_images(value)]
     if len(found) != 1:

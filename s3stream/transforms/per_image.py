@@ -1,13 +1,14 @@
 """The public wrapper that applies torchvision's transforms to a batch, with a draw for each image."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from s3stream.errors import S3StreamWarning, UsageError
+from s3stream.transforms.batches import image_key, map_images
 
 _MOVE_TOGETHER = (
     "Transform images together with their masks or boxes in the dataset's `transforms`, and keep only "
@@ -20,7 +21,7 @@ class PerImage(torch.nn.Module):
 
     It runs on the batch's device, with a number of calls that does not grow with the batch, and it never
     waits for the GPU. It draws from torch's generators. A transform that it cannot apply to a whole batch
-    runs image by image, with a warning.
+    runs image by image, with a warning. In a dict, it changes only the images.
 
     Args:
         transform: One of torchvision's `v2` transforms, or a `v2.Compose` of several.
@@ -45,10 +46,12 @@ class PerImage(torch.nn.Module):
         self.transform = transform
         self._warned_of: set[str] = set()
 
-    def forward(self, images: torch.Tensor, *others: object) -> torch.Tensor:
+    def forward(self, images: Any, *others: object) -> Any:
         from s3stream.transforms.augmentation import recipe
 
-        if others or isinstance(images, tuple | list | dict) or recipe.is_annotation(images):
+        if isinstance(images, Mapping) and not others:
+            return self._apply_in_dict(images)
+        if others or isinstance(images, tuple | list) or recipe.is_annotation(images):
             raise UsageError(f"PerImage takes one tensor: the images of a batch, alone. {_MOVE_TOGETHER}")
         _check_batch(images)
         batch = images.as_subclass(torch.Tensor).clone(memory_format=torch.contiguous_format)
@@ -56,6 +59,16 @@ class PerImage(torch.nn.Module):
             return batch
         with torch.autocast("cuda" if batch.is_cuda else "cpu", enabled=False):
             return recipe.run(self.transform, batch, self._warn_once)
+
+    def _apply_in_dict(self, batch: Mapping[Any, Any]) -> Any:
+        key = image_key(batch, "PerImage")
+        targets = {name: value for name, value in batch.items() if name != key}
+
+        def apply(images: torch.Tensor) -> Any:
+            refuse_targets_left_behind(self, images, targets)
+            return self.forward(images)
+
+        return map_images(apply, batch, "PerImage")
 
     def _warn_once(self, name: str) -> None:
         if name not in self._warned_of:
