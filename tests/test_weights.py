@@ -15,7 +15,7 @@ from s3stream import DataLoader, S3ImageDataset, Sampler, build_index
 from s3stream.errors import UsageError
 from s3stream.transforms import CenterCrop
 from tests.data import ROOT, SOURCE, class_folders, dataset_of, mentions, numbered
-from tests.loading import numbers, requested_rows, rows, run, torchrun
+from tests.loading import augment, requested_rows, rows, run, torchrun
 
 RECORDED = json.loads((ROOT / "tests" / "formats" / "weighted-orders.json").read_text())
 
@@ -151,8 +151,8 @@ dist.destroy_process_group()
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.filterwarnings("ignore:.*takes its place.$")
 def test_a_row_of_weight_0_is_not_even_a_substitute(s3, workers):
-    dataset = numbers(s3, 40, on_error="replace", max_bad=0.5)
-    s3.put(dict.fromkeys(list(numbered(40))[:16:4], b"changed"))
+    files = numbered(40) | dict.fromkeys(list(numbered(40))[:16:4], b"not a number")
+    dataset = dataset_of(s3, files, augment, decoder=int, on_error="replace", max_bad=0.5)
     sampler = Sampler(dataset, weights=np.arange(40) % 4 == 0)
     with DataLoader(dataset, 5, sampler=sampler, num_workers=workers) as loader:
         assert set(rows(run(loader))) == set(range(16, 40, 4))
