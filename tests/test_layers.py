@@ -11,6 +11,7 @@ LAYERS = [
     "__main__", "cli", "demo", "profiling", "loading", "dataset", "transforms", "generators", "reading",
     "images", "index", "cache", "store", "stats", "stages", "machine", "process", "internals", "errors",
 ]  # fmt: skip
+UPWARD = ROOT / "s3stream/index/boxes/files.py"  # Indexing reads annotation files as a dataset reads images.
 
 
 def imports(path):
@@ -31,7 +32,7 @@ def test_imports_point_down():
         for name in imports(path):
             if path.parent.name != "augmentation":
                 assert not name.startswith("torchvision"), f"{path} imports {name}"
-            if name.startswith("s3stream."):
+            if name.startswith("s3stream.") and (path, name.split(".")[1]) != (UPWARD, "reading"):
                 assert LAYERS.index(name.split(".")[1]) >= LAYERS.index(layer), f"{path} imports {name}"
 
 

@@ -45,6 +45,11 @@ from s3stream.store import S3Options, StoreFactory
     help="Like --pair, but keep images without one.",
 )
 @click.option(
+    "--boxes",
+    metavar="FILE",
+    help="A COCO file, or a template such as 'labels/{stem}.txt' (YOLO) or 'Annotations/{stem}.xml' (VOC).",
+)
+@click.option(
     "--labels",
     multiple=True,
     metavar="FILE",

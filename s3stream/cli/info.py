@@ -12,6 +12,7 @@ from s3stream.cli.s3_flags import s3_flags
 from s3stream.errors import printable
 from s3stream.index import Index
 from s3stream.index.building.summary import abbreviate_list
+from s3stream.index.class_names import PLACEHOLDER_PREFIX
 from s3stream.index.schema import ROW_GROUP
 from s3stream.index.statistics import index_statistics
 from s3stream.store import S3Options
@@ -37,7 +38,15 @@ def _format_statistics(stats: dict[str, Any]) -> list[str]:
     labels = f"{stats['class_count']:,}" + (", multi-label" if stats["multi_label"] else "")
     if len(classes) < stats["class_count"]:
         labels += f"; rows use only {len(classes):,} of them"
-    if stats["unlabelled"]:
+    if boxes := stats.get("boxes"):
+        labels += f", by their {boxes['objects']:,} objects; {boxes['empty_rows']:,} rows have none"
+        # The gaps between a COCO file's ids would fill the chart.
+        classes = [
+            {"name": entry["name"], "rows": entry["objects"]}
+            for entry in classes
+            if entry["objects"] or not entry["name"].startswith(PLACEHOLDER_PREFIX)
+        ]
+    elif stats["unlabelled"]:
         labels += f"; {stats['unlabelled']:,} rows have no label"
     cost = [f"reads {epoch['objects']:,} objects, {filesize.decimal(epoch['bytes'])}, if nothing is cached"]
     if gets := epoch["s3_requests"]:

@@ -15,13 +15,15 @@ class DecodedFile(NamedTuple):
 
     value: Any
     full_shape: tuple[int, int] | None
-    """The image's height and width before `short_side`, if that is set."""
+    """The image's height and width before `short_side`, if that is set or there are boxes."""
     warnings: tuple[tuple[str, str], ...] | None
     """The topic and message of each warning. It is None for a cache entry that has no notes."""
+    orientation: int = 1
+    """The file's EXIF orientation. It is read only for a dataset with boxes."""
 
     def notes(self) -> bytes:
         """Return the bytes that follow the serialized value in a cache entry."""
-        text = json.dumps([self.full_shape, self.warnings]).encode()
+        text = json.dumps([self.full_shape, self.warnings, self.orientation]).encode()
         return text + len(text).to_bytes(_LENGTH_BYTES, "little") + _MAGIC
 
     @classmethod
@@ -35,6 +37,6 @@ class DecodedFile(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse_notes(text: bytes) -> tuple[Any, Any]:
-    shape, warnings = json.loads(text)
-    return shape and tuple(shape), tuple(map(tuple, warnings))
+def _parse_notes(text: bytes) -> tuple[Any, ...]:
+    shape, warnings, *orientation = json.loads(text)
+    return shape and tuple(shape), tuple(map(tuple, warnings)), *orientation

@@ -21,6 +21,7 @@ from s3stream.dataset.bad_samples import BadSamplePolicy, check_error_policy
 from s3stream.dataset.batched import BatchedDataset
 from s3stream.dataset.column import DatasetFileSource
 from s3stream.dataset.fixed_arguments import FixedArgumentGuard, fix_arguments
+from s3stream.dataset.objects import ObjectLookup
 from s3stream.dataset.outdated_pixels import ImageFileSource, are_all_outdated
 from s3stream.dataset.preprocessor import Decoder, Preprocessor
 from s3stream.dataset.routing import announce, route
@@ -56,11 +57,14 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         index: An index's path or URL, an `Index`, or a prefix such as `s3://bucket/train/` to list now.
         transform: A function of a PIL image, or of what `decoder` returns. Our own crops need no PIL image.
         target_transform: A function of the target.
-        target: "label" (-1 where there is none), another column, "key", "row" or a pair's name. A list of
-            these gives a tuple. None gives the image alone.
+        target: "label" (-1 where there is none), another column, "key", "row", a pair's name, or
+            "objects" for detection. A list of these gives a tuple. None gives the image alone.
         sample: Makes each item a dict, as in `{"pixel_values": "image", "labels": "label"}`. The values are
             "image", or anything that `target` takes. With several, the transforms get a dict as the target.
         transforms: A function of the image and the target that returns both. It replaces the two above.
+        masks: Add each object's mask to the target "objects". It needs the extra `masks`.
+        boxes_upright: Whether the boxes were drawn on photos turned upright by EXIF, or on the stored pixels.
+            By default YOLO's are upright, and the others only where the size that they state shows it.
         mode: "RGB", "L", "RGBA", or None to keep each image as it is stored.
         exif_transpose: Turn photos upright by their EXIF orientation, which ImageFolder does not do.
         value_range: The stored values that become 0 and 255 in an image of more than 8 bits, such as
@@ -89,6 +93,8 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         target: Target | None = "label",
         sample: Mapping[str, Target] | None = None,
         transforms: Callable[[Any, Any], tuple[Any, Any]] | None = None,
+        masks: bool = False,
+        boxes_upright: bool | None = None,
         mode: str | None = "RGB",
         exif_transpose: bool = False,
         value_range: tuple[float, float] | None = None,
@@ -135,6 +141,16 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         self._index = open_index(index, stores, class_depth=class_depth, archives=archives)
         self._rows, targets = ObjectLocations(self._index), TargetLookup(self._index, layout)
         pairs.check_decoder_names(self._index, decoders or {})
+        objects = None
+        if targets.has_objects:
+            objects = ObjectLookup(self._index, counters, short_side, exif_transpose, masks, boxes_upright)
+            objects.check_masks()
+            preprocessor.notes_geometry = True
+            pixel_form = preprocessor.pixel_form(budgets, transform) if budgets else None
+        elif bool(arguments.pop("masks")) | (arguments.pop("boxes_upright") is not None):
+            raise UsageError(
+                'masks and boxes_upright go with target="objects", on an index built with --boxes.'
+            )
         if budgets and pixel_form and are_all_outdated(preprocessor, self._rows):
             pixel_form = preprocessor.pixel_form(budgets, transform, renamed=True)
         images = ImageFileSource(self._rows, preprocessor, make_store, budgets, pixel_form, counters)
@@ -145,7 +161,9 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
             pixel_form = for_partners.pixel_form(budgets, None) if budgets else None
             partners[name] = DatasetFileSource(rows, for_partners, make_store, budgets, pixel_form, counters)
         bad_samples = BadSamplePolicy(on_error, max_bad, len(self._index), counters)
-        self._sample_reader = SampleReader(images, partners, targets, bad_samples, counters, gpu_cache)
+        self._sample_reader = SampleReader(
+            images, partners, targets, bad_samples, counters, gpu_cache, objects
+        )
         self._serial_reads = 0
         _refuse_crop_without_partner(self._sample_reader, transform)
         moving = self._sample_reader.may_have_geometry
@@ -217,6 +235,8 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
                 image if transform is None else transform(image),
                 target if self.target_transform is None else self.target_transform(target),
             )
+            if reader.objects and transform and not self.target_transform:
+                reader.objects.warn_if_resized(image, sample[0])
             layout = reader.targets.layout
             if self.transforms is None:
                 return layout.assemble(*sample)
@@ -240,7 +260,7 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         are_labels = self._sample_reader.targets.names == ["label"] and self.target_transform is None
         split = self._sample_reader.targets.layout.split
         with announce(route(self, rows)):
-            classes = _class_names(self) if are_labels else ()
+            classes = _class_names(self) if are_labels or self._sample_reader.objects else ()
             return preview.contact_sheet((split(self[row]) for row in rows), classes)
 
     def warm(self, *, workers: int | None = None) -> Warmed:

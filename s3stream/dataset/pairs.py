@@ -14,6 +14,7 @@ from s3stream.dataset.targets import TargetLookup
 from s3stream.errors import UsageError, printable
 from s3stream.images.short_side import possible_shapes, shape_at_short_side
 from s3stream.index import Index, schema
+from s3stream.index.boxes.columns import has_objects
 from s3stream.transforms.crops import BaseCrop
 
 CROP_WITHOUT_PARTNER = (
@@ -87,6 +88,8 @@ def check_pair_usage(
         and (match := re.search(random_move, repr(transform)))
     ):
         return f"The {match[0]} in `transform` moves the image and not its partner. Pass it in `transforms`."
+    if transforms and targets.names == ["label"] and has_objects(index.table.column_names):
+        return '`transforms` gets the label, not the boxes. For those, pass target="objects".'
     if transforms and targets.names == ["label"] and (pairs := schema.pair_names(index.table.column_names)):
         return f"`transforms` gets the label, not the partner. For that, pass target={pairs[0]!r}."
     return ""

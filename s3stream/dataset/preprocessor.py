@@ -21,7 +21,14 @@ from s3stream.cache import Cache, CachedPixelSpec, CacheEntryWriteParts
 from s3stream.dataset.decoded import DecodedFile
 from s3stream.errors import DecodeError, UsageError
 from s3stream.images import ImageDecoder, pixels_of, serialization
-from s3stream.images.short_side import decode_to_short_side, shape_of, shrink_image, shrink_partner
+from s3stream.images.orientation import read_orientation
+from s3stream.images.short_side import (
+    decode_to_short_side,
+    image_shape,
+    shape_of,
+    shrink_image,
+    shrink_partner,
+)
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.reading import DecodeSteps
 from s3stream.stats import SharedCounters
@@ -71,6 +78,8 @@ class Preprocessor:
         self._preprocess, self._key = preprocess, preprocess_key
         self._counters, self._is_partner = counters, is_partner
         self._has_checked_randomness = False
+        self.notes_geometry = False
+        """Whether each result has the image's full shape and orientation, which its boxes need."""
         # Our crops take an array, which is also the fastest form to shrink and to cache.
         self._gives_array = bool(short_side) and self.gives_plain_rgb
 
@@ -87,9 +96,14 @@ class Preprocessor:
             if self.short_side:
                 small = (shrink_partner if self._is_partner else shrink_image)(value, self.short_side)
                 value, shape = small, shape_of(value)
+        if self.notes_geometry and (shape := shape or image_shape(value)) is None:
+            raise UsageError(
+                f"Boxes need an image or an array, and the decoder gave a {type(value).__name__}."
+            )
+        orientation = read_orientation(data) if self.notes_geometry and not self.custom_decoder else 1
         if self._preprocess is not None:
             value = self._run_preprocess(self._preprocess, value)
-        return self._give_warnings(DecodedFile(value, shape, tuple(warnings.items())))
+        return self._give_warnings(DecodedFile(value, shape, tuple(warnings.items()), orientation))
 
     def for_partners(self, name: str, key: str, decoders: Mapping[str, Decoder] | None) -> "Preprocessor":
         """Return the `Preprocessor` for the paired files `name`, which have the same file type as `key`.
@@ -172,6 +186,8 @@ class Preprocessor:
             settings["decoder"] = getattr(custom, "__qualname__", type(custom).__qualname__)
         if self._is_partner:
             settings["partner"] = True
+        if self.notes_geometry:
+            settings["boxes"] = True
         libraries = [PIL.__version__, simplejpeg.__version__] if custom is None else []
         libraries += [PIL.__version__, torch.__version__.partition("+")[0]] if self.short_side else []
         revision = [_REVISION, "declared depth"] if renamed else _REVISION

@@ -11,9 +11,10 @@ from typing import Any
 from s3stream.cache import Cache
 from s3stream.dataset.bad_samples import BadSamplePolicy
 from s3stream.dataset.column import DatasetFileSource
+from s3stream.dataset.objects import ObjectLookup
 from s3stream.dataset.outdated_pixels import ImageFileSource
 from s3stream.dataset.pairs import CROP_WITHOUT_PARTNER, fits_image, size_mismatch, unshrunk_mask
-from s3stream.dataset.targets import TargetLookup
+from s3stream.dataset.targets import OBJECTS, TargetLookup
 from s3stream.errors import UsageError, printable
 from s3stream.images.jpeg import StrippedJpeg
 from s3stream.images.short_side import possible_shapes, shape_at_short_side, shape_of, shrink_partner
@@ -38,6 +39,7 @@ class SampleReader:
     bad_samples: BadSamplePolicy
     counters: SharedCounters
     gpu_cache: Cache | None
+    objects: ObjectLookup | None = None
     original: "SampleReader | None" = None
     """The reader of which this is a bytes-only copy. Holding it keeps its `id` from being reused."""
 
@@ -52,12 +54,14 @@ class SampleReader:
     @property
     def has_geometry(self) -> bool:
         """Whether a target is known to line up with the image, which then must not be cropped alone."""
-        return any(column.preprocessor.custom_decoder is None for column in self.partners.values())
+        decoders = [column.preprocessor.custom_decoder for column in self.partners.values()]
+        return bool(self.objects) or None in decoders
 
     @property
     def may_have_geometry(self) -> bool:
         """Whether a partner is an image, or may turn out to be an array of the image's shape."""
-        return not all(column.preprocessor.gives_text for column in self.partners.values())
+        are_texts = (column.preprocessor.gives_text for column in self.partners.values())
+        return bool(self.objects) or not all(are_texts)
 
     def crop_plan(self, crop: BaseCrop) -> DecodeSteps:
         """Return the steps that decode a row's image and choose its crop."""
@@ -127,7 +131,7 @@ class SampleReader:
     def _read_objects(
         self, read_image: Callable[[int], Any], is_cropped: bool, row: int
     ) -> tuple[Any, dict[str, Any]]:
-        if not self.partners:
+        if not (self.partners or self.objects):
             return read_image(row), {}
         for column in self.partners.values():
             if not (reader := column.open_reader()).expects(row) and column.rows.present([row]):
@@ -139,7 +143,9 @@ class SampleReader:
             for name, partner in partners.items() if self.may_have_geometry else ():
                 if fits_image(partner, _uncropped_shape(image), short_side):
                     raise UsageError(printable(f"{CROP_WITHOUT_PARTNER} The partner is {name!r}."))
-        elif short_side and any(column.preprocessor.custom_decoder for column in self.partners.values()):
+        elif self.objects or (
+            short_side and any(column.preprocessor.custom_decoder for column in self.partners.values())
+        ):
             image, partners = self._read_and_shrink_partners(row, short_side)
         else:
             image, partners = read_image(row), self._read_partners(row)
@@ -159,12 +165,15 @@ class SampleReader:
             for name, column in self.partners.items()
         }
 
-    def _read_and_shrink_partners(self, row: int, short_side: int) -> tuple[Any, dict[str, Any]]:
-        """Read a row whose partners are not all image files, and shrink those that have the image's shape."""
+    def _read_and_shrink_partners(self, row: int, short_side: int | None) -> tuple[Any, dict[str, Any]]:
+        """Read a row whose objects or partners depend on the image's full shape, and shrink them with it."""
         images = self.images
         plan = images.preprocessor.sample_plan(images.caches_pixels)
         assert plan.finish is not None
         decoded, partners = images.read(plan._replace(finish=None), row), self._read_partners(row)
+        objects = {OBJECTS: self.objects.of(row, decoded)} if self.objects else {}
+        if not short_side:
+            return plan.finish(decoded), partners | objects
         shapes = [shape for partner in partners.values() for shape in possible_shapes(partner)]
         # An old cache entry lacks the image's full shape, which matters only if a partner may have it.
         if decoded.full_shape is None and any(
@@ -178,7 +187,7 @@ class SampleReader:
             if column.preprocessor.custom_decoder:
                 self._warn_of_misfit(row, unshrunk_mask(decoded.full_shape, name, partners[name]))
                 partners[name] = shrink_partner(partners[name], short_side, decoded.full_shape)
-        return plan.finish(decoded), partners
+        return plan.finish(decoded), partners | objects
 
 
 def _uncropped_shape(image: Any) -> tuple[int, int]:

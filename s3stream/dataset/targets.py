@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 from s3stream.dataset.sample_layout import SampleLayout, Target
 from s3stream.errors import UsageError, printable
 from s3stream.index import Index, schema
+from s3stream.index.boxes.columns import has_objects
 from s3stream.index.building.summary import abbreviate_list
+
+OBJECTS = "objects"
 
 
 class TargetLookup:
@@ -25,15 +28,19 @@ class TargetLookup:
         targets = layout.target.values() if isinstance(layout.target, Mapping) else [layout.target]
         names = [] if layout.target is None else [name for target in targets for name in _names_in(target)]
         table, pairs = index.table, schema.pair_names(index.table.column_names)
+        objects = [OBJECTS] if has_objects(table.column_names) else []
         for name in names:
-            if not isinstance(name, str) or name not in (*table.column_names, *pairs, "row"):
+            if not isinstance(name, str) or name not in (*table.column_names, *pairs, *objects, "row"):
                 raise UsageError(
                     f"The index has no target {name!r}. Give one, or a list, of: "
-                    f"{abbreviate_list([*pairs, 'row', *dict.fromkeys(table.column_names)], 60)}."
+                    f"{abbreviate_list([*pairs, *objects, 'row', *dict.fromkeys(table.column_names)], 60)}."
+                    + " For boxes, build the index with --boxes."
+                    * (name == OBJECTS)
                 )
         self.names: list[str] = list(map(str, names))
         self.pairs = [name for name in pairs if name in self.names]
-        self._getters = {name: self._getter(name) for name in self.names if name not in self.pairs}
+        self.has_objects = bool(objects) and OBJECTS in self.names
+        self._getters = {name: self._getter(name) for name in self.names if name not in (*pairs, *objects)}
 
     def of(self, row: int, partners: Mapping[str, Any]) -> Any:
         if isinstance(name := self._target, str):

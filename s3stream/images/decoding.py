@@ -88,7 +88,7 @@ class ImageDecoder:
         if height * width > (Image.MAX_IMAGE_PIXELS or math.inf):
             return None
         try:
-            orientation = _orientation(Image.open(io.BytesIO(data))) if self.exif_transpose else 1
+            orientation = orientation_of(Image.open(io.BytesIO(data))) if self.exif_transpose else 1
         except Exception:  # `image` will get the same error, and report it.
             return None
         return UndecodedJpeg(data, height, width, orientation)
@@ -154,7 +154,7 @@ def _as_value_range(bounds: Any) -> ValueRange:
     )
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     """Return the EXIF orientation, or 1 if the EXIF data is damaged. That is common, and harms no pixels."""
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
@@ -164,7 +164,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _apply_orientation(image: Image.Image) -> None:
-    if _orientation(image) != 1:
+    if orientation_of(image) != 1:
         # Pillow rotates the pixels first. Then it rewrites the EXIF data, which fails on some cameras' tags.
         with contextlib.suppress(ValueError, TypeError, AttributeError, struct.error):
             ImageOps.exif_transpose(image, in_place=True)

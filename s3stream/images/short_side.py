@@ -38,6 +38,12 @@ def shape_of(image: Any) -> Shape:
     return height, width
 
 
+def image_shape(value: object) -> Shape | None:
+    """Return the height and width of a PIL image, an array or a tensor, and None for anything else."""
+    is_array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim in (2, 3)
+    return shape_of(value) if is_array or isinstance(value, Image.Image) else None
+
+
 def shrink_image(image: object, short_side: int) -> Any:
     """Shrink a PIL image, an HW or HWC array or a CHW tensor, and return the same type."""
     if isinstance(image, Image.Image):

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from s3stream.index import Index, schema
+from s3stream.index.boxes import columns as object_columns
 from s3stream.index.class_names import NumberedClassNames
 from s3stream.index.rows import ObjectLocations, rows_by_pair
 from s3stream.store import scheme_of
@@ -19,7 +20,16 @@ def index_statistics(index: Index) -> dict[str, Any]:
     """Return the statistics that `s3stream info --json` prints."""
     table, parts, classes = index.table, rows_by_pair(index), schema.class_names(index.table)
     standard = set(schema.standard_columns(table.column_names))
-    if is_multi_label := schema.is_multilabel(table.schema):
+    is_multi_label, objects = schema.is_multilabel(table.schema), None
+    if object_columns.has_objects(table.column_names):
+        standard.update(object_columns.TYPES)
+        lists = schema.as_array(table[object_columns.LABELS])
+        objects, rows_of_objects = lists.flatten().to_numpy(), schema.list_rows(lists)
+        labels = np.unique(rows_of_objects * len(classes) + objects) % max(
+            len(classes), 1
+        )  # One for each row.
+        unlabelled = len(index) - len(np.unique(rows_of_objects))
+    elif is_multi_label:
         standard.update(schema.MULTI_LABEL_COLUMNS)
         lists = schema.as_array(table["labels"])
         labels = lists.flatten().to_numpy()
@@ -27,8 +37,16 @@ def index_statistics(index: Index) -> dict[str, Any]:
     else:
         labels = parts[""].labels[parts[""].labels != schema.UNLABELLED]
         unlabelled = len(index) - len(labels)
-    counts = dict(zip(*(array.tolist() for array in np.unique(labels, return_counts=True)), strict=True))
+    counts, object_counts = _count(labels), None if objects is None else _count(objects)
     listed = counts if isinstance(classes, NumberedClassNames) else range(len(classes))
+    entries = [{"name": classes[label], "rows": counts.get(label, 0)} for label in listed]
+    boxes = {}
+    if object_counts is not None:
+        entries = [
+            entry | {"objects": object_counts.get(label, 0)}
+            for label, entry in zip(listed, entries, strict=True)
+        ]
+        boxes["boxes"] = {"objects": sum(object_counts.values()), "empty_rows": int(unlabelled)}
     reads = [_epoch_reads(table, pair, rows) for pair, rows in parts.items()]
     gets = sum(requests for requests, _ in reads)
     return {
@@ -36,7 +54,8 @@ def index_statistics(index: Index) -> dict[str, Any]:
         **_object_statistics(table, "", parts[""]),
         "multi_label": is_multi_label,
         "class_count": len(classes),
-        "classes": [{"name": classes[label], "rows": counts.get(label, 0)} for label in listed],
+        "classes": entries,
+        **boxes,
         "unlabelled": int(unlabelled),
         "pairs": {pair: _object_statistics(table, pair, rows) for pair, rows in parts.items() if pair},
         "columns": [name for name in table.column_names if name not in standard],
@@ -47,6 +66,10 @@ def index_statistics(index: Index) -> dict[str, Any]:
             "dollars": round(gets * DOLLARS_PER_GET, 9),
         },
     }
+
+
+def _count(labels: schema.IntArray) -> dict[int, int]:
+    return dict(zip(*(array.tolist() for array in np.unique(labels, return_counts=True)), strict=True))
 
 
 def _object_statistics(table: pa.Table, pair: str, rows: ObjectLocations) -> dict[str, Any]:

@@ -8,8 +8,11 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import class_names, member_validation, schema
+from s3stream.index.boxes import columns as object_columns
 from s3stream.index.schema import MAX_CLASSES, UNLABELLED, refuse_rows
 from s3stream.store import as_folder
+
+_LABEL_AND_NAME = pa.schema({"label": pa.int64(), "class_name": pa.large_string()})
 
 
 class ValidatedIndexTable(NamedTuple):
@@ -39,7 +42,7 @@ def validate(table: pa.Table, subject: str) -> ValidatedIndexTable:
         columns |= {name: (name, dtype) for name, dtype in schema.MULTI_LABEL_COLUMNS.items()}
     for name, (role, dtype) in columns.items():
         table = table.set_column(names.index(name), name, _validate_column(table, name, role, dtype, subject))
-    table = table.combine_chunks()
+    table = object_columns.validate_objects(table, subject).combine_chunks()
     member_validation.check_rows(table, subject)
     labels = table["label"]
     refuse_rows(pc.less(labels, UNLABELLED), "a label below -1", subject)
@@ -130,6 +133,13 @@ def _find_classes(table: pa.Table, stored: Sequence[str] | None, subject: str) -
 
 def _labels_and_names(table: pa.Table, subject: str) -> pa.Table:
     """Return the `label` and `class_name` columns. A multi-label index gives one row for each label."""
+    if object_columns.has_objects(table.column_names):
+        return pa.concat_tables(
+            [
+                table.select(["label", "class_name"]).cast(_LABEL_AND_NAME),
+                object_columns.labels_and_names(table),
+            ]
+        )
     if not schema.is_multilabel(table.schema):
         return table.select(["label", "class_name"])
     labels, names = (schema.as_array(table[column]) for column in schema.MULTI_LABEL_COLUMNS)

@@ -10,8 +10,6 @@ from PIL import Image
 
 from s3stream import internals
 
-OBJECTS = "objects"
-
 
 @dataclass(frozen=True)
 class Collator:

@@ -18,9 +18,10 @@ from s3stream.dataset.bad_samples import NoSamples, substitutes_from
 from s3stream.dataset.encoded_batch import EncodedBatch
 from s3stream.dataset.forms import Allocate, BatchForm, BatchReadContext, ImagesAndTargets
 from s3stream.dataset.substitutes import ReachableRows
+from s3stream.dataset.targets import OBJECTS
 from s3stream.generators import preserved_generators, seed_all
 from s3stream.loading import shuffling
-from s3stream.loading.collation import OBJECTS, Collator
+from s3stream.loading.collation import Collator
 from s3stream.loading.lookahead import LookaheadPrefetcher
 from s3stream.loading.ring import WorkerRingBuffer
 from s3stream.loading.schedule import BatchTask

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
 from s3stream.index import parquet, remote, schema
+from s3stream.index.boxes.option import ListedImages, is_yolo_settings, parse_boxes
 from s3stream.index.building.archives import sources
 from s3stream.index.building.archives.member_labels import LabelRequest
 from s3stream.index.building.archives.scan_pool import ScanProgress
@@ -42,6 +43,7 @@ class IndexBuildOptions(NamedTuple):
     archives: Globs = None
     optional_pair: PairOption = None
     append_classes: bool = False
+    boxes: Location | None = None
 
 
 def build_index(
@@ -57,6 +59,7 @@ def build_index(
     inventory: Location | None = None,
     pair: PairOption = None,
     optional_pair: PairOption = None,
+    boxes: Location | None = None,
     labels: Any = None,
     key_column: str | int | None = None,
     label_column: str | int | None = None,
@@ -80,6 +83,8 @@ def build_index(
         inventory: The manifest.json of an S3 Inventory, to read instead of listing the source.
         pair: Templates for the keys of each image's partners, such as `{"mask": "masks/{stem}.png"}`.
         optional_pair: Like `pair`, but an image with no such partner is kept, and gets None for it.
+        boxes: Annotations for detection: a COCO file, or a template for each image's own file, such as
+            `"labels/{stem}.txt"` (YOLO) or `"Annotations/{stem}.xml"` (Pascal VOC).
         labels: A label file, a list or glob of them, or a DataFrame, to use instead of class folders.
         key_column, label_column: The label file's columns, if they are not detected. The label column may be
             "none", or a column of the Parquet files that hold the images.
@@ -101,6 +106,7 @@ def build_index(
         archives,
         optional_pair,
         append_classes,
+        boxes,
     )
     stores = StoreFactory(s3, filesystem)
     index, summary = build_with_summary(source, output, options, stores)
@@ -126,7 +132,8 @@ def build_with_summary(
     check_class_depth(options.class_depth)
     if output is not None:
         check_writable(output, stores)
-    classes = None if options.classes_from is None else _classes_of(options.classes_from, stores)
+    settings = options.classes_from if options.boxes and is_yolo_settings(options.classes_from) else None
+    classes = None if options.classes_from is None or settings else _classes_of(options.classes_from, stores)
     if classes is not None:
         classes.may_grow = options.append_classes
     elif options.append_classes:
@@ -140,7 +147,12 @@ def build_with_summary(
     named, given_source = sources.find_named_archives(source, stores), source
     source = named.folder if named else source
     pairs = parse_pairs(options.pair, options.optional_pair, source, labels.column_names if labels else [])
-    patterns = [pair.pattern for pair in pairs if pair.pattern]
+    boxes = None
+    if options.boxes is not None:
+        if options.class_depth:
+            raise UsageError("The annotations give the classes. Drop --class-depth.")
+        boxes, classes = parse_boxes(options.boxes, source, output, stores, classes, settings), None
+    patterns = [rule.pattern for rule in (*pairs, boxes) if rule and rule.pattern]
     key_filter = KeyFilter(options.include, options.exclude, patterns, None if named else options.archives)
     inventory = None if options.inventory is None else S3InventoryReport(options.inventory, stores)
 
@@ -158,6 +170,7 @@ def build_with_summary(
     if inventory and not inventory.has_etags:
         summary.warnings.append("The inventory has no ETag field, so the objects cannot be cached.")
 
+    class_names: Sequence[str] | None
     class_names, depth, sort = None, options.class_depth, labels is None
     if labels:
         if samples:
@@ -166,7 +179,10 @@ def build_with_summary(
             class_names = labels.attach(objects, source, classes, summary, depth)
         # A list's columns are known only now.
         pairs = parse_pairs(options.pair, options.optional_pair, source, labels.column_names)
+    if boxes and class_names:
+        raise UsageError("The annotations give the classes. To only choose images, add --label-column none.")
     if class_names is None:
+        depth = 0 if boxes else depth
         if samples:
             request = LabelRequest(None if labels else label_column, depth, classes, folders, sort)
             class_names = samples.label(objects, request)
@@ -174,6 +190,9 @@ def build_with_summary(
             class_names = label_by_folder(objects, folders, classes, summary, sort=sort, class_depth=depth)
     for pair in pairs:
         pair.attach(objects, inventory or stores, summary, stores, samples)
+    if boxes:
+        images = ListedImages(objects, source, samples, inventory or stores, is_subset=bool(labels))
+        class_names = boxes.attach(images, summary)
     if samples:
         samples.finish(objects)
 

@@ -22,13 +22,14 @@ from s3stream.store import StoreFactory, as_folder, beside, scheme_of
 PairOption = Mapping[str, str] | str | Iterable[str] | None
 
 
-class _Partners(NamedTuple):
+class FoundPartners(NamedTuple):
     """The files among which a pair's partners were looked for."""
 
     folder: str  # This says where, for messages.
     source: str  # The keys in `columns` are relative to this.
     columns: Columns
     matches: pa.Array  # For each image, this is its partner's row in `columns`, or null.
+    archived: bool = False  # Some files in the folder are in GLACIER, and so are not among `columns`.
 
 
 class PartnerFileRule:
@@ -70,8 +71,7 @@ class PartnerFileRule:
         """
         if not objects.keys().isdisjoint(schema.pair_columns(self.name)):
             raise UsageError(f"The archives already give a column the name {self.name!r}. Rename the pair.")
-        members = self._match_members(objects, samples) if samples else None
-        folder, source, partners, matches = members or self._match_objects(objects, lister, stores, samples)
+        folder, source, partners, matches, _ = self.find(objects, lister, stores, samples)
         if matches.null_count:
             row = pc.index(matches.is_null(), True).as_py()
             expected = self._template.fill(objects["key"], objects)[row]
@@ -102,7 +102,18 @@ class PartnerFileRule:
         objects.update({schema.pair_column(self.name, column): values for column, values in partners.items()})
         summary.notes.append(("pair", f"{self.name}, in {folder}"))
 
-    def _match_members(self, objects: Columns, samples: ArchivedSamples) -> _Partners | None:
+    def find(
+        self,
+        objects: Columns,
+        lister: StoreFactory | S3InventoryReport,
+        stores: StoreFactory,
+        samples: ArchivedSamples | None,
+    ) -> FoundPartners:
+        """Look for each image's partner in the source's own archives, and else in the template's folder."""
+        members = self._match_members(objects, samples) if samples else None
+        return members or self._match_objects(objects, lister, stores, samples)
+
+    def _match_members(self, objects: Columns, samples: ArchivedSamples) -> FoundPartners | None:
         """Look for the partners in the source's own archives. Return None if no image has one there."""
         if not self._folders[0].startswith(self._source):
             return None
@@ -116,7 +127,7 @@ class PartnerFileRule:
         if not len(rows.dictionary):
             return None
         partners = samples.members.index_columns(rows.dictionary)
-        return _Partners(f"{subfolder.as_py() or 'the archives'}", self._source, partners, rows.indices)
+        return FoundPartners(f"{subfolder.as_py() or 'the archives'}", self._source, partners, rows.indices)
 
     def _match_objects(
         self,
@@ -124,7 +135,7 @@ class PartnerFileRule:
         lister: StoreFactory | S3InventoryReport,
         stores: StoreFactory,
         samples: ArchivedSamples | None,
-    ) -> _Partners:
+    ) -> FoundPartners:
         """Look for the partners in their folder, which may be an archive, as `masks.zip/` is."""
         for folder in self._folders:
             partners, _, folder_summary, _ = list_objects(lister, folder, KeyFilter("*"))
@@ -136,7 +147,8 @@ class PartnerFileRule:
                 names = pc.utf8_slice_codeunits(partners["key"], len(folder) - len(source))
                 break
         keys = samples.inner_names(objects) if samples else objects["key"]
-        return _Partners(folder, source, partners, pc.index_in(self._template.fill(keys, objects), names))
+        matches = pc.index_in(self._template.fill(keys, objects), names)
+        return FoundPartners(folder, source, partners, matches, SkipReason.ARCHIVED in folder_summary.skipped)
 
 
 def parse_pairs(

@@ -15,10 +15,13 @@ _SAMPLE_SIZE = 200
 _SPLIT_NAME = re.compile("train|val|test|dev|eval", re.IGNORECASE)
 
 
-def match_keys(values: pa.Array, keys: pa.Array, source: str, template: KeyTemplate | None) -> IntArray:
+def match_keys(
+    values: pa.Array, keys: pa.Array, source: str, template: KeyTemplate | None, advice: str = ""
+) -> IntArray:
     """Return, for each of a label file's `values`, the position in `keys` of its object, or NO_MATCH.
 
     Exact matches are tried first. Looser rules, such as ignoring case, apply only to what is still unmatched.
+    `advice` replaces the usual remedy for a value that fits two objects.
     """
     matches, is_unmatched = np.full(len(values), NO_MATCH), np.ones(len(keys), bool)
 
@@ -38,7 +41,9 @@ def match_keys(values: pa.Array, keys: pa.Array, source: str, template: KeyTempl
                 fits = pc.index_in(candidates, wanted).fill_null(NO_MATCH).to_numpy()
                 if len(others := np.flatnonzero((fits != NO_MATCH) & is_unmatched[objects])):
                     row, other = rows[fits[others[0]]], objects[others[0]]
-                    raise _ambiguity_error(values[row].as_py(), keys.take([matches[row], other]).to_pylist())
+                    raise _ambiguity_error(
+                        values[row].as_py(), keys.take([matches[row], other]).to_pylist(), advice
+                    )
 
     if template:
         values = template.fill(_forward_slashes(values), {})
@@ -148,9 +153,9 @@ def _count_shared_folders(path: list[str], source: list[str]) -> int:
     return min(len(path), len(source))
 
 
-def _ambiguity_error(value: str, keys: list[str]) -> BadIndexError:
+def _ambiguity_error(value: str, keys: list[str], advice: str) -> BadIndexError:
     one, other = sorted(keys)
     before, found, after = one.rpartition(value)
     example = f", such as '{before}{{}}{after}'" if found else ""
-    advice = f"Say which with --key-template{example}, or leave the other out with --exclude."
+    advice = advice or f"Say which with --key-template{example}, or leave the other out with --exclude."
     return BadIndexError(printable(f"'{value}' in the labels could be {one} or {other}. {advice}"))

@@ -1,0 +1,39 @@
+"""Draws an object's mask with pycocotools, whose pixels are the ones that COCO's evaluation uses."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from s3stream.errors import UsageError
+from s3stream.images.short_side import Shape
+from s3stream.index.boxes.segmentation import RunLengths, parse_segmentation
+
+
+def import_pycocotools() -> Any:
+    try:
+        from pycocotools import mask
+    except ImportError:
+        raise UsageError("masks=True needs pycocotools. Run: pip install 's3stream[masks]'") from None
+    return mask
+
+
+def draw_mask(text: str, shape: Shape, units: tuple[int, int]) -> NDArray[np.uint8] | None:
+    """Return the mask that a COCO segmentation describes, or None if it is empty.
+
+    `units` are the pixels in one unit of a polygon's x and y. A malformed mask raises `ValueError`.
+    """
+    tools, segmentation = import_pycocotools(), parse_segmentation(text)
+    if segmentation is None:
+        return None
+    if isinstance(segmentation, RunLengths):
+        if segmentation.size != shape:
+            raise ValueError(f"its height and width are {segmentation.size}, and the image's are {shape}")
+        runs = {"counts": segmentation.counts, "size": shape}
+        runs = runs if isinstance(segmentation.counts, str) else tools.frPyObjects(runs, *shape)
+    else:
+        if units != (1, 1):
+            segmentation = [(polygon * np.resize(units, len(polygon))).tolist() for polygon in segmentation]
+        runs = tools.merge(tools.frPyObjects(segmentation, *shape))
+    mask: NDArray[np.uint8] = tools.decode(runs)
+    return mask

@@ -1,0 +1,36 @@
+"""An object's mask as COCO writes it: polygons, or a run-length encoding. The index keeps that JSON text."""
+
+from typing import Annotated
+
+import msgspec
+
+# pycocotools takes memory in proportion to a polygon's outline, so absurd numbers must not reach it.
+MAX_SIDE = 1_000_000
+_Coordinate = Annotated[float, msgspec.Meta(ge=-MAX_SIDE, le=MAX_SIDE)]
+_Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
+_Run = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
+
+
+class RunLengths(msgspec.Struct):
+    """A mask as the lengths of its runs of 0 and 1, column by column. A text holds them compressed."""
+
+    counts: list[_Run] | Annotated[str, msgspec.Meta(pattern=r"\A[0-o]*[0-O]\Z")]
+    size: tuple[_Side, _Side]
+    """The mask's height and width."""
+
+
+_DECODER = msgspec.json.Decoder(list[list[_Coordinate]] | RunLengths | None)
+
+
+def parse_segmentation(text: bytes | str | msgspec.Raw) -> list[list[float]] | RunLengths | None:
+    """Return a mask's polygons or runs, or None if it has none. Raise `ValueError` if it is malformed."""
+    try:
+        mask: list[list[float]] | RunLengths | None = _DECODER.decode(text)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    if isinstance(mask, RunLengths):
+        if isinstance(mask.counts, list) and sum(mask.counts) != mask.size[0] * mask.size[1]:
+            raise ValueError("its runs do not add up to its size")
+        return mask
+    # Fewer than three points enclose nothing, and pycocotools would take two points for a box.
+    return [polygon for polygon in mask or () if len(polygon) >= 6] or None
