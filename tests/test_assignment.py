@@ -32,7 +32,8 @@ def test_an_argument_that_is_read_once_cannot_be_assigned(dataset):
     class Subclass(S3ImageDataset):
         pass
 
-    names = inspect.signature(S3ImageDataset).parameters.keys()
+    # A dataset with no objects leaves these two names free.
+    names = inspect.signature(S3ImageDataset).parameters.keys() - {"masks", "boxes_upright"}
     for each in (dataset, Subclass(dataset.index), pickle.loads(pickle.dumps(dataset)), copy.copy(dataset)):
         for name in names - {"index", "transform", "target_transform", "transforms"}:
             with pytest.raises(UsageError, match=mentions("no effect", f"{name}=")):

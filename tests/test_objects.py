@@ -196,12 +196,14 @@ def test_arguments_that_do_not_fit_the_index(coco, tmp_path):
     with pytest.raises(UsageError, match="only boxes"):
         S3ImageDataset(build_index(root, boxes="Annotations/{stem}.xml"), target="objects", masks=True)
     with pytest.raises(UsageError, match="--boxes"):
-        S3ImageDataset(build_index(root), target="objects")
+        S3ImageDataset(build_index(root, class_depth=0), target="objects")
     with pytest.raises(UsageError, match='target="objects"'):
         S3ImageDataset(coco[1], masks=True)
     with pytest.warns(S3StreamWarning, match='target="objects"'):
         S3ImageDataset(coco[1], transforms=v2.ToImage())
     S3ImageDataset(coco[1]).masks = None  # The name stays free for a user's own attribute.
+    with pytest.raises(UsageError, match="no effect"):
+        S3ImageDataset(coco[1], target="objects").masks = True
 
 
 def test_our_loader_gives_lists_and_fetches_only_images(s3):
@@ -210,7 +212,7 @@ def test_our_loader_gives_lists_and_fetches_only_images(s3):
     dataset = S3ImageDataset(index, target="objects", masks=True, transforms=v2.ToImage())
     s3.requests.clear()
     batches = list(DataLoader(dataset, 3, num_workers=1))
-    assert all(b"images/" in str(request).encode() for request in s3.requests)
+    assert s3.requests and all("images/" in request.key for request in s3.requests)
     for row in range(6):
         image, objects = (part[row % 3] for part in batches[row // 3])
         assert torch.equal(image, dataset[row][0])
@@ -223,6 +225,22 @@ def test_dict_samples_and_pickles(coco):
     sample = pickle.loads(pickled := pickle.dumps(dataset))[5]
     assert (sample["key"], sample["labels"]["image_id"]) == ("000.jpg", 1000)
     assert b"person" not in pickled
+
+
+@pytest.mark.parametrize("format", ["XYXY", "CXCYWH"])
+def test_preview_draws_the_boxes_where_the_transforms_leave_them(tmp_path, format):
+    files = {"a.png": encode(Image.new("RGB", (80, 80)), "PNG"), "a.txt": b"3 0.25 0.625 0.25 0.25"}
+    transforms = v2.Compose([v2.RandomHorizontalFlip(1), v2.ConvertBoundingBoxFormat(format)])
+    index = build_index(write(tmp_path, files), boxes="{stem}.txt")
+    sheet = np.asarray(S3ImageDataset(index, target="objects", transforms=transforms).preview(1))
+    is_coloured = torch.tensor(np.ptp(sheet, axis=2) > 0)[None, 6:, 6:]  # The sheet has a margin.
+    assert torch.allclose(masks_to_boxes(is_coloured), torch.tensor([200.0, 160, 280, 240]), atol=1)
+
+
+def test_preview_shows_masks_beside_their_image(coco):
+    plain = S3ImageDataset(coco[1], target=["objects", "key"]).preview()
+    dataset = S3ImageDataset(coco[1], sample={"x": "image", "y": "objects"}, masks=True)
+    assert plain.width > 320 and dataset.preview(1).width == 2 * 320 + 12
 
 
 def test_torchvision_and_pycocotools_are_optional(coco):

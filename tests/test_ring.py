@@ -80,6 +80,12 @@ def test_what_the_user_keeps_is_never_overwritten_and_the_ring_stays_small(kind)
     assert mapped_slots() == 0
 
 
+def test_tiny_tensors_with_odd_strides_arrive():
+    items = [torch.from_numpy(np.zeros(0, np.int64)), torch.arange(6)[3::4], torch.arange(6)[2:4]]
+    [batch] = DataLoader(items, 3, num_workers=1)
+    assert [item.tolist() for item in batch] == [[], [3], [2, 3]]
+
+
 def test_kept_labels_hold_no_slot():
     with DataLoader(Filled(), 1, num_workers=1) as loader:
         labels = [rows for _, rows in loader]

@@ -2,7 +2,9 @@
 
 import colorsys
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +16,16 @@ from s3stream.errors import UsageError
 
 MAX_SAMPLES = 1024
 _SIDE, _GAP, _LINE = 160, 6, 14
+_SIDE_WITH_BOXES, _LETTER_WIDTH, _MAX_LINES = 320, 6, 4
 _COLOURS = np.array(
     [(0, 0, 0), *(colorsys.hsv_to_rgb(number * 0.618 % 1, 0.75, 255) for number in range(1, 256))], np.uint8
 )
 
 
 def contact_sheet(samples: Iterable[tuple[Any, Any]], classes: Sequence[str]) -> Image.Image:
-    """Draw the samples in a grid. Labels are shown by their names in `classes`, and masks beside images."""
+    """Draw the samples in a grid, with boxes on images and masks beside them. `classes` names the labels."""
     cells = [_cell(image, target, classes) for image, target in samples]
-    width, height = max(cell.width for cell in cells) + _GAP, cells[0].height + _GAP
+    width, height = max(cell.width for cell in cells) + _GAP, max(cell.height for cell in cells) + _GAP
     columns = min(len(cells), math.ceil(math.sqrt(len(cells) * height / width)))
     sheet = Image.new("RGB", (columns * width + _GAP, -(-len(cells) // columns) * height + _GAP), "white")
     for number, cell in enumerate(cells):
@@ -31,23 +34,64 @@ def contact_sheet(samples: Iterable[tuple[Any, Any]], classes: Sequence[str]) ->
 
 
 def _cell(image: Any, target: Any, classes: Sequence[str]) -> Image.Image:
-    pictures = [_thumbnail(array, is_mask=False) for array in _pictures(image)]
-    if not pictures:
+    objects = next(filter(_is_objects, target if isinstance(target, tuple | list) else [target]), None)
+    side, arrays = _SIDE if objects is None else _SIDE_WITH_BOXES, list(_pictures(image))
+    if not arrays:
         raise UsageError(
             f"preview draws images, arrays and tensors, and a sample is a {type(image).__name__}."
         )
-    pictures += [_thumbnail(array, is_mask=True) for array in _pictures(target)]
-    cell = Image.new("RGB", (len(pictures) * _SIDE, _SIDE + _LINE), "white")
+    pictures = [_thumbnail(array, side, is_mask=False) for array in arrays]
+    if objects is not None:
+        _draw_boxes(pictures[0], objects, side / max(arrays[0].shape[:2]), classes)
+    pictures += [_thumbnail(array, side, is_mask=True) for array in _pictures(target)]
+    width = len(pictures) * side
+    lines = textwrap.wrap(_as_ascii(_caption(target, classes)), width // _LETTER_WIDTH, max_lines=_MAX_LINES)
+    cell = Image.new("RGB", (width, side + _LINE * max(len(lines), 1)), "white")
     for number, picture in enumerate(pictures):
-        cell.paste(picture, (number * _SIDE + (_SIDE - picture.width) // 2, (_SIDE - picture.height) // 2))
-    # Pillow's own font has only ASCII, so other characters are written as escapes.
-    text = _caption(target, classes)[:200].encode("unicode_escape").decode()
-    ImageDraw.Draw(cell).text((0, _SIDE + 1), text, fill="black")
+        cell.paste(picture, (number * side + (side - picture.width) // 2, (side - picture.height) // 2))
+    for number, line in enumerate(lines):
+        ImageDraw.Draw(cell).text((0, side + 1 + number * _LINE), line, fill="black")
     return cell
+
+
+def _as_ascii(text: str) -> str:
+    """Write other characters as escapes, because Pillow's own font has only ASCII."""
+    return text[:200].encode("unicode_escape").decode()
+
+
+def _is_objects(value: Any) -> bool:
+    boxes = value.get("boxes") if isinstance(value, Mapping) else None
+    return isinstance(boxes, torch.Tensor) and boxes.shape[1:] == (4,) and "labels" in value
+
+
+def _class_name(label: int, classes: Sequence[str]) -> str:
+    return classes[label] if 0 <= label < len(classes) else str(label)
+
+
+def _draw_boxes(
+    picture: Image.Image, objects: Mapping[str, Any], scale: float, classes: Sequence[str]
+) -> None:
+    draw, boxes = ImageDraw.Draw(picture), objects["boxes"].numpy(force=True) * scale
+    layout = getattr(getattr(objects["boxes"], "format", None), "name", "XYXY")  # A transform may change it.
+    if layout == "CXCYWH":
+        boxes[:, :2] -= boxes[:, 2:] / 2
+    if layout != "XYXY":
+        boxes[:, 2:] += boxes[:, :2]
+    for (left, top, right, bottom), label in zip(boxes.tolist(), map(int, objects["labels"]), strict=False):
+        colour = tuple(_COLOURS[1 + label % (len(_COLOURS) - 1)].tolist())
+        draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=2)
+        draw.text((left + 3, top + 2), _as_ascii(_class_name(label, classes)), fill=colour)
 
 
 def _pictures(value: Any) -> Iterator[NDArray[Any]]:
     """Yield every image nested in `value`, as an array of shape (height, width, channels)."""
+    if _is_objects(value):  # All its masks make one picture, with a colour for each.
+        if (masks := value.get("masks")) is not None:
+            numbers = np.zeros(masks.shape[1:], np.uint8)
+            for number, mask in enumerate(np.asarray(masks)):
+                numbers[mask != 0] = 1 + number % (len(_COLOURS) - 1)
+            yield _COLOURS[numbers]
+        return
     if isinstance(value, tuple | list | dict):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _pictures(part)
@@ -61,7 +105,7 @@ def _pictures(value: Any) -> Iterator[NDArray[Any]]:
         yield np.atleast_3d(value)
 
 
-def _thumbnail(array: NDArray[Any], is_mask: bool) -> Image.Image:
+def _thumbnail(array: NDArray[Any], side: int, is_mask: bool) -> Image.Image:
     array = array[..., :3] if array.shape[2] >= 3 else array[..., :1]
     # A grey photo has more values than any mask has classes.
     if is_mask and array.shape[2] == 1 and array.dtype.kind != "f" and len(np.unique(array)) <= 64:
@@ -71,7 +115,7 @@ def _thumbnail(array: NDArray[Any], is_mask: bool) -> Image.Image:
         low, high = min(array.min(), 0), max(array.max(), 1)
         array = ((array - low) * (255 / (high - low))).round().astype(np.uint8)
     picture = Image.fromarray(np.ascontiguousarray(np.broadcast_to(array, (*array.shape[:2], 3))))
-    scale = _SIDE / max(picture.size)
+    scale = side / max(picture.size)
     size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
     return picture.resize(
         size, Image.Resampling.NEAREST if is_mask or scale > 1 else Image.Resampling.BILINEAR
@@ -79,10 +123,15 @@ def _thumbnail(array: NDArray[Any], is_mask: bool) -> Image.Image:
 
 
 def _caption(target: Any, classes: Sequence[str]) -> str:
+    if _is_objects(target):
+        counts = Counter(_class_name(int(label), classes) for label in target["labels"])
+        return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "no objects"
     if target is None or (next(_pictures(target), None) is not None and not isinstance(target, tuple | list)):
         return ""
     if isinstance(target, tuple | list):
-        return ", ".join(filter(None, (_caption(part, ()) for part in target)))
+        return ", ".join(
+            filter(None, (_caption(part, classes if _is_objects(part) else ()) for part in target))
+        )
     if classes and isinstance(target, torch.Tensor) and target.shape == (len(classes),):
         return ", ".join(classes[label] for label in target.nonzero()[:, 0].tolist())
     if isinstance(target, int) and 0 <= target < len(classes) and classes[target] != str(target):

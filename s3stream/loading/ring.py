@@ -99,7 +99,9 @@ class WorkerRingBuffer:
                 key = os.getpid(), number
                 return _SharedTensorHandle(_receive, (self._receiver_id, key, new_block, must_copy, *layout))
         if tensor.nbytes < MIN_SLOT_BYTES:
-            data = tensor.resolve_conj().resolve_neg().reshape(-1).view(torch.uint8).numpy().tobytes()
+            # `reshape` would keep the odd stride that a tensor of no or one element may have.
+            flat = tensor.resolve_conj().resolve_neg().as_strided((tensor.numel(),), (1,))
+            data = flat.view(torch.uint8).numpy().tobytes()
             return _SharedTensorHandle(_from_bytes, (data, *layout[1:]))
         return tensor
 
