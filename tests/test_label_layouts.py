@@ -136,7 +136,7 @@ def test_cocos_categories_are_the_classes_in_the_order_of_their_ids(index):
         ('{"x.jpg": "cat", "y.jpg": "dog"}', PETS, "names no object.*'x.jpg'"),
         ('{\n"a.jpg": "cat",\n"b.jpg": ', PETS, "line 3 is not a complete JSON"),
         ("{}", PETS, "has no rows"),
-        (coco([7, 3, 7, 3]), PETS, "another label.*--label-column none"),
+        (coco([7, 3, 7, 3]), PETS, "another label.*--label-column none.*--boxes"),
         (coco([7, 3, 8]), PETS, "category_id 8, which is not in 'categories'"),
         (coco(images=[{"file_name": "a.jpg"}]), PETS, "lacks a field"),
     ],

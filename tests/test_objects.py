@@ -12,7 +12,7 @@ from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
 from s3stream import Cache, DataLoader, DecodeError, S3ImageDataset, S3StreamWarning, UsageError, build_index
-from s3stream.transforms import CenterCrop
+from s3stream.transforms import CenterCrop, MultiCrop
 from tests.data import encode, mentions, python, write
 from tests.detection import coco_dataset, coco_files, voc_files, yolo_files
 
@@ -178,8 +178,9 @@ def test_nothing_moves_an_image_without_its_objects_in_silence(coco):
     def dataset(**options):
         return S3ImageDataset(coco[1], target="objects", **options)
 
-    with pytest.raises(UsageError, match="transforms"):
-        dataset(transform=CenterCrop(8))
+    for crop in (CenterCrop(8), MultiCrop([CenterCrop(8)])):
+        with pytest.raises(UsageError, match=mentions("boxes", "v2", "transforms")):
+            dataset(transform=crop)
     with pytest.raises(UsageError, match="preprocess"):
         dataset(preprocess=v2.Resize(8))[0]
     with pytest.raises(UsageError, match=mentions("decoder", "int")):

@@ -21,7 +21,7 @@ from s3stream.dataset.bad_samples import BadSamplePolicy, check_error_policy
 from s3stream.dataset.batched import BatchedDataset
 from s3stream.dataset.column import DatasetFileSource
 from s3stream.dataset.fixed_arguments import FixedArgumentGuard, fix_arguments
-from s3stream.dataset.objects import ObjectLookup
+from s3stream.dataset.objects import CROP_WITHOUT_BOXES, ObjectLookup
 from s3stream.dataset.outdated_pixels import ImageFileSource, are_all_outdated
 from s3stream.dataset.preprocessor import Decoder, Preprocessor
 from s3stream.dataset.routing import announce, route
@@ -344,4 +344,4 @@ def _class_names(dataset: S3ImageDataset) -> Sequence[str]:
 
 def _refuse_crop_without_partner(reader: SampleReader, transform: object) -> None:
     if isinstance(transform, BaseCrop | MultiCrop) and reader.has_geometry:
-        raise UsageError(pairs.CROP_WITHOUT_PARTNER)
+        raise UsageError(CROP_WITHOUT_BOXES if reader.objects else pairs.CROP_WITHOUT_PARTNER)

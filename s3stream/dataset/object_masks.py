@@ -33,7 +33,7 @@ def draw_mask(text: str, shape: Shape, units: tuple[int, int]) -> NDArray[np.uin
         runs = runs if isinstance(segmentation.counts, str) else tools.frPyObjects(runs, *shape)
     else:
         if units != (1, 1):
-            segmentation = [(polygon * np.resize(units, len(polygon))).tolist() for polygon in segmentation]
+            segmentation = [(np.resize(units, len(polygon)) * polygon).tolist() for polygon in segmentation]
         runs = tools.merge(tools.frPyObjects(segmentation, *shape))
     mask: NDArray[np.uint8] = tools.decode(runs)
     return mask

@@ -21,6 +21,11 @@ from s3stream.index import Index, schema
 from s3stream.index.boxes import columns
 from s3stream.stats import SharedCounters
 
+CROP_WITHOUT_BOXES = (
+    "s3stream's crops would move the image and not its boxes. Pass torchvision's v2 transforms, such as "
+    "v2.RandomResizedCrop, in `transforms`."
+)
+
 
 class ObjectLookup:
     """Looks up a row's objects in the index, and moves them as `short_side` and `exif_transpose` move pixels.

@@ -25,9 +25,8 @@ def index_statistics(index: Index) -> dict[str, Any]:
         standard.update(object_columns.TYPES)
         lists = schema.as_array(table[object_columns.LABELS])
         objects, rows_of_objects = lists.flatten().to_numpy(), schema.list_rows(lists)
-        labels = np.unique(rows_of_objects * len(classes) + objects) % max(
-            len(classes), 1
-        )  # One for each row.
+        # A row counts once for a class, however many objects of that class it has.
+        labels = np.unique(rows_of_objects * len(classes) + objects) % max(len(classes), 1)
         unlabelled = len(index) - len(np.unique(rows_of_objects))
     elif is_multi_label:
         standard.update(schema.MULTI_LABEL_COLUMNS)

@@ -195,7 +195,7 @@ class LabelFile:
                 f"{self._table.subject} gives {self._quote(key, np.array([earlier]))} another label in "
                 f"{self._table.describe_row(later)}. Fix such rows, or put all of an image's labels in one "
                 "row and pass --label-separator. If they are captions or boxes, pass --label-column none, "
-                "which keeps them as lists."
+                "which keeps them as lists. For detection, pass a COCO file with --boxes, not --labels."
             )
 
     def _copy_columns(

@@ -60,7 +60,7 @@ def _unmet_requirements(loader: Any) -> Iterator[str]:
             settings = printable("; ".join(reader.images.preprocessor.describe()))
             yield f'The dataset has {settings}. Use mode="RGB" with no decoder or preprocess'
         elif reader.has_geometry or dataset.transforms:
-            yield "Give the dataset no `transforms`, and no mask or other image as its target"
+            yield "Give the dataset no `transforms`, and no boxes, mask or other image as its target"
         elif not (crops := crops_of(dataset.transform)):
             found = type(dataset.transform)
             name = "None" if dataset.transform is None else f"a {found.__module__}.{found.__qualname__}"
