@@ -16,6 +16,7 @@ nav:
       - Indexing: indexing.md
       - Archives: archives.md
       - Labels: labels.md
+      - Detection: detection.md
       - Cache: cache.md
       - Loading: loading.md
       - Work on the GPU: gpu.md

@@ -10,6 +10,7 @@ import pytest
 
 from tests.archives import tar_of
 from tests.data import ROOT, class_folders, cli_here, encode, picture
+from tests.detection import coco_files, voc_files, yolo_files
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,6 +33,9 @@ def bucket(moto):
     roads = {"roads/images/0.jpg": encode(picture()), "roads/masks/0.png": encode(picture(mode="L"), "PNG")}
     for key, body in (dogs | roads).items():
         moto.put_object(Bucket="my-bucket", Key=key, Body=body)
+    for folder, files in {"coco": coco_files(), "yolo": yolo_files(), "voc": voc_files()}.items():
+        for key, body in files.items():
+            moto.put_object(Bucket="my-bucket", Key=f"{folder}/{key}", Body=body)
     shard = tar_of({"0.jpg": encode(picture()), "0.cls": b"1", "0.txt": b"a dog"})
     moto.put_object(Bucket="my-bucket", Key="shards/000.tar", Body=shard)
     return moto.meta.endpoint_url
