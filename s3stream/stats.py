@@ -173,12 +173,19 @@ class SharedCounters:
         return ""
 
     def _open(self) -> _SharedCounterFiles:
+        return _SharedCounterFiles(self._make_folder())
+
+    def _make_folder(self) -> Path:
         folder = Path(tempfile.gettempdir(), self._name)
         # The folder is missing at first, and for a pickle from another machine or from a finished job.
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700)
             weakref.finalize(self, _remove, folder, os.getpid())
-        return _SharedCounterFiles(folder)
+        return folder
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_folder()  # If a worker made it first, nothing would remove it.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedCounters":
         return SharedCounters()

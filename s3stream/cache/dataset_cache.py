@@ -27,6 +27,8 @@ SMALLEST_BUDGET = 32 << 10  # An empty tier's own files take half of it.
 class DatasetCache:
     """One dataset's picklable handle on the cache. Each process opens its own `CacheSession` from it."""
 
+    _has_default_dir = False
+
     def __init__(
         self,
         cache: Cache,
@@ -41,9 +43,14 @@ class DatasetCache:
                 "were overwritten. Build the index with `s3stream index`."
             )
             warnings.warn(message, S3StreamWarning, stacklevel=3)
+        self._has_default_dir = cache.dir == resolve_dir(None)
         self._entries = DatasetCacheEntrySpec(objects, cache.store, pixels)
         self._session: ProcessLocal[CacheSession] = ProcessLocal()
         self._lease_holder: tuple[int, list[bool]] | None = None  # Its pid, and which tiers it has leased.
+
+    @property
+    def budgets(self) -> Cache:
+        return self._cache
 
     def open(self, *, in_worker: bool) -> CacheSession:
         """Return this process's `CacheSession`. Outside a worker, it protects the dataset from eviction."""
@@ -71,7 +78,11 @@ class DatasetCache:
         """Unpickle and open a cache session, except in a child process, whose parent has one open."""
         attributes, is_for_child = state
         vars(self).update(attributes)
-        if not is_for_child:
+        if not is_for_child:  # This may be another machine, with another home folder and less memory.
+            cache, dir = self._cache, resolve_dir(None) if self._has_default_dir else self._cache.dir
+            ram = _check_budgets(Cache(ram=cache.ram, dir=dir))[0]
+            ram = ram if ram >= SMALLEST_BUDGET else 0
+            self._cache = Cache(ram=ram, disk=cache.disk, dir=dir, store=cache.store)
             self.open(in_worker=False)
 
     def _open_with_leases(self) -> CacheSession:

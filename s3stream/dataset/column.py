@@ -43,8 +43,9 @@ class DatasetFileSource:
         """Return a `DatasetFileSource` for the same files that caches their bytes, never decoded pixels."""
         if self._budgets and self._budgets.store == "pixels":
             raise UsageError('To decode on the device, the cache must keep bytes. Remove its store="pixels".')
+        budgets = self.cache.budgets if self.cache else self._budgets
         return DatasetFileSource(
-            self.rows, self.preprocessor, self._make_store, self._budgets, None, self._counters
+            self.rows, self.preprocessor, self._make_store, budgets, None, self._counters
         )
 
     def read(self, plan: DecodeSteps, row: int) -> Any:

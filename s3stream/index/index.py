@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing.context
 import operator
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -15,6 +17,7 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError, printable
 from s3stream.index import mapped, parquet, remote, schema, subsets
+from s3stream.index.origin import IndexOrigin, SelectStep, SplitStep
 from s3stream.index.relocation import relocate
 from s3stream.index.remote import Location
 from s3stream.index.validation import ValidatedIndexTable, validate
@@ -31,14 +34,14 @@ class Index:
         self,
         _table: pa.Table,
         _digest: str | None = None,
-        _path: Path | None = None,
+        _origin: IndexOrigin | None = None,
         _new_source: str | None = None,
     ) -> None:
         if not isinstance(_table, pa.Table):
             raise UsageError("Use Index.open(path), Index.from_table(table) or build_index(source).")
         self._table = _table if _new_source is None else relocate(_table, _new_source)
-        # A pickle holds only these: the mapped copy's name, the file that it was made from, and `source=`.
-        self._digest, self._path, self._new_source = _digest, _path, _new_source
+        # A pickle holds only these: the mapped copy's name, how to make the copy again, and `source=`.
+        self._digest, self._origin, self._new_source = _digest, _origin, _new_source
 
     @classmethod
     def open(
@@ -56,17 +59,8 @@ class Index:
             source: A copy of the data, to read in place of the folder that was indexed.
             s3, filesystem: How to reach a URL.
         """
-        stores, subject = StoreFactory(s3, filesystem), f"The index {remote.describe(path_or_url)}"
-        if remote.is_url(path_or_url):
-            with remote.cached_download(os.fspath(path_or_url), stores) as path:
-                (table, warning), digest = _load(path, subject)
-        else:
-            path = Path(path_or_url).expanduser()
-            (table, warning), digest = _load(path, subject)
-        if warning:
-            warnings.warn(f"{subject} {warning}", S3StreamWarning, stacklevel=2)
-        new_source = None if source is None else stores.source(source)
-        return cls(table, digest, path.absolute() if digest else None, new_source)
+        # The filesystem may hold credentials, which must not reach a pickle of the index.
+        return cls(*open_file(path_or_url, StoreFactory(s3, filesystem), source, pickles_filesystem=False))
 
     @classmethod
     def from_table(cls, table: Any) -> Index:
@@ -84,6 +78,10 @@ class Index:
         if remote.is_url(path_or_url):
             with remote.staged_upload(os.fspath(path_or_url), StoreFactory(s3, filesystem)) as path:
                 parquet.write(self._table, path)
+                with parquet.open_file(path) as file:
+                    digest = mapped.file_digest(file)
+            if filesystem is None:
+                self._origin = IndexOrigin(os.fspath(path_or_url), digest, s3=s3)
         else:
             parquet.write(self._table, Path(path_or_url).expanduser())
 
@@ -93,13 +91,18 @@ class Index:
         Args:
             mask_or_rows: A boolean mask, a list of row numbers, a slice or a pyarrow expression.
         """
-        if not isinstance(mask_or_rows, pc.Expression):
-            return Index.from_table(self._table.take(subsets.selected_rows(mask_or_rows, len(self))))
-        try:
-            return Index.from_table(self._table.filter(mask_or_rows))
-        except (pa.ArrowException, TypeError) as error:
-            cause = printable(str(error).partition("\n")[0][:200])
-            raise UsageError(f"The expression cannot be applied to the index's columns: {cause}.") from None
+        if isinstance(mask_or_rows, pc.Expression):
+            return self._take(subsets.matching_rows(self._table, mask_or_rows))
+        return self._take(subsets.selected_rows(mask_or_rows, len(self)))
+
+    def without(self, keys: Iterable[str]) -> Index:
+        """Return an index of the rows that have none of these keys, with the same classes and labels.
+
+        Args:
+            keys: Keys as `target="key"` and `bad_keys()` give them, in a list, a set, an array or a column.
+                Keys that the index does not have are ignored.
+        """
+        return self._take(subsets.rows_without(self._table, keys))
 
     def split(self, fractions: Sequence[float], seed: int = 0, by: str | None = None) -> list[Index]:
         """Split the rows at random into one index for each fraction.
@@ -112,17 +115,14 @@ class Index:
                 their shares. Without `by`, each part gets its exact share of the whole, and its share of
                 every class, but adding or removing any row reshuffles all the parts.
         """
-        if by is not None:
-            parts = [self.select(rows) for rows in subsets.split_by_value(self._table, by, fractions, seed)]
-            if len(self) and not all(parts):
-                message = f"A part of the split is empty, because the column '{by}' has too few values."
-                warnings.warn(printable(message), S3StreamWarning, stacklevel=2)
-            return parts
-        if schema.is_multilabel(self._table.schema):
-            strata = subsets.rarest_labels(schema.as_array(self._table["labels"]))
-        else:
-            strata = self._table["label"].to_numpy()
-        return [self.select(rows) for rows in subsets.stratified_split(strata, fractions, seed)]
+        parts = [
+            self._take(rows, SplitStep(list(fractions), seed, by, number))
+            for number, rows in enumerate(subsets.split_rows(self._table, fractions, seed, by))
+        ]
+        if by is not None and len(self) and not all(parts):
+            message = f"A part of the split is empty, because the column '{by}' has too few values."
+            warnings.warn(printable(message), S3StreamWarning, stacklevel=2)
+        return parts
 
     @property
     def table(self) -> pa.Table:
@@ -148,6 +148,10 @@ class Index:
     def _keys(self) -> pa.Array:
         return schema.as_array(self._table["key"])
 
+    def _take(self, rows: schema.IntArray, step: SplitStep | None = None) -> Index:
+        table = Index.from_table(self._table.take(rows)).table
+        return Index(table, None, self._origin and self._origin.then(step or SelectStep.of(rows)))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle a reference to the index's memory-mapped file, or the table if no file can be written."""
         if self._digest is None or not mapped.exists(self._digest):
@@ -157,7 +161,10 @@ class Index:
             if not self._copy:
                 return Index, (self._table,)
             self._digest, self._new_source = digest, None
-        return _reopen, (self._digest, self._path, self._new_source)
+        # A child process finds the copy. It would start more slowly if its pickle held a long selection.
+        is_for_child = multiprocessing.context.get_spawning_popen() is not None
+        origin = None if is_for_child and self._origin and self._origin.steps else self._origin
+        return _reopen, (self._digest, origin, self._new_source)
 
 
 def as_row(index: SupportsIndex, length: int) -> int:
@@ -171,24 +178,55 @@ def as_row(index: SupportsIndex, length: int) -> int:
     return row % length
 
 
-def _load(path: Path, subject: str) -> tuple[ValidatedIndexTable, str | None]:
-    """Return an index file's table, and the digest of its memory-mapped cache file (None if unwritable)."""
-    with parquet.open_file(path) as file:
+def open_file(
+    location: Location, stores: StoreFactory, source: Location | None = None, *, pickles_filesystem: bool
+) -> tuple[pa.Table, str, IndexOrigin, str | None]:
+    """Read an index file, and return the arguments of `Index` for it."""
+    (table, warning), digest, path = _load(location, stores)
+    if warning:
+        warnings.warn(f"The index {remote.describe(location)} {warning}", S3StreamWarning, stacklevel=3)
+    new_source = None if source is None else stores.source(source)
+    if remote.is_url(location) and (pickles_filesystem or stores.filesystem is None):
+        origin = IndexOrigin(os.fspath(location), digest, new_source, stores.s3, stores.filesystem)
+    else:
+        origin = IndexOrigin(str(path.absolute()), digest, new_source)
+    return table, digest, origin, new_source
+
+
+def _load(location: Location, stores: StoreFactory) -> tuple[ValidatedIndexTable, str, Path]:
+    """Return an index file's table, which is memory-mapped if possible, its digest and its local path."""
+    subject = f"The index {remote.describe(location)}"
+    with (
+        remote.cached_download(os.fspath(location), stores)
+        if remote.is_url(location)
+        else contextlib.nullcontext(Path(location).expanduser()) as path,
+        parquet.open_file(path) as file,
+    ):
         digest = mapped.file_digest(file)
-        if copy := mapped.find_or_create(digest, lambda: parquet.read(file, subject)):
-            return copy, digest
-        return parquet.read(file, subject), None
+        copy = mapped.find_or_create(digest, lambda: parquet.read(file, subject))
+        return copy or parquet.read(file, subject), digest, path
 
 
-def _reopen(digest: str, path: Path | None, new_source: str | None) -> Index:
+def _reopen(digest: str, origin: IndexOrigin | Path | None, new_source: str | None) -> Index:
     """Unpickle an index. Pickles refer to this function by name, so it must not be moved or renamed."""
+    if isinstance(origin, Path):  # The pickle is from version 0.1.
+        origin = IndexOrigin(str(origin), digest, new_source)
     if copy := mapped.find(digest, verify=False):
-        return Index(copy.table, digest, path, new_source)
-    if path is not None:
-        copy, current_digest = _load(path, parquet.describe(path))
-        if current_digest == digest:
-            return Index(copy.table, digest, path, new_source)
-    raise BadIndexError(
-        "A pickled index refers to rows that are not on this machine: its file has changed, or it was never "
-        "saved. Save the index to a file, and open that file here."
-    )
+        return Index(copy.table, digest, origin, new_source)
+    if origin is None or not (remote.is_url(origin.location) or os.path.exists(origin.location)):
+        raise BadIndexError(
+            "A pickled index refers to rows that are not on this machine. Save the index to a URL that all "
+            "machines can read, such as s3://bucket/train.parquet, and give the dataset that URL."
+        )
+    (table, _), file_digest, _ = _load(origin.location, StoreFactory(origin.s3, origin.filesystem))
+    if file_digest != origin.file_digest:
+        raise BadIndexError(
+            f"The index {remote.describe(origin.location)} has changed since a pickled dataset opened it. "
+            "Start the job again, and give each new index a new name."
+        )
+    if not origin.steps:
+        return Index(table, file_digest, origin, origin.new_source)
+    index = Index(table, _new_source=origin.new_source)
+    for step in origin.steps:
+        index = Index.from_table(index.table.take(step.rows(index.table)))
+    return Index(index.table, None, origin)

@@ -1,6 +1,7 @@
-"""The row numbers that `Index.select` and `Index.split` take."""
+"""The row numbers that `Index.select`, `Index.without` and `Index.split` take."""
 
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,9 +11,10 @@ import pyarrow.compute as pc
 import xxhash
 
 from s3stream.errors import RowError, UsageError, printable
-from s3stream.index.schema import IntArray, as_array, list_rows
+from s3stream.index.schema import IntArray, as_array, is_multilabel, list_rows
 
 _CHUNK_ROWS = 1 << 16
+_ROW_COLUMN = "s3stream.row"
 
 
 def selected_rows(mask_or_rows: Any, length: int) -> IntArray:
@@ -33,6 +35,58 @@ def selected_rows(mask_or_rows: Any, length: int) -> IntArray:
     if len(out_of_range := values[(values >= length) | (values < -length)]):
         raise RowError(f"Row {out_of_range[0]} is out of range: there are {length:,} rows.")
     return values.astype(np.int64) % max(length, 1)
+
+
+def matching_rows(table: pa.Table, expression: pc.Expression) -> IntArray:
+    try:
+        matching = table.append_column(_ROW_COLUMN, pa.array(np.arange(len(table)))).filter(expression)
+    except (pa.ArrowException, TypeError) as error:
+        cause = printable(str(error).partition("\n")[0][:200])
+        raise UsageError(f"The expression cannot be applied to the index's columns: {cause}.") from None
+    return np.asarray(matching[_ROW_COLUMN], np.int64)
+
+
+def rows_without(table: pa.Table, keys: Any) -> IntArray:
+    """Return the numbers of the rows whose key is not among `keys`."""
+    texts = _as_texts(keys)
+    is_named = pc.is_in(table["key"], texts)
+    if len(texts) and not pc.any(is_named).as_py():
+        for source in as_array(table["source"]).dictionary.to_pylist():
+            if (first := texts[0].as_py() or "").startswith(source):
+                example = first.removeprefix(source)
+                raise UsageError(printable(f"without takes keys, such as '{example}', not URLs or paths."))
+    return np.flatnonzero(np.asarray(pc.invert(is_named)))
+
+
+def _as_texts(keys: Any) -> pa.Array | pa.ChunkedArray:
+    refusal = (
+        "without takes a list or an array of keys, which are text. To choose rows by number, use select."
+    )
+    if (
+        isinstance(keys, str | bytes | pa.Table)
+        or not isinstance(keys, Iterable)
+        or getattr(keys, "ndim", 1) != 1
+    ):
+        raise UsageError(refusal)
+    try:
+        texts = keys if isinstance(keys, pa.Array | pa.ChunkedArray) else pa.array(list(keys))
+        dtype = texts.type.value_type if pa.types.is_dictionary(texts.type) else texts.type
+        if not len(texts):
+            return pa.array([], pa.large_string())
+        if dtype in (pa.string(), pa.large_string(), pa.string_view()):
+            return texts.cast(pa.large_string())
+    except (pa.ArrowException, UnicodeError):
+        pass
+    raise UsageError(refusal)
+
+
+def split_rows(table: pa.Table, fractions: Any, seed: int, by: str | None) -> list[IntArray]:
+    """Return the row numbers of each part of `Index.split`."""
+    if by is not None:
+        return split_by_value(table, by, fractions, seed)
+    if is_multilabel(table.schema):
+        return stratified_split(rarest_labels(as_array(table["labels"])), fractions, seed)
+    return stratified_split(table["label"].to_numpy(), fractions, seed)
 
 
 def stratified_split(strata: IntArray, fractions: Any, seed: int) -> list[IntArray]:
