@@ -161,3 +161,27 @@ def test_the_index_is_never_saved_over_the_images(s3, tmp_path):
 def test_a_cut_file_is_named(tmp_path):
     with pytest.raises(BadIndexError, match=mentions("a.parquet", "cut short")):
         build_index(write(tmp_path, {"a.parquet": parquet_of(pa.table({"image": PHOTOS}))[:-100]}))
+
+
+@pytest.mark.parametrize("names", [("image/encoded", "image/mask"), ("photo", "Segmentation")])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_column_of_masks_is_a_pair_whatever_its_name_and_place(index_of, names, step):
+    images, masks = PHOTOS[:3], [photo(n, "PNG") for n in range(3)]
+    columns = dict([*zip(names, (images, masks), strict=True)][::step])
+    index = index_of(columns, {"compression": "none", "use_dictionary": False})
+    assert (list(plain_bytes(index).values()), list(plain_bytes(index, names[1]).values())) == (images, masks)
+
+
+@pytest.mark.parametrize("empty", [0, 1])
+def test_the_masks_of_a_file_without_images_do_not_become_samples(tmp_path, empty):
+    for number in range(2):
+        photos = pa.array([None if number == empty else PHOTOS[0]], pa.binary())
+        pq.write_table(pa.table({"photo": photos, "mask": [photo(0, "PNG")]}), tmp_path / f"{number}.parquet")
+    with pytest.raises(BadIndexError, match=mentions("1.parquet", "'mask'", "--exclude")):
+        build_index(tmp_path)
+
+
+def test_a_column_named_label_goes_before_another_class_label(tmp_path):
+    split = datasets.ClassLabel(names=["train", "test"]), [0] * 12
+    path = hugging_face(tmp_path / "a.parquet", label=(datasets.Value("int64"), LABELS), split=split)
+    assert column(build_index(path), "label") == LABELS

@@ -129,8 +129,7 @@ def test_excluded_and_frozen_archives_are_not_read(s3):
 
 def test_class_depth_and_classes_from_apply_to_members(tmp_path):
     path = write(tmp_path, {"a.zip": zip_of({f"pets/{key}": body for key, body in PETS.items()})}) / "a.zip"
-    with pytest.warns(S3StreamWarning, match="class_depth=2"):
-        assert build_index(path).classes == ["pets"]
+    assert (build_index(path).classes, build_index(path, class_depth=1).classes) == (["cat", "dog"], ["pets"])
     assert build_index(path, class_depth=0).classes == []
     train = build_index(path, class_depth=2)
     assert train.classes == ["pets/cat", "pets/dog"]
@@ -252,3 +251,42 @@ def test_large_members_of_a_tar_are_not_downloaded(s3):
     assert len(build_index(SOURCE)) == 8
     ranges = [request.headers["range"][6:].split("-") for request in s3.requests if request.key]
     assert sum(int(last) + 1 - int(first) for first, last in ranges) < 0.2 * len(body)
+
+
+KAGGLE = {f"data/train/{key}": body for key, body in PETS.items()} | {"data/val/dog/7.jpg": b"dog 7"}
+
+
+def test_the_folders_around_the_classes_in_an_archive_are_passed_over(source_of, tmp_path):
+    archive = source_of({"pets.zip": zip_of(KAGGLE)}).rstrip("/") + "/pets.zip"
+    with pytest.warns(S3StreamWarning, match=mentions("splits", "--include")):
+        build_index(archive)
+    with pytest.raises(UsageError, match=mentions("inside an archive", "--include 'data/val/*'")):
+        build_index(f"{archive}/data/val")
+    train = build_index(archive, include="data/train/*")
+    assert (train.classes, column(train, "label")) == (["cat", "dog"], [0, 0, 1])
+    assert column(build_index(archive, include="data/val/*", classes_from=train), "label") == [1]
+
+
+def test_a_folder_that_is_named_like_an_archive_is_a_folder(source_of):
+    source = source_of({f"pets.zip/{key}": body for key, body in KAGGLE.items()})
+    assert build_index(source.rstrip("/") + "/pets.zip/data/train").classes == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(("name", "pack"), [("pets.zip", zip_of), ("pets.tar", tar_of)])
+def test_the_label_file_can_lie_in_the_archive(source_of, name, pack):
+    files = {"1.jpg": b"1", "2.jpg": b"2", "meta/labels.csv": b"id,breed\n2,pug\n1,collie\n"}
+    archive = source_of({name: pack(files)}).rstrip("/") + f"/{name}"
+    assert column(build_index(archive, labels=f"{archive}/meta/labels.csv"), "class_name") == [
+        "pug",
+        "collie",
+    ]
+    for missing in (f"{archive}/labels.csv", f"{archive}.zip/labels.csv"):
+        with pytest.raises(BadIndexError, match="does not exist"):
+            build_index(archive, labels=missing)
+
+
+def test_errors_name_an_archive_by_its_url_and_the_summary_names_compressed_pages(s3, tmp_path):
+    s3.put({"cut.tar": tar_of(PETS)[:1100], "a.parquet": parquet_of(pa.table({"image": [photo(0)]}))})
+    with pytest.raises(BadIndexError, match=mentions(f"{SOURCE}cut.tar")):
+        build_index(f"{SOURCE}cut.tar")
+    assert "are compressed" in cli_here("index", f"{SOURCE}a.parquet", "-o", tmp_path / "index").stdout

@@ -122,6 +122,7 @@ def test_members_that_share_a_name_are_one_sample(index_of, files, main, pairs):
     + [
         [f"{c}/{c}.{n}.jpg" for c in ("cat", "dog", "emu") for n in range(2)],
         [f"{n}.{'jpg' if n % 2 else 'png'}" for n in range(9)] + ["0.jpg"],
+        [f"{c}/clip{clip}.{frame}.jpg" for c in ("cat", "dog") for clip in range(20) for frame in range(4)],
         [f"Screenshot at 10.{minute}.{second}.png" for minute in range(3) for second in range(3)],
         [f"img{n}_jpg.rf.{n * 7 + copy:032x}.jpg" for n in range(20) for copy in range(3)],
     ],
@@ -157,6 +158,40 @@ def test_a_sample_without_a_usual_partner_is_left_out_unless_those_are_excluded(
     with pytest.warns(S3StreamWarning, match=mentions("003.jpg", "--exclude '*.txt'")):
         assert len(index_of(files)) == 4
     assert len(index_of(files, exclude="*.txt")) == 5
+
+
+@pytest.mark.parametrize("options", [{"exclude": "00[0-3].jpg"}, {"include": ["*.png", "00[45].jpg"]}, {}])
+def test_the_masks_of_images_that_are_left_out_do_not_become_samples(index_of, options):
+    files = samples(6, "jpg", "seg.png", "cls")
+    files |= {} if options else {f"00{n}.jpg": b"" for n in range(4)}
+    with pytest.warns(S3StreamWarning, match="4 named like partners"):
+        index = index_of(files, **options)
+    assert (column(index, "key"), pairs_of(index)) == (["004.jpg", "005.jpg"], ["seg.png"])
+
+
+def test_excluding_all_the_images_of_one_extension_makes_the_next_the_samples(index_of):
+    assert column(index_of(samples(2, "jpg", "png", "cls"), exclude="*.jpg"), "key") == ["000.png", "001.png"]
+
+
+def test_two_samples_with_one_stem_are_refused_unless_the_second_replaces_the_first(index_of):
+    with pytest.raises(BadIndexError, match=mentions("a.tar", "0.cls", "0.jpg", "0.png")):
+        index_of([("0.jpg", b"x"), ("0.cls", b"0"), ("1.jpg", b"x"), ("0.png", b"y"), ("0.cls", b"1")])
+    with pytest.warns(S3StreamWarning, match="6 replaced"):
+        assert column(index_of(2 * [*samples(2, "jpg", "seg.png", "cls").items()]), "label") == [0, 1]
+
+
+def test_a_tar_that_ends_in_many_zeros_is_named(index_of):
+    tar = tar_of(samples(50, "jpg"))
+    with pytest.warns(S3StreamWarning, match=mentions("a.tar", "zeros after byte 2,048", "damaged")):
+        assert len(index_of(tar[:2048].ljust(len(tar), b"\0"))) == 2
+
+
+def test_stray_folders_in_an_inner_archive_do_not_replace_the_classes(index_of):
+    files = samples(3, "jpg")
+    index = index_of(
+        {"cat.tar": tar_of(files), "eel.tar": tar_of(files | {"a/1.jpg": b"x", "b/1.jpg": b"x"})}
+    )
+    assert column(index, "class_name") == ["cat"] * 3 + ["eel"] * 5
 
 
 def test_include_chooses_the_samples_and_leaves_them_their_partners(index_of):

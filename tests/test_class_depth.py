@@ -69,3 +69,13 @@ def test_a_class_depth_that_cannot_apply_is_refused(folder):
             build_index(source, class_depth=depth)
     with pytest.raises(UsageError, match="when you build the index"):
         S3ImageDataset(build_index(source), class_depth=0)
+
+
+def test_a_few_loose_images_beside_the_only_folder_give_a_warning(folder):
+    with pytest.warns(S3StreamWarning, match="2 images lie outside"):
+        build_index(folder("1.jpg", "2.jpg", *(f"thumbs/{n}.jpg" for n in range(45))))
+
+
+def test_classes_that_are_named_like_splits_give_a_warning(folder):
+    with pytest.warns(S3StreamWarning, match="seem to be splits"):
+        build_index(folder("Train/cat/1.jpg", "test/1.jpg"))

@@ -9,6 +9,7 @@ import zipfile
 
 import fsspec
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -168,10 +169,30 @@ def test_a_full_shuffle_of_row_groups_without_a_cache_warns_and_names_blocks(s3)
         with pytest.warns(S3StreamWarning, match='shuffle="blocks"') as caught:
             list(loader(opened(s3, {}, index=index), 16, shuffle=True, num_workers=0))
         assert len(caught) == 1
+    large = Index.from_table(pa.concat_tables([index.table] * 10))
+    with pytest.warns(S3StreamWarning, match="room for all"):
+        next(
+            iter(DataLoader(opened(s3, {}, index=large, cache=Cache(disk="100KB")), 16, True, num_workers=0))
+        )
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for shuffle in (False, "blocks"):
             assert files_by_row(DataLoader(opened(s3, {}, index=index), 16, shuffle, num_workers=0)) == PHOTOS
+
+
+def test_the_row_groups_that_are_kept_count_with_their_unpacked_size(tmp_path):
+    with pq.ParquetWriter(
+        tmp_path / "a.parquet", pa.schema({"image": pa.binary()}), compression="zstd"
+    ) as file:
+        for _ in range(12):
+            file.write_table(pa.table({"image": [b"small", bytes(40 << 20)]}))
+    with S3ImageDataset(build_index(tmp_path / "a.parquet"), decoder=len, target=None) as dataset:
+        tracemalloc.start()
+        try:
+            assert dataset.__getitems__(range(0, 24, 2)) == [5] * 12
+            assert tracemalloc.get_traced_memory()[0] < 256 << 20
+        finally:
+            tracemalloc.stop()
 
 
 def test_an_unreadable_row_group_is_fetched_only_twice_and_spoils_only_its_rows(s3):

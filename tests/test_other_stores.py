@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 import fsspec
 import numpy as np
+import pyarrow as pa
 import pytest
 import s3fs
 import torch
@@ -180,6 +181,19 @@ def test_two_tars_with_a_member_of_one_name_size_and_time_share_no_cache_entry(t
             dataset = S3ImageDataset("tar://d/", decoder=bytes, cache=cache, filesystem=filesystem)
         with dataset:
             assert dataset[0][0] == body
+
+
+def test_two_tars_with_an_index_of_one_name_size_and_time_share_no_download(tmp_path):
+    table = build_index(write(tmp_path / "files", {"c/0.jpg": b"1"})).table
+    for name in ("1.jpg", "2.jpg"):
+        renamed = table.set_column(table.column_names.index("key"), "key", pa.array([name]))
+        Index.from_table(renamed).save(tmp_path / "index")
+        with tarfile.open(tmp_path / "a.tar", "w") as tar:
+            member = tarfile.TarInfo("d/index.parquet")
+            member.size, member.mtime = (tmp_path / "index").stat().st_size, 1_700_000_000
+            tar.addfile(member, io.BytesIO((tmp_path / "index").read_bytes()))
+        filesystem = fsspec.filesystem("tar", fo=str(tmp_path / "a.tar"), skip_instance_cache=True)
+        assert Index.open("tar://d/index.parquet", filesystem=filesystem).key(0) == name
 
 
 def test_filesystems_that_differ_only_in_their_options_have_their_own_cache_entries(tmp_path):

@@ -18,7 +18,7 @@ from s3stream.dataset.sample_reader import SampleReader, reader_of
 ROW_GROUP_WARNING = (
     "These images lie in compressed Parquet pages, so reading one fetches its whole row group, and a full "
     'shuffle fetches each group again and again. Use shuffle="blocks" in s3stream.DataLoader or '
-    "s3stream.Sampler, or give the dataset a cache that keeps bytes."
+    "s3stream.Sampler, or give the dataset a cache with room for all its bytes."
 )
 _ROW_GROUP_TOPIC = "row-groups"
 
@@ -90,4 +90,4 @@ def silence_row_group_warning(dataset: object) -> bool:
 
 
 def _fetches_row_groups_again(reader: SampleReader) -> bool:
-    return reader.images.rows.has_row_groups and not reader.images.caches_bytes
+    return reader.images.rows.has_row_groups and not reader.images.can_cache_all_bytes

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -37,7 +38,13 @@ class DatasetFileSource:
         if budgets and (prefixes := self._cache_prefixes()) is not None:
             self.cache = DatasetCache(budgets, RowCacheIdentities(rows, prefixes), pixel_form, counters)
             self.open_cache()
-        self.caches_bytes = bool(self.cache and budgets and budgets.store != "pixels")
+
+    @cached_property
+    def can_cache_all_bytes(self) -> bool:
+        """Whether the cache keeps files as they are, and has room for all of them."""
+        if not self.cache or not (budgets := self._budgets) or budgets.store == "pixels":
+            return False
+        return budgets.ram + budgets.disk >= int(self.rows.sizes.sum())
 
     def caching_bytes(self) -> "DatasetFileSource":
         """Return a `DatasetFileSource` for the same files that caches their bytes, never decoded pixels."""

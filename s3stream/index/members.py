@@ -28,6 +28,11 @@ class Member(NamedTuple):
     crc32: int
     parquet_row: int
 
+    @property
+    def location(self) -> tuple[str, ObjectRef]:
+        """The bytes to fetch. The files of one compressed row group share them."""
+        return self.source, self.ref
+
 
 class MemberColumns:
     """The member columns of the images or of one pair, read in place from the index's memory map."""

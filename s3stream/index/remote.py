@@ -19,6 +19,7 @@ from s3stream.errors import (
     UsageError,
     printable,
 )
+from s3stream.index.building.archives.extraction import extract_member
 from s3stream.index.cached_files import cache_folder, download_lock
 from s3stream.index.unpacked_size import MAX_FILE_BYTES
 from s3stream.store import ObjectStore, StoreFactory, as_folder, scheme_of
@@ -41,20 +42,32 @@ def describe(location: Location) -> str:
 
 @contextlib.contextmanager
 def local_file(location: Location, stores: StoreFactory, subject: str) -> Iterator[Path]:
-    """Yield a file's local path. A URL is downloaded to a temporary file. Messages call it `subject`."""
+    """Yield a file's local path. A URL or an archive's member is copied first. Messages call it `subject`."""
     try:
-        if is_url(location):
-            with tempfile.TemporaryDirectory() as scratch, stores.file(os.fspath(location)) as (store, key):
-                _check_size(store.stat(key).size, subject)
-                store.download(key, Path(scratch, "download"))
-                yield Path(scratch, "download")
-        else:
-            _check_size(Path(location).expanduser().stat().st_size, subject)
-            yield Path(location).expanduser()
+        with contextlib.ExitStack() as cleanup:
+            try:
+                path = _local_or_downloaded(location, stores, subject, cleanup)
+            except (FileNotFoundError, NotADirectoryError, MissingObjectError):
+                path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "member")
+                extract_member(os.fspath(location), stores, path)
+            yield path
     except (FileNotFoundError, MissingObjectError):
         raise BadIndexError(f"{subject} does not exist. Check its name.") from None
     except OSError as error:
         raise BadIndexError(f"{subject} cannot be read: {error.strerror}. Pass a readable file.") from None
+
+
+def _local_or_downloaded(
+    location: Location, stores: StoreFactory, subject: str, cleanup: contextlib.ExitStack
+) -> Path:
+    if not is_url(location):
+        _check_size(Path(location).expanduser().stat().st_size, subject)
+        return Path(location).expanduser()
+    with stores.file(os.fspath(location)) as (store, key):
+        _check_size(store.stat(key).size, subject)
+        path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "download")
+        store.download(key, path)
+    return path
 
 
 @contextlib.contextmanager
@@ -65,7 +78,8 @@ def cached_download(url: str, stores: StoreFactory) -> Iterator[Path]:
     """
     subject = f"The index {describe(url)}"
     with stores.file(url) as (store, key):
-        stem = xxhash.xxh3_128_hexdigest((store.address + key).encode())
+        identity = store.cache_address(None)
+        stem = xxhash.xxh3_128_hexdigest(((identity or store.address) + key).encode())
         try:
             cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = download_lock(stem)
@@ -82,7 +96,7 @@ def cached_download(url: str, stores: StoreFactory) -> Iterator[Path]:
             raise BadIndexError(f"{subject} does not exist. {advice}") from None
         except (AccessError, UnreachableError) as error:
             with lock:
-                if not (earlier := next(cache_folder().glob(f"{stem}-*.parquet"), None)):
+                if not (identity and (earlier := next(cache_folder().glob(f"{stem}-*.parquet"), None))):
                     raise
                 message = f"{error} This machine's earlier download of the index is used."
                 warnings.warn(message, S3StreamWarning, stacklevel=4)
@@ -114,10 +128,12 @@ def staged_upload(url: str, stores: StoreFactory) -> Iterator[Path]:
 
 
 def _version(store: ObjectStore, key: str, subject: str) -> str:
-    """Return a digest of an object's size and ETag, or an empty string if the store has no ETags."""
+    """Return a digest of an object's size and ETag, or an empty string if they do not identify it."""
     ref = store.stat(key)
     _check_size(ref.size, subject)
-    return xxhash.xxh3_64_hexdigest(f"{ref.size} {ref.etag}".encode()) if ref.etag else ""
+    if not ref.etag or store.cache_address(ref.etag) is None:
+        return ""
+    return xxhash.xxh3_64_hexdigest(f"{ref.size} {ref.etag}".encode())
 
 
 def _download(store: ObjectStore, key: str, stem: str, version: str, subject: str) -> Path:

@@ -273,7 +273,7 @@ def _cache_row_group(
     with stage("cache"):
         found = rows.member_columns.rows_at_offset(member.ref.byte_range[0])
         for other, keys in zip(rows.members(found), cache.keys(found), strict=True):
-            is_sibling = other[:2] == member[:2] and other != member
+            is_sibling = other.location == member.location and other != member
             if is_sibling and keys and (data := files.get(other.parquet_row)) and not cache.expects_hit(keys):
                 cache.add(keys, data, None)
 

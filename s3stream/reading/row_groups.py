@@ -70,33 +70,43 @@ class RecentRowGroups:
     """The row groups that are being fetched or were used lately, so that their other rows need no GET."""
 
     def __init__(self, on_unpacked: UnpackedCallback) -> None:
-        self._on_unpacked = on_unpacked
+        self._on_unpacked, self._recent_lock = on_unpacked, threading.Lock()
         self._in_use: weakref.WeakValueDictionary[Hashable, RowGroup] = weakref.WeakValueDictionary()
         self._recent: OrderedDict[Hashable, RowGroup] = OrderedDict()
         self._footers: OrderedDict[Hashable, ParquetFooter] = OrderedDict()
 
     def group_of(self, member: Member, store: ObjectStore) -> RowGroup:
         """Return the member's row group, and start fetching it if it is not here."""
-        key = member[:2]
+        key = member.location
         group = self._in_use.get(key)
         # An unreadable group is fetched once more, and not once for each of its rows.
         is_unreadable = bool(group and group.problem and not group.is_second_try)
         if group is None or group.has_failed or is_unreadable:
             footer = self._footer(member, store, fetch_again=is_unreadable)
-            group = self._in_use[key] = RowGroup(member, store, footer, self._on_unpacked)
+            group = self._in_use[key] = RowGroup(member, store, footer, self._after_unpacking)
             group.is_second_try = is_unreadable
-        is_new = self._recent.pop(key, None) is not group
-        self._recent[key] = group
+        with self._recent_lock:
+            is_new = self._recent.pop(key, None) is not group
+            self._recent[key] = group
         if is_new:
-            held = sum(kept.size for kept in self._recent.values())
-            while held > _KEPT_BYTES and len(self._recent) > _KEPT_GROUPS:
-                held -= self._recent.popitem(last=False)[1].size
+            self._trim()
         return group
 
     def clear(self) -> None:
-        self._recent.clear()
+        with self._recent_lock:
+            self._recent.clear()
         while self._footers:
             self._footers.popitem()[1].future.cancel()
+
+    def _after_unpacking(self, member: Member, files: Mapping[int, bytes | None]) -> None:
+        self._trim()  # The group may have grown to many times its packed size.
+        self._on_unpacked(member, files)
+
+    def _trim(self) -> None:
+        with self._recent_lock:
+            held = sum(kept.size for kept in self._recent.values())
+            while held > _KEPT_BYTES and len(self._recent) > _KEPT_GROUPS:
+                held -= self._recent.popitem(last=False)[1].size
 
     def _footer(self, member: Member, store: ObjectStore, *, fetch_again: bool) -> ParquetFooter:
         archive = member.ref._replace(byte_range=None)

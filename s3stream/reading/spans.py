@@ -61,7 +61,7 @@ def neighbours(members: Sequence[Member]) -> list[list[int]]:
     groups: list[list[int]] = []
     archive, start, end = None, 0, 0
     for position in sorted(range(len(members)), key=lambda position: _place(members[position])):
-        source, (key, size, etag, byte_range) = members[position][:2]
+        source, (key, size, etag, byte_range) = members[position].location
         offset, length = byte_range or (0, 0)
         if (
             byte_range

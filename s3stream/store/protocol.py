@@ -50,8 +50,11 @@ class ObjectStore(Protocol):
     def address(self) -> str:
         """A prefix that, followed by a key and an ETag, identifies one object among all stores."""
 
-    def cache_address(self, etag: str) -> str | None:
-        """Return the cache's prefix for objects with ETags like `etag`, or None if no prefix is safe."""
+    def cache_address(self, etag: str | None) -> str | None:
+        """Return the cache's prefix for objects with ETags like `etag`, or None if no prefix is safe.
+
+        With no `etag`, the prefix alone must identify the store.
+        """
 
     def get(self, ref: ObjectRef) -> Future[bytes]:
         """Start fetching the object version in `ref`. Return a cancellable future of its bytes."""

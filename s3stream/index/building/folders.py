@@ -12,6 +12,7 @@ from s3stream.index.building.templates import key_part
 from s3stream.index.labels.class_list import fit_classes
 
 _MAX_CLASS_DEPTH = 100
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def check_class_depth(depth: object) -> None:
@@ -75,7 +76,7 @@ def label_by_folder(
 
 def _layout_warnings(outside: int, inside: int, classes: set[str], directories: pa.Array) -> list[str]:
     """Return a warning if the top-level folders seem not to be the classes. A stray image gives none."""
-    if outside >= min(inside, max(2, inside / len(classes) / 2)):
+    if outside >= min(inside, 2 if len(classes) == 1 else max(2, inside / len(classes) / 2)):
         return [
             f"{outside:,} images lie outside the class folders ({abbreviate_list(sorted(classes))}) and are "
             f"left out, which leaves {inside:,}. To take every image, with no classes, pass "
@@ -86,6 +87,11 @@ def _layout_warnings(outside: int, inside: int, classes: set[str], directories: 
             f"All images are in one class, {abbreviate_list(sorted(classes))}. If its subfolders are the "
             "classes, index that folder, or pass class_depth=2 (--class-depth 2). "
             "Otherwise pass class_depth=1."
+        ]
+    if len(classes) > 1 and _SPLIT_NAMES.issuperset(map(str.lower, classes)):
+        return [
+            f"The classes are {abbreviate_list(sorted(classes))}, which seem to be splits. Index one of the "
+            "folders, or in an archive pass --include 'train/*'. If they are the classes, pass class_depth=1."
         ]
     return []
 

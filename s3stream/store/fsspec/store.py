@@ -99,8 +99,8 @@ class FsspecStore:
         self._options, self._counters, self._creator_pid = options, counters, os.getpid()
         self._retrier: ProcessLocal[Retrier[FsspecClient]] = ProcessLocal()
 
-    def cache_address(self, etag: str) -> str | None:
-        if not drivers.is_modification_time(etag):
+    def cache_address(self, etag: str | None) -> str | None:
+        if etag is not None and not drivers.is_modification_time(etag):
             return self.address
         # Two files in different places can well have the same name, size and time.
         identity = identity_of(self._filesystem, self._is_from_url)

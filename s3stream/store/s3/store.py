@@ -57,7 +57,7 @@ class S3Store:
         is_verified = route.service.startswith("aws") and names_region
         return route.region if is_verified or route.region != self.configured_region else None
 
-    def cache_address(self, etag: str) -> str:
+    def cache_address(self, etag: str | None) -> str:
         return self.address
 
     def get(self, ref: ObjectRef) -> Future[bytes]:

@@ -18,6 +18,7 @@ from s3stream.index.labels.classes import LabelEncoder
 from s3stream.index.labels.column_roles import LABEL_NAMES
 from s3stream.index.labels.label_column import to_index_columns
 from s3stream.index.labels.table import as_text, normalise_name
+from s3stream.index.relocation import shared_folder
 
 _WHOLE_KEY = "\0key"
 _INNER_TAR = r"(?is)^(?:.*?/)??([^/]+)\.tar/"
@@ -56,7 +57,8 @@ def choose_label_column(
     usual = [
         name for name, values in columns.items() if normalise_name(name) in LABEL_NAMES and _is_class(values)
     ]
-    candidates = [name for name in columns if name in class_names] or usual
+    candidates = [name for name in columns if name in class_names or (name == "label" and name in usual)]
+    candidates = candidates or usual
     if asked is None and not candidates:
         return None
     chosen = str(asked) if asked is not None else "label" if "label" in candidates else candidates[0]
@@ -124,7 +126,7 @@ def label_by_inner_folder(
         # ImageNet has a tar for each class. But the inner tars may be shards, each with many class folders.
         folders, inside = set(), remove_pattern(paths, _INNER_TAR)
         inner_folders = pc.extract_regex(inside, "^(?P<folder>[^/]+)/").flatten()[0]
-        if pc.count_distinct(inner_folders).as_py() > 1:
+        if pc.count_distinct(inner_folders).as_py() > 1 and 2 * inner_folders.null_count < len(paths):
             paths = inside
         else:
             paths = pc.replace_substring_regex(paths, _INNER_TAR, r"\1/", max_replacements=1)
@@ -141,6 +143,9 @@ def label_by_inner_folder(
     elif rows.null_count:  # Beside loose images, `dog/more.zip` with no folders inside adds to the dogs.
         is_flat = pc.invert(pc.match_substring(paths, "/"))
         paths = pc.if_else(is_flat, pc.replace_substring_regex(keys, "[^/]*/([^/]*)$", r"\1"), paths)
+    if depth is None and (surrounding := _surrounding_folder(paths)):
+        paths, folders = pc.utf8_slice_codeunits(paths, len(surrounding)), set()
+        origin = f"the folders below {printable(surrounding)}"
     objects[_WHOLE_KEY], objects["key"] = keys, paths
     classes = label_by_folder(
         objects, folders, request.classes, summary, sort=request.sort, class_depth=depth
@@ -148,6 +153,15 @@ def label_by_inner_folder(
     objects["key"] = objects.pop(_WHOLE_KEY)
     summary.notes.append(("labels", f"from {origin}"))
     return classes
+
+
+def _surrounding_folder(paths: pa.Array) -> str:
+    """Return the folder of all `paths` whose subfolders are the classes, such as `data/train/`."""
+    folder = shared_folder([path or "" for path in pc.min_max(paths).as_py().values()])
+    is_in_subfolder = pc.match_substring(pc.utf8_slice_codeunits(paths, len(folder)), "/")
+    if 2 * is_in_subfolder.true_count > len(paths):
+        return folder
+    return shared_folder([folder[:-1]])  # The innermost folder is itself the only class.
 
 
 def _is_class(values: pa.Array) -> bool:

@@ -12,12 +12,17 @@ from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
-from s3stream.index.building.archives.members import MEMBER_SCHEMA, ArchiveContents
+from s3stream.index.building.archives.members import (
+    MEMBER_SCHEMA,
+    STEM_AND_EXTENSION,
+    ArchiveContents,
+    archive_error,
+)
 from s3stream.index.building.archives.parquet_columns import ParquetColumns
 from s3stream.index.building.archives.scan_pool import ScanProgress, scan_archives
 from s3stream.index.building.archives.sources import NamedArchives, stat_archive
 from s3stream.index.building.listing import IGNORED_REASONS, Columns
-from s3stream.index.building.selection import ARCHIVE_EXTENSIONS, KeyFilter
+from s3stream.index.building.selection import ARCHIVE_EXTENSIONS, IMAGE_EXTENSIONS, KeyFilter
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason
 from s3stream.index.schema import IntArray
 from s3stream.store import ListedObject, ObjectRef, StoreFactory
@@ -112,7 +117,7 @@ def collect_members(
     formats, row_count = Counter[str](), 0
     with (
         stores.opened(named.folder) as store,
-        contextlib.closing(scan_archives(store, members.refs, on_progress)) as scans,
+        contextlib.closing(scan_archives(store, named.folder, members.refs, on_progress)) as scans,
     ):
         for number, (ref, contents) in enumerate(scans):
             prefix = "" if members.is_single else f"{ref.key}/"
@@ -120,7 +125,7 @@ def collect_members(
                 summary.skip(SkipReason.NO_IMAGE_COLUMN, ref.key)
                 continue
             formats[contents.format] += 1
-            table = _without_duplicates(contents)
+            table = _without_duplicates(ref.key, contents)
             if (row_count := row_count + len(table)) > schema.MAX_ROWS:
                 raise BadIndexError(f"There are more than {schema.MAX_ROWS:,} members. Index them in parts.")
             summary.merge(contents.summary, prefix)
@@ -154,7 +159,7 @@ def members_below(folder: str, stores: StoreFactory) -> tuple[str, Columns] | No
     return named.folder, members.index_columns(np.flatnonzero(is_below & members.has_verdict(None)))
 
 
-def _without_duplicates(contents: ArchiveContents) -> pa.Table:
+def _without_duplicates(key: str, contents: ArchiveContents) -> pa.Table:
     """Return an archive's members. Of those that share a name only the last is kept, as in unpacking."""
     table = contents.take_members()
     codes = schema.as_array(table["name"]).dictionary_encode().indices.to_numpy()
@@ -164,7 +169,29 @@ def _without_duplicates(contents: ArchiveContents) -> pa.Table:
         return table
     replaced = table["name"].filter(~is_last)
     contents.summary.skip(SkipReason.REPLACED, replaced[0].as_py(), len(replaced))
-    return table.filter(is_last)
+    kept = table.filter(is_last)
+    if contents.format == "tar":
+        _refuse_ambiguous_partners(key, kept["name"].to_pylist(), set(replaced.to_pylist()))
+    return kept
+
+
+def _refuse_ambiguous_partners(key: str, names: list[str], repeated: set[str]) -> None:
+    """Raise for two samples with one stem, such as `0.jpg` and `0.png`, that each brought a `0.cls`."""
+
+    def stem_of(name: str) -> str:
+        return re.sub(STEM_AND_EXTENSION, r"\1", name)
+
+    partners = {stem_of(name): name for name in repeated if not name.lower().endswith(IMAGE_EXTENSIONS)}
+    images: dict[str, list[str]] = {}
+    for name in names:
+        if name.lower().endswith(IMAGE_EXTENSIONS) and (stem := stem_of(name)) in partners:
+            images.setdefault(stem, []).append(name)
+    for stem, found in images.items():
+        if len(found) > 1 and not repeated.issuperset(found):
+            problem = (
+                f"has {partners[stem]} more than once, so {found[0]} or {found[1]} could get the wrong one"
+            )
+            raise archive_error(key, f"{problem}. Pack it again, with another name for each sample.")
 
 
 def _judge(
@@ -178,7 +205,7 @@ def _judge(
         if reason is SkipReason.NOT_AN_IMAGE and name.lower().endswith(ARCHIVE_EXTENSIONS):
             reason = SkipReason.INNER_ARCHIVE
         folder, slash, _ = name.partition("/")
-        if slash and reason not in IGNORED_REASONS:
+        if slash and not is_image and reason not in IGNORED_REASONS:
             folders.add(folder)
         return _VERDICT_NUMBERS[reason]
 

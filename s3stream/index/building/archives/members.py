@@ -25,6 +25,9 @@ MEMBER_SCHEMA = pa.schema(
 # The values of MEMBER_SCHEMA. A named tuple would take longer to make than a tar header takes to parse.
 MemberRow = tuple[str, int, int, int, str, int | None, int | None, str | None]
 
+STEM_AND_EXTENSION = r"(?s)^(?P<stem>(?:.*/)?[^./]*)\.?(?P<extension>[^/]*)$"
+"""The members of a tar that share a stem are one sample."""
+
 _LEADING_SLASHES = re.compile(r"^(?:\.?/)+")
 _BATCH_ROWS = 4096
 
@@ -37,9 +40,10 @@ class ArchiveContents:
     # It names the skipped members without their archive's key.
     summary: IndexBuildSummary = field(default_factory=IndexBuildSummary)
     folders: list[str] = field(default_factory=list)  # The folders that have an entry of their own.
-    # Only a Parquet file of images has the next three. `columns` has a row for each row of the file.
+    # Only a Parquet file of images has the next four. `columns` has a row for each row of the file.
     columns: pa.Table | None = None
     class_names: dict[str, list[str]] = field(default_factory=dict)  # Each ClassLabel column's names.
+    image_columns: list[str] = field(default_factory=list)  # The samples' column is the first.
     large_columns: list[str] = field(default_factory=list)
     _batches: list[pa.RecordBatch] = field(default_factory=list)
     _rows: list[MemberRow] = field(default_factory=list)

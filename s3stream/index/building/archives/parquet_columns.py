@@ -22,6 +22,8 @@ class ParquetColumns:
     class_names: dict[str, list[str]] = field(default_factory=dict)  # Each ClassLabel column's names.
     _tables: list[pa.Table] = field(default_factory=list)
     _large: set[str] = field(default_factory=set)
+    _sample_columns: set[str] = field(default_factory=set)
+    _partner_columns: set[str] = field(default_factory=set)
     _row_count: int = 0
 
     def add(self, key: str, contents: ArchiveContents, names: pa.ChunkedArray) -> pa.Array:
@@ -32,6 +34,14 @@ class ParquetColumns:
             if self.class_names.setdefault(column, classes) != classes:
                 problem = f"has other classes in its column '{printable(column)}' than the files before it"
                 raise BadIndexError(f"{key} {problem}. {_SAME_DATASET}")
+        self._sample_columns.update(contents.image_columns[:1])
+        self._partner_columns.update(contents.image_columns[1:])
+        if unclear := self._sample_columns & self._partner_columns:
+            name = printable(min(unclear))
+            raise BadIndexError(
+                f"{key} and the files before it differ in whether the column '{name}' holds "
+                "the samples or their partners. Leave out the files that lack the samples with --exclude."
+            )
         rows = pc.add(remove_pattern(names, r"(?s)\..*").cast(pa.int64()), self._row_count)
         self._tables.append(contents.columns)
         self._large.update(contents.large_columns)

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -23,6 +24,8 @@ from s3stream.index.schema import PLAIN, ROW_GROUP, check_row_count
 from s3stream.store.checks import MAX_OBJECT_BYTES
 
 _IMAGE_COLUMN_NAMES = ("image", "img", "jpg", "jpeg", "pixel_values", "image_bytes")
+_NAMES_A_PARTNER = re.compile("mask|seg|depth|label|annotation|target|conditioning|thumb", re.IGNORECASE)
+_COMPRESSED_NOTE = "parquet", 'the pages are compressed, so use a cache or shuffle="blocks"'
 _BATCH_ROWS, _SMALL_BATCH_ROWS = 32, 256
 _BUFFER_BYTES = 1 << 20
 _MAX_UNKNOWN_VALUES = 16  # A column holds no images if this many values come before the first image.
@@ -57,7 +60,10 @@ class _ParquetScanner:
         images = [column.name for column in columns if self._holds_images(column)]
         if not images:
             return contents
-        main = next((name for name in images if name.lower() in _IMAGE_COLUMN_NAMES), images[0])
+        images.sort(
+            key=lambda name: (name.lower() not in _IMAGE_COLUMN_NAMES, bool(_NAMES_A_PARTNER.search(name)))
+        )
+        main, contents.image_columns = images[0], images
         small = self._small = {c.name: [] for c in columns if c.is_small and c.name not in images}
         for group in range(parquet.num_row_groups):
             for column in columns:  # In the file's order, so that one read-ahead serves them all.
@@ -104,6 +110,8 @@ class _ParquetScanner:
             problem = f"has {length:,} bytes of compressed images in one row group"
             advice = "The limit is 1 GiB. Write it again with row_group_size=100, or compression='none'."
             raise archive_error(self._url, f"{problem}. {advice}")
+        if not is_plain and _COMPRESSED_NOTE not in self._contents.summary.notes:
+            self._contents.summary.notes.append(_COMPRESSED_NOTE)
         for row, size, offset in found:
             name = f"{row}{suffix}"
             if is_plain and offset is not None:

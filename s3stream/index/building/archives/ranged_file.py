@@ -23,9 +23,9 @@ class RangedFile(io.RawIOBase):
     """
 
     def __init__(
-        self, store: ObjectStore, ref: ObjectRef, max_read_ahead: int, cancelled: threading.Event
+        self, store: ObjectStore, ref: ObjectRef, url: str, max_read_ahead: int, cancelled: threading.Event
     ) -> None:
-        self.size, self.url = ref.size, store.address + ref.key
+        self.size, self.url = ref.size, url
         self.max_read_ahead = max_read_ahead
         self._store, self._ref, self._cancelled = store, ref, cancelled
         self._position = 0  # This is the end of the last read, unless there has been a seek.

@@ -21,7 +21,7 @@ _MAX_OTHERS_AT_ONCE = 4
 
 
 def scan_archives(
-    store: ObjectStore, refs: list[ObjectRef], on_progress: ScanProgress
+    store: ObjectStore, folder: str, refs: list[ObjectRef], on_progress: ScanProgress
 ) -> Generator[tuple[ObjectRef, ArchiveContents], None, None]:
     """Yield the contents of each archive in order. Closing the iterator stops the running scans."""
     others = sum(not ref.key.lower().endswith(".tar") for ref in refs)
@@ -33,7 +33,9 @@ def scan_archives(
         try:
             while waiting or started:
                 while waiting and len(started) < 2 * threads:
-                    file = RangedFile(store, waiting[0], _READ_AHEAD_BYTES // threads, cancelled)
+                    file = RangedFile(
+                        store, waiting[0], folder + waiting[0].key, _READ_AHEAD_BYTES // threads, cancelled
+                    )
                     started.append((waiting.popleft(), file, pool.submit(_scan, file)))
                 if futures.wait([started[0][2]], timeout=0.1).done:
                     ref, _, future = started.popleft()

@@ -18,6 +18,7 @@ from s3stream.store import ListedObject, ObjectStore, StoreFactory
 
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
 _WILDCARD = re.compile(r"[*?[]")
+_INSIDE_ARCHIVE = re.compile(r"(?is)(.*?[^/]/)([^/]+\.(?:tar|zip))/(.+)")
 _MAX_NAMES = 1_000_000
 
 
@@ -43,6 +44,17 @@ def find_named_archives(source: str, stores: StoreFactory) -> NamedArchives | No
     special = re.search(f"{_BRACES.pattern}|{_WILDCARD.pattern}", text)
     has_extension = name.lower().endswith(ARCHIVE_EXTENSIONS)
     folder = text[: text.rfind("/", 0, special.start() if special else None) + 1]
+    inner = _INSIDE_ARCHIVE.fullmatch(text)
+    if (
+        inner
+        and not _has_objects(f"{inner[1]}{inner[2]}/", stores)
+        and stat_archive(inner[1], inner[2], stores)
+    ):
+        raise UsageError(
+            printable(
+                f"The source is inside an archive. Index {inner[1]}{inner[2]} with --include '{inner[3]}/*'."
+            )
+        )
     if not (special or has_extension) or folder.endswith("://") or _has_objects(source, stores):
         return None
     # Folders and archives may have brackets in their own names, so the text is first taken as it stands.

@@ -29,6 +29,7 @@ COMPRESSORS = {
     "zstd": (b"\x28\xb5\x2f\xfd", (".tar.zst",)),
 }
 _MAX_LABEL_BYTES = 1024
+_USUAL_PADDING = 22 * BLOCK  # The end marker, and a record of 20 blocks.
 _MAX_PADDING = 4 << 20  # More zeros than this are the missing part of an unfinished download.
 _MAX_LINK_HOPS = 40
 
@@ -137,6 +138,11 @@ class _TarScanner:
         data = self._file.read_at(position, min(_MAX_PADDING, end - position))
         zeros = len(data) - len(data.lstrip(b"\0"))
         if position + zeros == end:
+            if zeros > _USUAL_PADDING:
+                self.contents.summary.warnings.append(
+                    f"{self._file.url} has {zeros:,} bytes of zeros after byte {position:,}. Unless it was "
+                    "written with a large block size, it is damaged: copy it again from its origin."
+                )
             return end
         following = position + zeros - zeros % BLOCK
         if zeros < 2 * BLOCK or not read_any_header(self._file, following):
