@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-from s3stream import Cache, S3ImageDataset, S3Options
+from s3stream import Cache, S3ImageDataset, S3Options, S3StreamWarning
 from s3stream.errors import UsageError
 from s3stream.transforms import CenterCrop, Normalize, RandomResizedCrop
 from tests.data import class_folders, dataset_of, mentions, picture
@@ -74,7 +74,9 @@ def test_a_subclass_keeps_the_names_that_it_sets(dataset):
         def __getitem__(self, row):
             return super().__getitem__(row)[0].resize((self.short_side,) * 2)
 
-    own = Own(dataset.index)
+    with pytest.warns(S3StreamWarning, match="self.short_side does not change") as caught:
+        own = Own(dataset.index)
+    assert len(caught) == 1
     own.mode, own.short_side, own.decoder, own.max_bad = "L", 4, len, 1
     assert (own.mode, own[0].mode, own[0].size) == ("L", "RGB", (4, 4))
 

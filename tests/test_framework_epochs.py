@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from s3stream import DataLoader, S3StreamWarning
+from s3stream import DataLoader, S3StreamWarning, Sampler
 from tests.data import ROOT, mentions
 from tests.framework_ranks import Augmented, train_with_transformers
 from tests.loading import numbers, requested_rows, rows, run, torchrun
@@ -111,6 +111,20 @@ def test_cycling_by_hand_between_calls_of_set_epoch_warns_but_looking_does_not()
     train(next)
     with pytest.warns(S3StreamWarning, match=mentions("set_epoch", "repeat")):
         train(list)
+    short = DataLoader(range(4), 4, shuffle=True, num_workers=0)
+    short.set_epoch(0)
+    assert len([*short, *short]) == 2
+    with pytest.warns(S3StreamWarning, match="goes back"):
+        short.set_epoch(1)
+
+
+def test_an_unpadded_state_that_names_no_rank_loads_with_a_warning():
+    loader = DataLoader(range(8), 2, sampler=Sampler(range(8), 2, 0, pad=False), num_workers=0)
+    next(iter(loader))
+    state = {name: value for name, value in loader.state_dict().items() if name != "shard"}
+    with pytest.warns(S3StreamWarning, match="which rank"):
+        loader.load_state_dict(state)
+    assert len(list(loader)) == 1
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,12 @@ def test_a_split_by_key_moves_no_old_row_when_rows_are_added_or_reordered():
     assert [len(part) for part in before] == pytest.approx([1400, 400, 200], abs=50)
 
 
+def test_a_split_by_keys_that_count_the_shards_gives_a_warning():
+    index = numbered_index(50, key=[f"train-00000-of-00002.parquet/{n}" for n in range(50)])
+    with pytest.warns(S3StreamWarning, match="change when shards are added"):
+        index.split([0.5, 0.5], by="key")
+
+
 def test_a_split_by_key_is_the_same_in_every_release():
     index = numbered_index(12)
     parts = [keys(index.split([0.75, 0.25], seed, by="key")[1]) for seed in (0, np.int8(1), 2**70)]

@@ -76,6 +76,8 @@ def test_every_layout_gives_the_same_labels(index, name):
         ),
         ("#1.jpg,a\n#2.jpg,b\n3.jpg,a\n", {}, {"#1.jpg": "a", "#2.jpg": "b", "3.jpg": "a"}),
         ("# 1.jpg a\n2.jpg b\n", {}, {"# 1.jpg": "a", "2.jpg": "b"}),
+        ("label,file\n# 1 grade,1.jpg\n# 2 grade,2.jpg\n", {}, {"1.jpg": "# 1 grade", "2.jpg": "# 2 grade"}),
+        ('{"cat": ["1.jpg"], "dog": "2.jpg", "version": "1"}', {}, {"1.jpg": "cat", "2.jpg": "dog"}),
         ("label,file\n#f00,1.jpg\n#0f0,2.jpg\n", {}, {"1.jpg": "#f00", "2.jpg": "#0f0"}),
         (
             "01 F-16A/B\n02 Falcon 900\n03 707-320\n",
@@ -256,6 +258,8 @@ def test_the_labels_show_which_field_of_a_class_list_is_the_name(index, tmp_path
         (b"soup\npie\n", "lacks: tart"),
         (b"soup\ntart\nsoup\n", "'soup' twice"),
         (b"label\nsoup\ntart\n", "a class or a header"),
+        (b"other\n1 soup\n2 tart\n", "'other', which could be a class"),
+        (b"no entry\n30 soup\n50 tart\n", "'no entry', which could be a class"),
         (b"#dishes\nsoup\ntart\n", "a class or a comment"),
         (b'{"classes": ["soup", "tart"]}', "is not JSON like"),
         (b"\n", "is empty"),
@@ -337,3 +341,14 @@ def test_limits_hold_for_what_a_file_unpacks_to(index, make, message):
         assert tracemalloc.get_traced_memory()[1] < 200 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_label_that_starts_like_a_comment_keeps_its_row(index):
+    with pytest.warns(S3StreamWarning, match="is kept"):
+        built = index("label,file\n# 1 grade,a.jpg\n# bad,b.jpg\nbad,b.jpg\n", ["a.jpg", "b.jpg"])
+    assert rows(built) == [("a.jpg", "# 1 grade"), ("b.jpg", "bad")]
+
+
+def test_lists_of_captions_that_are_read_as_classes_give_a_warning(index):
+    with pytest.warns(S3StreamWarning, match="--label-column none"):
+        index(json.dumps({key: [f"a photo {key}", f"one more {key}"] for key in PETS}), PETS)

@@ -66,7 +66,6 @@ def read(dataset, **options):
         lambda data: ConcatDataset([Subset(data, BAD), Subset(data, GOOD)]),
         lambda data: Subset(data + data, [0, 1, 22, 23, 4]),
         lambda data: Wrapper(Subset(data, range(5))),
-        lambda data: Subset(Wrapper(data), range(5)),
     ],
 )
 def test_a_substitute_comes_from_the_subset(make_dataset, part):
@@ -136,6 +135,8 @@ def test_a_subset_with_no_good_row_raises(make_dataset):
 
 def test_the_warning_says_when_a_substitute_may_come_from_outside(make_dataset):
     assert read(Wrapper(make_dataset(), 5))[1]
+    rows, has_warned = read(Subset(Wrapper(make_dataset()), range(5)))  # The wrapper might reorder its items.
+    assert set(rows) == set(GOOD) and has_warned
     assert read(make_dataset(), sampler=iter(range(5)))[1]
     subset = Subset(make_dataset(), range(5))
     read(subset)  # Our loader has warned of the same rows already, without that remark.

@@ -1,14 +1,17 @@
 """Refuses assignments such as `dataset.mode = "L"`, which would have no effect."""
 
 import inspect
+import warnings
 from numbers import Real
 from typing import Any
 
 from PIL import Image
 
 from s3stream.cache import Cache
-from s3stream.errors import UsageError
+from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.store import S3Options
+
+_DECODING_ARGUMENTS = ("mode", "short_side", "exif_transpose", "value_range")
 
 
 class FixedArgumentGuard:
@@ -24,6 +27,11 @@ class FixedArgumentGuard:
         if name in arguments and not hasattr(type(self), name):
             frame = inspect.currentframe()
             if frame and frame.f_back and frame.f_back.f_locals.get("self") is self:
+                if name in _DECODING_ARGUMENTS and _would_differ(name, value, arguments[name]):
+                    message = (
+                        f"self.{name} does not change how images are decoded. For that, pass {name}= to "
+                    )
+                    warnings.warn(f"{message}super().__init__.", S3StreamWarning, stacklevel=2)
                 _release(self, name)
             elif name == "loader":
                 if callable(value):
@@ -31,7 +39,7 @@ class FixedArgumentGuard:
                         "Assigning ImageFolder's loader would have no effect. Pass a function of a file's "
                         "bytes instead: S3ImageDataset(dataset.index, decoder=...)."
                     )
-            elif _could_be_argument(name, value) and not _is_same(value, arguments[name]):
+            elif _would_differ(name, value, arguments[name]):
                 raise UsageError(
                     f"Assigning {name} would have no effect, because a dataset reads it only when it is "
                     f"made. Make another, which is quick: S3ImageDataset(dataset.index, {name}=...)."
@@ -54,8 +62,8 @@ def _release(dataset: FixedArgumentGuard, name: str) -> None:
     vars(dataset)["__fixed_arguments__"] = {key: value for key, value in arguments.items() if key != name}
 
 
-def _is_same(value: object, given: object) -> bool:
-    return type(value) is type(given) and bool(value == given)
+def _would_differ(name: str, value: object, given: object) -> bool:
+    return _could_be_argument(name, value) and not (type(value) is type(given) and value == given)
 
 
 def _could_be_argument(name: str, value: Any) -> bool:

@@ -41,8 +41,10 @@ class ReachableRows:
                 return
             children = nesting.children_below(dataset, ancestors)
             masks = _masks_of_children(dataset, children, mask)
+            # An unknown wrapper may reorder its items, which matters unless all of them can be reached.
+            is_known = isinstance(dataset, Subset | ConcatDataset) or bool(np.all(mask))
             for child, child_mask in zip(children, masks or [True] * len(children), strict=True):
-                visit(child, child_mask, is_exact and bool(masks), (*ancestors, dataset))
+                visit(child, child_mask, is_exact and is_known and bool(masks), (*ancestors, dataset))
 
         visit(self._dataset, True if self._sampled is None else self._sampled, self._sampled is not None, ())
         return found

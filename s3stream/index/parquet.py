@@ -52,7 +52,7 @@ def read(file: BinaryIO, subject: str) -> ValidatedIndexTable:
     except (pa.ArrowException, OSError, ValueError) as error:
         raise BadIndexError(
             f"{subject} is damaged or is not a Parquet file ({printable(str(error)[:200].strip())}). "
-            "Build it again with `s3stream index`."
+            "Build it again with `s3stream index`. An archive of images has to be indexed first, too."
         ) from None
 
 

@@ -1,6 +1,8 @@
 """The row numbers that `Index.select`, `Index.without` and `Index.split` take."""
 
 import math
+import re
+import warnings
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -15,6 +17,10 @@ from s3stream.index.schema import IntArray, as_array, is_multilabel, list_rows
 
 _CHUNK_ROWS = 1 << 16
 _ROW_COLUMN = "s3stream.row"
+from s3stream.errors import S3StreamWarning
+
+_CHUNK_ROWS = 1 << 16
+_COUNTED_SHARD = re.compile(r"-of-\d+[^/]*\.(parquet|tar)/")
 
 
 def selected_rows(mask_or_rows: Any, length: int) -> IntArray:
@@ -124,6 +130,12 @@ def split_by_value(table: pa.Table, column: Any, fractions: Any, seed: int) -> l
     if (row := pc.index(values.is_null(nan_is_null=True), True).as_py()) >= 0:
         message = f"{table['key'][row]} has no value in '{column}'. Fill it in, or `select` the other rows."
         raise UsageError(printable(message))
+    if column == "key" and len(table) and _COUNTED_SHARD.search(key := table["key"][0].as_py()):
+        message = (
+            f"Keys such as {key} change when shards are added, and their rows would then change parts. Split "
+            "by a column that stays with its image, or save these parts and do not split again."
+        )
+        warnings.warn(printable(message), S3StreamWarning, stacklevel=4)
     chunks = (values[start : start + _CHUNK_ROWS].to_pylist() for start in range(0, len(values), _CHUNK_ROWS))
     hashes = np.fromiter((_hash(value, seed) for chunk in chunks for value in chunk), np.uint64, len(values))
     parts = np.searchsorted(np.cumsum(shares[:-1], dtype=float), hashes / 2.0**64, side="right")

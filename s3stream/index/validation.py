@@ -30,7 +30,8 @@ def validate(table: pa.Table, subject: str) -> ValidatedIndexTable:
             raise BadIndexError(
                 f"{subject} is not an s3stream index: it has {count or 'no'} column{'s' * (count > 1)} named "
                 f"'{name}'. An index has {', '.join(schema.COLUMNS)}; this has "
-                f"{printable(', '.join(names[:30]))}. Restore the column, or run `s3stream index`."
+                f"{printable(', '.join(names[:30]))}. Restore the column. If the file holds images, "
+                "run `s3stream index` on it."
             )
     schema.check_row_count(len(table), subject)
     table = member_validation.complete_columns(table, metadata.members, subject)

@@ -27,8 +27,8 @@ class EpochCursor:
         """Where the last loop began. It is None if an epoch or a state has been given since."""
         self._requested_epoch: int | None = None
         self._used_epoch: int | None = None
-        """The last epoch of which more than one batch was delivered, which is more than a look."""
-        self._steps = self._rewinds = 0
+        """The last epoch that was finished or delivered several batches, which is more than a look."""
+        self._steps = 0
 
     @property
     def epoch(self) -> int:
@@ -73,9 +73,8 @@ class EpochCursor:
     def begin_epoch(self) -> LoaderPosition:
         """Return the position at which a new iteration starts. It is used again until `confirm_epoch`."""
         start = self.next_start()
-        if isinstance(
-            self.batches, BuiltinBatchSampler
-        ):  # The epoch of a user's sampler is the user's to set.
+        # The epoch of a user's sampler is the user's to set.
+        if isinstance(self.batches, BuiltinBatchSampler):
             self.batches.sampler.epoch = start.epoch
         self._delivered = start if start.done else self.batches.epoch_start(start)
         return start
@@ -92,6 +91,8 @@ class EpochCursor:
             self._used_epoch = position.epoch
 
     def end_epoch(self) -> None:
+        if self._last_start:
+            self._used_epoch = self._last_start.epoch
         self._delivered, self.is_looping = None, False
 
     def _move_to(self, epoch: int) -> None:
@@ -106,12 +107,10 @@ class EpochCursor:
         """Warn if the caller counts epochs upwards, but runs several loops in each."""
         requested, used = self._requested_epoch, self._used_epoch
         if requested is not None and used is not None and requested < epoch <= used:
-            self._rewinds += 1
-            if self._rewinds == 2:  # Going back once is probably on purpose.
-                warnings.warn(
-                    f"set_epoch({epoch}) goes back to an epoch that the loader has already run, so its order "
-                    "and augmentation will repeat. Each loop takes the next epoch by itself. If you loop "
-                    "several times in one epoch, remove the calls of set_epoch.",
-                    S3StreamWarning,
-                    stacklevel=5,
-                )
+            warnings.warn(
+                f"set_epoch({epoch}) goes back to an epoch that the loader has already run, so its order "
+                "and augmentation will repeat. Each loop takes the next epoch by itself. If you loop "
+                "several times in one epoch, remove the calls of set_epoch.",
+                S3StreamWarning,
+                stacklevel=5,
+            )

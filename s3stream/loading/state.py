@@ -1,10 +1,11 @@
 """Saving and loading a loader's state as plain data. docs/loading.md describes the format."""
 
 import pickle
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from s3stream.errors import UsageError
+from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading import ranks
 from s3stream.loading.batches import BuiltinBatchSampler, LoaderPosition, SamplerStateSnapshot
 from s3stream.loading.custom_batches import Batches, UserSamplerAdapter
@@ -76,6 +77,12 @@ def load(
                 f"{shard[1]}. With Sampler(pad=False) the ranks can be at different steps, so rows could be "
                 'lost. Give each rank its own state, or set the state\'s "done" to 0 to repeat the epoch.'
             )
+        if state["done"] and batches.unpadded_shard and "shard" not in state:
+            message = (
+                "The state does not say which rank saved it. With Sampler(pad=False), rows are lost if that "
+                'rank was ahead of this one. To repeat the epoch instead, set the state\'s "done" to 0.'
+            )
+            warnings.warn(message, S3StreamWarning, stacklevel=3)
         nodes = tuple(state.get("nodes", ()))
         return LoaderPosition(state["epoch"], state["done"], nodes, cycle=cycle), state["seed"]
     saved = state["sampler"] if batches.is_stateful else ()

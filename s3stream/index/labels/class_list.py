@@ -161,18 +161,23 @@ def _split_lines(lines: list[str], is_csv: bool, subject: str) -> list[_Rows]:
         lines = [line for line in lines if line.strip(",;")]  # A spreadsheet writes an empty row like this.
     # Lines above a header, or above numbered classes, are a title.
     starts = range(min(_MAX_TITLE_LINES, len(lines) - 2) + 1)
-    lines = lines[next((i for i in starts if _has_header_or_ids(_ways_to_split(lines[i:], is_csv)[0])), 0) :]
-    splits = _ways_to_split(lines, is_csv)
-    if is_csv and has_cells and len(splits[0][0]) == 1 and not _are_single_cells(lines):
+    start = next((i for i in starts if _has_header_or_ids(_ways_to_split(lines[i:], is_csv)[0])), 0)
+    splits = _ways_to_split(lines[start:], is_csv)
+    if is_csv and has_cells and len(splits[0][0]) == 1 and not _are_single_cells(lines[start:]):
         raise BadIndexError(f"{subject} has lines with several cells, and lines with one. Make them alike.")
-    if not _starts_with_header(splits[0]):
-        return splits
-    if len(splits[0][0]) == 1 and not is_csv:
+    first, has_header = splits[0][0], _starts_with_header(splits[0])
+    splits = [rows[has_header:] for rows in splits]
+    if has_header and len(first) == 1:
+        is_clear = is_csv
+    else:  # No class can come before the one with the number 0.
+        is_clear = any("0" in row for row in splits[0])
+        is_clear |= has_header and (_names_columns(first) or bool(re.search("[\t,;]", lines[start])))
+    if (start or has_header) and not is_clear:
         raise BadIndexError(
-            f"{subject} starts with '{printable(lines[0])}', which could be a class or a header. Remove a "
-            "header, or write the classes as a JSON list."
+            f"{subject} starts with '{printable(lines[0][:200])}', which could be a class or a header. "
+            "Remove a header, or write the classes as a JSON list."
         )
-    return [rows[1:] for rows in splits]
+    return splits
 
 
 def _ways_to_split(lines: list[str], is_csv: bool) -> list[_Rows]:
@@ -216,11 +221,13 @@ def _has_header_or_ids(rows: _Rows) -> bool:
     return len(columns) > 1 and (_starts_with_header(rows) or any(map(_are_ids, columns)))
 
 
+def _names_columns(row: list[str]) -> bool:
+    return any(normalise_name(field) in _HEADER_NAMES for field in row) and not re.search(r"\d", "".join(row))
+
+
 def _starts_with_header(rows: _Rows) -> bool:
     first, *rest = rows
-    if any(normalise_name(field) in _HEADER_NAMES for field in first) and not re.search(
-        r"\d", "".join(first)
-    ):
+    if _names_columns(first):
         return True
     columns = zip(first, zip(*rest, strict=False), strict=False) if len(first) > 1 else ()
     return any(_are_ids(list(column)) and not _ID.fullmatch(name) for name, column in columns)

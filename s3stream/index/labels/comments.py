@@ -37,15 +37,25 @@ def drop_comments(
     is_doubtful = is_marked & ~is_comment
     if key == next(iter(table.columns)):
         is_doubtful[is_doubtful] = ~np.asarray(pc.match_substring(keys.take(matches[is_doubtful]), "#"))
-    is_comment |= is_doubtful & _starts_with(table, "# ")
+        is_comment |= is_doubtful & _starts_with(table, "# ")
+    else:
+        is_comment |= is_doubtful & _starts_with(table, "# ") & _is_usual_without_mark(table, is_marked)
     if len(doubtful := np.flatnonzero(is_doubtful & ~is_comment)) and not is_marked.all():
         summary.warnings.append(
             f"A row that starts with # ({table.describe_row(doubtful[0])}) names an image, and is kept. "
-            "If it is a comment, put a space after the #."
+            "If it is a comment, remove it."
         )
     if len(comments := np.flatnonzero(is_comment)):
         summary.notes.append(("labels", f"comments are skipped, such as {table.describe_row(comments[0])}"))
     return table.take(np.flatnonzero(~is_comment))
+
+
+def _is_usual_without_mark(table: LabelFileTable, is_marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Mark the rows whose first cell, less its #, is a number or another row's value, unlike `# 1 grade`."""
+    first = next(iter(table.columns.values()))
+    bare = pc.utf8_ltrim(first, "# ")
+    is_usual = pc.or_(pc.is_in(bare, first.filter(~is_marked)), pc.utf8_is_digit(bare))
+    return np.asarray(is_usual.fill_null(False))
 
 
 def _starts_with(table: LabelFileTable, text: str) -> NDArray[np.bool_]:

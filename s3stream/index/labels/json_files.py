@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
+from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.index.labels import limits
 from s3stream.index.labels.class_list import distinguish_names
 from s3stream.index.labels.column_roles import KEY_NAMES
@@ -132,7 +133,11 @@ def _from_mapping(mapping: dict[str, Any], subject: str) -> list[LabelFileTable]
     else:  # {"a.jpg": "cat"}
         offer_rows(({"image": name, "value": value} for name, value in mapping.items()), "image")
         if not tabular and (lists or _is_list_of(values, str)):  # {"cat": ["a.jpg", "b.jpg"]}
-            groups = lists or {name: [value] for name, value in mapping.items()}
+            groups = {
+                name: value if name in lists else [value]
+                for name, value in mapping.items()
+                if name in lists or not lists or str(value).lower().endswith(IMAGE_EXTENSIONS)
+            }
             offer_rows(
                 ({"group": name, "image": key} for name, keys in groups.items() for key in keys), "image"
             )

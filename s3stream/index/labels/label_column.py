@@ -58,6 +58,10 @@ class LabelColumnParser:
             )
         positions = schema.list_rows(lists)
         labels, classes = self._encode(texts, rows[positions], classes)
+        if len(classes) >= len(texts) > len(rows) > 2 and pc.all(pc.match_substring(texts, " ")).as_py():
+            self.summary.warnings.append(
+                f"Each text in '{self.name}' is a class of its own. For captions, pass --label-column none."
+            )
         lists = _group_by_row(positions, labels, len(rows))
         if len(unlabelled := rows[lists.value_lengths().to_numpy() == 0]):
             note = f"{len(unlabelled):,} rows have no label, such as {table.describe_row(unlabelled[0])}"
