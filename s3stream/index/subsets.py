@@ -12,14 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from s3stream.errors import RowError, UsageError, printable
+from s3stream.errors import RowError, S3StreamWarning, UsageError, printable
 from s3stream.index.schema import IntArray, as_array, is_multilabel, list_rows
 
 _CHUNK_ROWS = 1 << 16
 _ROW_COLUMN = "s3stream.row"
-from s3stream.errors import S3StreamWarning
-
-_CHUNK_ROWS = 1 << 16
 _COUNTED_SHARD = re.compile(r"-of-\d+[^/]*\.(parquet|tar)/")
 
 
