@@ -1,5 +1,7 @@
 """Tests of which archives a source names, and of the indexing options on their members."""
 
+import json
+
 import fsspec
 import pyarrow as pa
 import pytest
@@ -290,3 +292,10 @@ def test_errors_name_an_archive_by_its_url_and_the_summary_names_compressed_page
     with pytest.raises(BadIndexError, match=mentions(f"{SOURCE}cut.tar")):
         build_index(f"{SOURCE}cut.tar")
     assert "are compressed" in cli_here("index", f"{SOURCE}a.parquet", "-o", tmp_path / "index").stdout
+
+
+def test_info_counts_one_get_for_a_sample_and_the_partners_beside_it(s3, tmp_path):
+    files = {"0.jpg": b"x", "0.txt": b"near", "1.jpg": b"x", "notes": bytes(40_000), "1.txt": b"far"}
+    s3.put({"a.tar": tar_of(files)})
+    build_index(SOURCE, tmp_path / "index")
+    assert json.loads(cli_here("info", tmp_path / "index", "--json").stdout)["epoch"]["s3_requests"] == 3

@@ -15,6 +15,8 @@ from s3stream.store import ObjectRef
 
 LOOSE = ""
 """The packing of an object that lies in no archive."""
+MAX_GAP_BYTES = 32 << 10
+"""Members this close are fetched together, since the bytes between them cost less than another request."""
 
 
 class Member(NamedTuple):

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from s3stream.index import Index, schema
 from s3stream.index.boxes import columns as object_columns
 from s3stream.index.class_names import NumberedClassNames
+from s3stream.index.members import MAX_GAP_BYTES
 from s3stream.index.rows import ObjectLocations, rows_by_pair
 from s3stream.store import scheme_of
 
@@ -48,6 +49,7 @@ def index_statistics(index: Index) -> dict[str, Any]:
         boxes["boxes"] = {"objects": sum(object_counts.values()), "empty_rows": int(unlabelled)}
     reads = [_epoch_reads(table, pair, rows) for pair, rows in parts.items()]
     gets = sum(requests for requests, _ in reads)
+    gets -= sum(_count_beside_images(parts[""], rows) for pair, rows in parts.items() if pair)
     return {
         "rows": len(index),
         **_object_statistics(table, "", parts[""]),
@@ -100,6 +102,23 @@ def _epoch_reads(table: pa.Table, pair: str, rows: ObjectLocations) -> tuple[int
         gets -= int(repeats[is_in_s3[groups["source"].to_numpy()]].sum())
         size -= int(repeats @ groups["length"].to_numpy())
     return gets, size
+
+
+def _count_beside_images(images: ObjectLocations, partners: ObjectLocations) -> int:
+    """Return how many partners in S3 lie so close to their image in an archive that its GET brings them."""
+    if not (images.member_columns and partners.member_columns) or images.sources != partners.sources:
+        return 0
+    rows = np.arange(len(images))
+    ours, theirs = (
+        {role: columns.values(role, rows) for role in ("archive_size", "offset", "length", "parquet_row")}
+        for columns in (images.member_columns, partners.member_columns)
+    )
+    distance = theirs["offset"] - ours["offset"]
+    is_near = (distance <= ours["length"] + MAX_GAP_BYTES) & (-distance <= theirs["length"] + MAX_GAP_BYTES)
+    # An archive's size stands in for its key, as the two columns number their keys differently.
+    is_near &= (ours["archive_size"] == theirs["archive_size"]) & (ours["offset"] >= 0)
+    is_in_s3 = np.array([scheme_of(source) == "s3" for source in images.sources])[images.source_numbers]
+    return int(np.count_nonzero(is_near & is_in_s3 & (ours["parquet_row"] < 0) & (theirs["parquet_row"] < 0)))
 
 
 def _members(table: pa.Table, pair: str) -> pa.Table:

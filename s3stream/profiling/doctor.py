@@ -10,6 +10,7 @@ import numpy as np
 from s3stream import errors
 from s3stream.index import Index
 from s3stream.index.addresses import RowCacheIdentities
+from s3stream.index.members import MAX_GAP_BYTES
 from s3stream.index.rows import ObjectLocations
 from s3stream.index.schema import ROW_GROUP
 from s3stream.index.statistics import index_statistics
@@ -18,7 +19,6 @@ from s3stream.profiling.measurements import DatasetSizeTotals, DoctorMeasurement
 from s3stream.profiling.network import FIRST_GET_TRIES, KEPT_BODIES, NetworkBenchmark, gets_by_concurrency
 from s3stream.profiling.settings import RecommendedSettings, choose_settings
 from s3stream.profiling.verdict import DoctorVerdict, make_verdict
-from s3stream.reading.spans import MAX_GAP_BYTES
 from s3stream.store import S3Options
 
 _TOTAL_SECONDS = 54.0  # The rest of the promised minute is for starting and for ending the workers.

@@ -6,12 +6,10 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 
 from s3stream.errors import DecodeError
-from s3stream.index.members import Member
+from s3stream.index.members import MAX_GAP_BYTES, Member
 from s3stream.index.schema import ZIP
 from s3stream.store import ObjectRef
 
-MAX_GAP_BYTES = 32 << 10
-"""Members this close are fetched together, since the bytes between them cost less than another request."""
 MAX_SPAN_BYTES = 4 << 20
 """Merging stops at this size, because several connections deliver more sooner than one."""
 
