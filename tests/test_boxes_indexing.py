@@ -60,13 +60,14 @@ def _as_text_ids(document):
     [
         {"text": lambda document: json.dumps(document, indent=2).replace("\n", "\r\n").encode("utf-8-sig")},
         {"change": _as_text_ids},
+        {"text": lambda document: json.dumps(document).replace('"iscrowd": 1', '"iscrowd": 1.0')},
         {
             "change": lambda doc: [
                 image.update(file_name=f"D:\\x\\{image['file_name']}") for image in doc["images"]
             ]
         },
     ],
-    ids=["from Notepad", "other types", "Windows paths"],
+    ids=["from Notepad", "other types", "from pandas", "Windows paths"],
 )
 def test_coco_as_other_tools_write_it(tmp_path, options):
     assert objects_of(index_coco(tmp_path / "x", **options)) == objects_of(index_coco(tmp_path / "clean"))
@@ -163,6 +164,11 @@ def test_a_malformed_yolo_line_is_named(tmp_path, line):
 def test_a_bad_data_yaml_is_named(tmp_path, text):
     with pytest.raises(BadIndexError, match=mentions("data.yaml")):
         index_yolo(tmp_path, {"data.yaml": text})
+
+
+def test_an_empty_class_list_does_not_hide_the_data_yaml(tmp_path):
+    with pytest.raises(BadIndexError, match=mentions("classes.txt", "empty")):
+        index_yolo(tmp_path, {"labels/train/classes.txt": b""})
 
 
 def test_two_images_never_get_one_label_file(tmp_path):

@@ -45,7 +45,7 @@ class _Annotation(msgspec.Struct, gc=False):
     category_id: _Label
     bbox: tuple[_Pixels, _Pixels, _Pixels, _Pixels]
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
 

@@ -29,6 +29,8 @@ def parse_settings(data: bytes, url: str) -> YoloSettings:
     """Read a YAML file with `names`, or a text file with a name on each line."""
     text = as_text(data, url)
     if not url.lower().endswith((".yaml", ".yml")):
+        if not text.strip():
+            raise BadIndexError(f"{printable(url)} is empty. Put a class's name on each line, or delete it.")
         return YoloSettings(dict(enumerate(filter(None, map(str.strip, text.splitlines())))))
     try:
         settings = yaml.load(text, yaml.BaseLoader)  # This loader keeps names like `no` and `007` as text.
