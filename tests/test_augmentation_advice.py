@@ -14,7 +14,7 @@ from s3stream.profiling.advice import LoaderSetupFacts, TrainingLoopTimings, mak
 from s3stream.profiling.decoding import measure_decoding
 from s3stream.profiling.recipe_code import recipe_as_code
 from s3stream.profiling.settings import settings_as_code
-from s3stream.transforms import CenterCrop, RandomResizedCrop
+from s3stream.transforms import CenterCrop, Normalize, RandomResizedCrop
 from tests.data import SOURCE, class_folders, dataset_of
 from tests.test_doctor_verdict import HUGE, PHOTO, measurements, recommend
 
@@ -65,6 +65,7 @@ def test_the_lines_rebuild_the_users_own_recipe(module):
         CenterCrop(8, then=v2.RandomPerspective()),
         CenterCrop(8, then=v2.RandAugment(interpolation=v2.InterpolationMode.BICUBIC)),
         v2.Compose([v2.RandAugment(), v2.RandomResizedCrop(8)]),
+        v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor(), v1.ColorJitter(0.4)]),
         v1.Compose([v1.RandomResizedCrop(8), v1.RandomHorizontalFlip(), v1.ToTensor()]),
     ],
 )
@@ -120,3 +121,14 @@ def test_the_doctor_says_when_a_recipe_would_be_the_limit_and_its_lines_run(s3):
     ):
         notes, code = advice(measured)
         assert "augmentation" not in notes and "PerImage" not in code
+
+
+@pytest.mark.parametrize(
+    "last", [[Normalize(0.5, 0.25)], [v1.ToTensor(), v1.Normalize(torch.tensor([0.5]), torch.tensor([0.25]))]]
+)
+def test_the_lines_keep_any_normalisation_and_leave_an_unusual_crop_in_the_workers(last):
+    crop = CenterCrop(8, interpolation="hamming", then=v2.Compose([v2.RandomInvert(1), *last]))
+    names = run_code(recipe_as_code(crop, True, False))
+    assert "crop" not in names["options"]
+    values = names["recipe"](torch.zeros(1, 3, 1, 1, dtype=torch.uint8)).flatten().tolist()
+    assert values == pytest.approx([2, 2, 2])

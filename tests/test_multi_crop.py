@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from torch.utils.data import default_collate
+from torchvision.transforms import v2
 
 from s3stream import Cache, DataLoader, GPUPrefetcher, S3ImageDataset, S3StreamError, S3StreamWarning
 from s3stream.loading.loader import runtime_of
@@ -142,6 +143,17 @@ def test_batch_transform_runs_on_each_view_or_is_a_list(s3):
     assert [(view.shape, view.dtype) for view in views] == [(v.shape, torch.float32) for v in (large, small)]
     # A list from any other transform is still passed whole.
     assert epochs(S3ImageDataset(dataset.index, one_by_one), batch_transform=len)[0][0] == len(CROPS)
+
+
+def test_torchvisions_transforms_get_each_view_of_a_dict_and_no_view_is_taken_for_the_targets(s3):
+    crops, to_float = MultiCrop([LARGE, SMALL]), v2.ToDtype(torch.float32, scale=True)
+    dataset = dataset_of(s3, class_folders(4), crops, sample={"views": "image", "row": "row"})
+    [batch] = epochs(dataset, batch_transform=to_float)
+    assert [view.dtype for view in batch["views"]] == [torch.float32] * 2
+    assert sorted(batch["row"].tolist()) == [0, 1, 2, 3]
+    alone = S3ImageDataset(dataset.index, crops, target=None)
+    with pytest.raises(S3StreamError, match="images alone"):
+        epochs(alone, batch_transform=to_float, joint_transform=lambda images, targets: (images, targets))
 
 
 def test_then_runs_in_the_workers(s3):

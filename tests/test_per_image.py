@@ -216,6 +216,12 @@ def test_nothing_waits_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
 
 
+def test_to_dtype_finds_the_images_in_its_dict():
+    to_float = v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)
+    recipe, images = v2.Compose([v2.ToImage(), to_float]), pictures(2)
+    assert torch.equal(PerImage(recipe)(images), recipe(images)) and PerImage(recipe)(images).max() <= 1
+
+
 def test_a_seed_repeats_the_draws_and_a_pickled_copy_gives_the_same():
     recipe, images = PerImage(v2.Compose(list(RECIPES.values()))), pictures(16)
     torch.manual_seed(1)

@@ -2,14 +2,20 @@
 
 import enum
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from s3stream.transforms import RandomResizedCrop
+import torch
+
+from s3stream.images.resampling import FILTERS
+from s3stream.transforms import Normalize, RandomResizedCrop
 from s3stream.transforms.crops import BaseCrop, as_crop
 
 _TO_UINT8_TENSOR = ("PILToTensor", "ToImage", "ToPureTensor")
 _TO_FLOAT = "v2.ToDtype(torch.float32, scale=True)"
+_CONVERSIONS = ("v2.ToDtype(", "v2.Normalize(", "Normalize(")
+_FAST_ON_FLOATS = (*_CONVERSIONS, "v2.RandomErasing(", "v2.RandomHorizontalFlip(", "v2.RandomVerticalFlip(")
 
 
 class _NotWritable(Exception):
@@ -27,15 +33,20 @@ def recipe_as_code(transform: Any, device_crop: bool, has_batch_transform: bool)
         steps = [_step_code(step) for step in rest if type(step).__name__ not in _TO_UINT8_TENSOR]
     except _NotWritable:
         return ""
-    if all(step.startswith((_TO_FLOAT, "v2.Normalize(", "v2.RandomHorizontalFlip(")) for step in steps):
+    after_conversion = itertools.dropwhile(lambda step: not step.startswith(_CONVERSIONS), steps)
+    if not all(step.startswith(_FAST_ON_FLOATS) for step in after_conversion):
         return ""
+    if all(step.startswith((*_CONVERSIONS, "v2.RandomHorizontalFlip(")) for step in steps):
+        return ""
+    device_crop = device_crop and crop.interpolation in FILTERS
+    names = ["PerImage", type(crop).__name__, *["Normalize"] * any(type(step) is Normalize for step in rest)]
     batch_transform = "v2.Compose([recipe, loader.batch_transform])" if has_batch_transform else "recipe"
     options = "device='cuda', " + "crop='device', " * device_crop + f"batch_transform={batch_transform}"
     return "\n".join(
         [
             "import torch",
             "from torchvision.transforms import v2",
-            f"from s3stream.transforms import {', '.join(sorted(['PerImage', type(crop).__name__]))}",
+            f"from s3stream.transforms import {', '.join(sorted(names))}",
             "",
             "# Make this the dataset's whole transform.",
             f"crop = {_call_code(crop, leave_out='then')}",
@@ -73,6 +84,8 @@ def _as_our_crop(step: Any) -> BaseCrop:
 
 def _step_code(step: Any) -> str:
     """Return code that builds the `v2` form of a step, which may be one of torchvision's older classes."""
+    if type(step) is Normalize:
+        return _call_code(step)
     if not (name := _torchvision_name(step)):
         raise _NotWritable
     if name in ("ToTensor", "ConvertImageDtype") and str(getattr(step, "dtype", "float32")).endswith(
@@ -113,6 +126,8 @@ def _call_code(step: Any, leave_out: str = "") -> str:
 def _value_code(value: object) -> str:
     if isinstance(value, enum.Enum):
         return f"v2.{type(value).__name__}.{value.name}"
+    if isinstance(value, torch.Tensor):
+        return _value_code(value.tolist())
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(_value_code, value))}]"
     if value is None or type(value).__name__ in ("bool", "int", "float", "str", "dtype"):

@@ -51,7 +51,9 @@ def unpack_views(batch: Any) -> Any:
 def apply_batch_transform(transform: BatchTransform, batch: Any) -> Any:
     """Transform the first item of a tuple or a list, such as (images, labels), or else the whole batch."""
     with stage("batch_transform"):
-        if isinstance(batch, tuple | list) and batch and not isinstance(batch, Views):
+        if isinstance(batch, Views):  # It keeps its type, so that no view is later taken for the targets.
+            return Views(_transform_images(transform, batch))
+        if isinstance(batch, tuple | list) and batch:
             refuse_targets_left_behind(transform, batch[0], batch[1:])
             return same_type(batch, [_transform_images(transform, batch[0]), *batch[1:]])
         return _transform_images(transform, batch)
@@ -78,13 +80,13 @@ def apply_joint_transform(transform: Callable[..., Any], batch: Any) -> Any:
 
 
 def _transform_images(transform: BatchTransform, images: Any) -> Any:
-    if callable(transform):
-        return [transform(view) for view in images] if isinstance(images, Views) else transform(images)
     if isinstance(images, dict) and any(isinstance(value, Views) for value in images.values()):
         return {
             name: _transform_images(transform, value) if isinstance(value, Views) else value
             for name, value in images.items()
         }
+    if callable(transform):
+        return [transform(view) for view in images] if isinstance(images, Views) else transform(images)
     _check_one_for_each_view(transform, len(images) if isinstance(images, list | tuple) else 0)
     return [step(view) for step, view in zip(transform, images, strict=True)]
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
@@ -23,7 +24,7 @@ Step = Callable[[Any, Tensor], Tensor]
 _ERASING_ATTEMPTS = 10
 
 
-def sometimes(step: Step) -> Step:
+def _with_probability(step: Step) -> Step:
     """Return a step that applies `step` to each image with the transform's probability `p`."""
     return lambda transform, images: apply_where(
         uniform(len(images)) < transform.p, partial(step, transform), images
@@ -106,6 +107,12 @@ def _normalize(transform: Any, images: Tensor) -> Tensor:
     return images.sub_(to_device(mean, images)).div_(to_device(std, images))
 
 
+def _to_dtype(transform: Any, images: Tensor) -> Tensor:
+    """Call torchvision's `ToDtype`. Its dict may name `Image`, which `ToImage` would have made of them."""
+    names_images = isinstance(transform.dtype, dict) and tv_tensors.Image in transform.dtype
+    return _call(transform, tv_tensors.Image(images) if names_images else images).as_subclass(Tensor)
+
+
 def _call(transform: Any, images: Tensor) -> Tensor:
     result: Tensor = transform(images)
     return result
@@ -119,21 +126,25 @@ UINT8_STEPS: dict[type, Step] = {
     v2.RandomRotation: _rotation,
     v2.ColorJitter: _color_jitter,
     v2.GaussianBlur: _gaussian_blur,
-    v2.RandomGrayscale: sometimes(_grayscale),
-    v2.RandomSolarize: sometimes(lambda transform, images: functional.solarize(images, transform.threshold)),
-    v2.RandomPosterize: sometimes(lambda transform, images: functional.posterize(images, transform.bits)),
-    v2.RandomAdjustSharpness: sometimes(_sharpness),
-    v2.RandomAutocontrast: sometimes(lambda _, images: color.autocontrast(images)),
-    v2.RandomEqualize: sometimes(lambda _, images: functional.equalize(images)),
-    v2.RandomInvert: sometimes(lambda _, images: functional.invert(images)),
+    v2.RandomGrayscale: _with_probability(_grayscale),
+    v2.RandomSolarize: _with_probability(
+        lambda transform, images: functional.solarize(images, transform.threshold)
+    ),
+    v2.RandomPosterize: _with_probability(
+        lambda transform, images: functional.posterize(images, transform.bits)
+    ),
+    v2.RandomAdjustSharpness: _with_probability(_sharpness),
+    v2.RandomAutocontrast: _with_probability(lambda _, images: color.autocontrast(images)),
+    v2.RandomEqualize: _with_probability(lambda _, images: functional.equalize(images)),
+    v2.RandomInvert: _with_probability(lambda _, images: functional.invert(images)),
 }
 """The steps that need uint8 images with one or three channels."""
 
 ANY_TYPE_STEPS: dict[type, Step] = {
-    v2.RandomHorizontalFlip: sometimes(lambda _, images: images.flip(3)),
-    v2.RandomVerticalFlip: sometimes(lambda _, images: images.flip(2)),
-    v2.RandomErasing: sometimes(_erasing),
-    v2.ToDtype: _call,
+    v2.RandomHorizontalFlip: _with_probability(lambda _, images: images.flip(3)),
+    v2.RandomVerticalFlip: _with_probability(lambda _, images: images.flip(2)),
+    v2.RandomErasing: _with_probability(_erasing),
+    v2.ToDtype: _to_dtype,
     v2.Normalize: _normalize,
     Normalize: _call,
     **dict.fromkeys((v2.Identity, v2.ToImage, v2.ToPureTensor, v2.PILToTensor), lambda _, images: images),
