@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/python -m pip install
 # Only the modules that are used get compiled, on first use, which saves a minute of installing.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-simd test-install lint docs soak bench gpu
+.PHONY: demo test test-simd test-ray test-install lint docs soak bench gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/s3stream demo $(FOLDER)
@@ -15,6 +15,9 @@ test: $(VENV)/.test .tools/minio .tools/turbojpeg
 
 test-simd: $(VENV)/.test .tools/simd
 	.tools/simd/bin/python -m pytest --numprocesses 2 $(addprefix tests/test_,images.py resizing.py transforms.py drop_in.py cache_pixels.py targets.py)
+
+test-ray: $(VENV)/.test-ray
+	$(BIN)/pytest tests/ray_examples.py $(ARGS)
 
 test-install:
 	set -e; away=$$(mktemp -d); trap 'rm -rf $$away' EXIT; \

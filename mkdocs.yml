@@ -24,6 +24,11 @@ nav:
       - Connecting: connecting.md
       - Finding the bottleneck: tuning.md
       - Troubleshooting: troubleshooting.md
+  - Jobs:
+      - Trainers: trainers.md
+      - Images with captions: captions.md
+      - Inference over a bucket: inference.md
+      - Imbalanced and growing data: imbalance.md
   - Choosing it:
       - Comparison: comparison.md
       - Benchmarks: benchmarks.md
