@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import bisect
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -177,12 +178,7 @@ class Server:
         after = bytes.fromhex(query.get("continuation-token", "")).decode() or query.get("start-after", "")
         encoded = query.get("encoding-type") == "url"
         encode = (lambda key: quote_plus(key, safe="/")) if encoded else escape
-
-        def entry_of(key: str) -> str:
-            cut = key.find(delimiter, len(prefix)) if delimiter else -1
-            return key if cut < 0 else key[: cut + len(delimiter)]
-
-        entries = sorted({entry_of(key) for key in self.objects if key.startswith(prefix)})
+        entries = _sorted_entries(tuple(self.objects), prefix, delimiter)
         entries = entries[bisect.bisect_right(entries, after) :]
         page = entries[: min(int(query.get("max-keys", 1000)), self.page_size)]
         parts = [f"<Name>{BUCKET}</Name><Prefix>{encode(prefix)}</Prefix><KeyCount>{len(page)}</KeyCount>"]
@@ -202,6 +198,15 @@ class Server:
                 parts.append(f"<CommonPrefixes><Prefix>{encode(entry)}</Prefix></CommonPrefixes>")
         opening = '<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">'
         return f'<?xml version="1.0" encoding="UTF-8"?>{opening}{"".join(parts)}</ListBucketResult>'.encode()
+
+
+@functools.lru_cache(maxsize=1)  # Sorting a large bucket again for each page would take longer than S3 does.
+def _sorted_entries(keys: tuple[str, ...], prefix: str, delimiter: str) -> list[str]:
+    def entry_of(key: str) -> str:
+        cut = key.find(delimiter, len(prefix)) if delimiter else -1
+        return key if cut < 0 else key[: cut + len(delimiter)]
+
+    return sorted({entry_of(key) for key in keys if key.startswith(prefix)})
 
 
 class Connection(asyncio.Protocol):
