@@ -5,13 +5,16 @@ INSTALL ?= $(BIN)/python -m pip install
 # Only the modules that are used get compiled, on first use, which saves a minute of installing.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-simd test-ray test-install lint docs soak bench gpu
+.PHONY: demo test test-azure test-simd test-ray test-install lint docs soak bench gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/s3stream demo $(FOLDER)
 
 test: $(VENV)/.test .tools/minio .tools/turbojpeg
 	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+test-azure: $(VENV)/.test .tools/azurite
+	PATH="$(CURDIR)/.tools/node/bin:$$PATH:$(CURDIR)/.tools/azurite/node_modules/.bin" $(BIN)/pytest tests/test_clouds.py -k azur $(ARGS)
 
 test-simd: $(VENV)/.test .tools/simd
 	.tools/simd/bin/python -m pytest --numprocesses 2 $(addprefix tests/test_,images.py resizing.py transforms.py drop_in.py cache_pixels.py targets.py)
@@ -77,3 +80,10 @@ CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 # The tests of partial decoding look for libturbojpeg here, and skip in the same way.
 .tools/turbojpeg:
 	$(if $(CONDA),$(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge 'libjpeg-turbo>=3')
+
+# Azurite needs Node.js 22, which comes from conda-forge if the machine has none that new.
+.tools/azurite:
+	node -e 'process.exit(+(parseInt(process.versions.node) < 22))' 2>/dev/null || \
+	  $(or $(CONDA),micromamba) create --quiet --yes --prefix $(CURDIR)/.tools/node --override-channels -c conda-forge 'nodejs>=22'
+	PATH="$(CURDIR)/.tools/node/bin:$$PATH" npm install --no-audit --no-fund --prefix $@.new azurite@3.37.0
+	mv $@.new $@

@@ -69,6 +69,9 @@ def compare_with_listing(
         ]
         subfolders = "*/*" if all(objects.is_whole_source for objects in groups) else None
         listed = list_objects(stores, source, KeyFilter("*", subfolders), on_page).objects
+        if version_in := stores.version_reader(source):
+            listed["etag"] = _versions(listed["etag"], version_in)
+            groups = [objects._replace(etags=_versions(objects.etags, version_in)) for objects in groups]
         for objects in groups:
             _compare(objects, listed, source, report)
             if objects.is_pair:
@@ -138,6 +141,11 @@ def _compare(objects: _StoredObjects, listed: Columns, source: str, report: Inde
         is_bad = np.asarray(mask)
         report.add(kind, source, objects.keys.take(np.unique(objects.key_numbers[is_bad])))
         report.is_good[objects.rows[is_bad]] = False
+
+
+def _versions(etags: pa.Array, version_in: Callable[[str], str]) -> pa.Array:
+    """Return the version in each ETag. A Google ETag also changes with the object's metadata."""
+    return pa.array((version_in(etag.as_py() or "") for etag in etags), etags.type, size=len(etags))
 
 
 def _new_keys(listed: pa.Array, indexed: pa.Array) -> pa.Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,10 @@ from s3stream.store.protocol import ObjectStore
 from s3stream.store.s3.bucket import S3Bucket
 from s3stream.store.s3.store import S3Store
 from s3stream.store.urls import as_folder, scheme_of
+from s3stream.store.web.hugging_face import HuggingFaceHub
+from s3stream.store.web.service import WebService
+from s3stream.store.web.services import service_for
+from s3stream.store.web.store import WebStore
 
 
 @dataclass(frozen=True)
@@ -43,18 +47,29 @@ class StoreFactory:
                 text = self.filesystem.unstrip_protocol(text)
             else:
                 text = Path(os.path.abspath(os.path.expanduser(text))).as_posix()
-        if scheme_of(text) in ("http", "https") and not self._filesystem_serves(scheme_of(text)):
-            raise UsageError(
-                "A web address cannot be listed. Write the source as s3://bucket/prefix; a server other than "
-                "AWS goes in --endpoint-url or S3Options(endpoint_url=...)."
-            )
         return as_folder(text)
+
+    def pinned(self, source: str) -> str:
+        """Return `source` with its current commit, if it names a Hugging Face dataset's branch or tag."""
+        if self._service_for(source) is not HuggingFaceHub:
+            return source
+        if (hub := HuggingFaceHub(source, self.s3 or S3Options())).is_pinned:
+            return source
+        with contextlib.closing(WebStore(hub, SharedCounters())) as store:
+            return store.ask(hub.commit_target(), hub.parse_pinned_source).result()
+
+    def version_reader(self, source: str) -> Callable[[str], str] | None:
+        """Return a function from an ETag to the version in it, or None if `source`'s ETags are versions."""
+        service = self._service_for(source)
+        return service(source, self.s3 or S3Options()).version_in if service else None
 
     def store(self, source: str, counters: SharedCounters, since: float | None = None) -> ObjectStore:
         """Return a store for `source`. Stores with the same bucket and `counters` share one client."""
         use_filesystem = self._filesystem_serves(scheme_of(source) or "file")
         if scheme_of(source) == "s3" and not use_filesystem:
             return S3Store(source, self.s3, counters, since, self._buckets.setdefault((counters, since), {}))
+        if service := self._service_for(source):
+            return WebStore(service(source, self.s3 or S3Options()), counters, since)
         return FsspecStore(
             source, self.filesystem if use_filesystem else None, self.s3 or S3Options(), counters
         )
@@ -72,6 +87,9 @@ class StoreFactory:
             raise UsageError(f"{as_folder(url)!r} is a folder. Name a file in it.")
         with self.opened(f"{folder}/") as store:
             yield store, key
+
+    def _service_for(self, source: str) -> type[WebService] | None:
+        return None if self._filesystem_serves(scheme_of(source)) else service_for(source)
 
     def _filesystem_serves(self, scheme: str) -> bool:
         protocol = getattr(self.filesystem, "protocol", ())

@@ -26,6 +26,8 @@ class AttemptFailure(Exception):
     """Set if something must be adjusted before the next attempt."""
     detail: str = ""
     """The server's date for the kind "clock", and the bucket's region for the kind "region"."""
+    retry_after: float = 0.0
+    """The seconds for which the server has asked us to wait."""
 
     def to_error(self, action: str, attempts: int, seconds: float) -> S3StreamError:
         effort = (

@@ -175,7 +175,7 @@ class Retrier(Generic[Client]):
         if pause is None:
             return failure.to_error(request.describe(), len(policy.failures), waited)
         level = logging.DEBUG
-        if waited > _WARN_AFTER and now > self._warned_at + _WARNING_INTERVAL:
+        if waited + failure.retry_after > _WARN_AFTER and now > self._warned_at + _WARNING_INTERVAL:
             level, self._warned_at, self._warned_about = logging.WARNING, now, policy
         if log.isEnabledFor(level):
             text = (

@@ -53,7 +53,9 @@ class RetryPolicy:
             return None
         left = self._first_failed_at + self._retry_for - now
         is_bad_luck = store_is_serving and not is_backing_off and failure.max_attempts == math.inf
-        if same_cause <= failure.immediate_retries:
+        if failure.retry_after:
+            pause = failure.retry_after + _FIRST_PAUSE * _jitter.uniform(1, 5)
+        elif same_cause <= failure.immediate_retries:
             # Reconnecting, or correcting the region or the clock, is allowed even with retry_for=0.
             left = max(left, 0.001) if len(self.failures) <= 3 else left
             pause = 0.0

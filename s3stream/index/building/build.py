@@ -144,6 +144,7 @@ def build_with_summary(
     labels = None if options.labels is None else LabelFile(options.labels, options.label_options, stores)
     if labels and output is not None and os.path.realpath(output) in map(os.path.realpath, labels.locations):
         raise UsageError("The index would overwrite the label file. Give it another name.")
+    source = stores.pinned(source)
     named, given_source = sources.find_named_archives(source, stores), source
     source = named.folder if named else source
     pairs = parse_pairs(options.pair, options.optional_pair, source, labels.column_names if labels else [])
@@ -237,7 +238,9 @@ def _check_spares_archives(output: Location, source: str, keys: list[str], store
     def resolve(url: str) -> str:
         return url if scheme_of(url) else os.path.realpath(url)
 
-    target = stores.source(output)[:-1] if remote.is_url(output) else os.path.expanduser(output)
+    target = (
+        stores.pinned(stores.source(output))[:-1] if remote.is_url(output) else os.path.expanduser(output)
+    )
     if resolve(target) in (resolve(source + key) for key in keys):
         raise UsageError("The index would overwrite an archive that holds its images. Give it another name.")
 

@@ -32,7 +32,7 @@ class ConnectionPool:
         self.user_count = 0
         self._request_start = f"GET {origin}" if connector.is_forwarded else "GET "
         proxy_headers = connector.proxy_headers if connector.is_forwarded else ""
-        self._request_end = f"accept-encoding: identity\r\nuser-agent: s3stream\r\n{proxy_headers}\r\n"
+        self._request_end = f"user-agent: s3stream\r\n{proxy_headers}\r\n"
         # Each read is parsed before the next one begins, so all connections can share one buffer.
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._connections: set[HttpConnection] = set()
@@ -59,9 +59,15 @@ class ConnectionPool:
                 connection.close()
 
     def get(
-        self, target: str, header_lines: str, attempt: RequestAttempt, handler: HttpResponseHandler
+        self,
+        target: str,
+        header_lines: str,
+        attempt: RequestAttempt,
+        handler: HttpResponseHandler,
+        accept_encoding: str = "identity",
     ) -> None:
         """Send a GET. Redirects are not followed, and the body is not decompressed."""
+        header_lines = f"{header_lines}accept-encoding: {accept_encoding}\r\n"
         request = f"{self._request_start}{target} HTTP/1.1\r\n{header_lines}{self._request_end}".encode()
         if connection := self._take_idle():
             attempt.on_cancel, attempt.transfer = connection.close, connection

@@ -9,7 +9,14 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from s3stream.errors import AccessError, BadIndexError, MissingObjectError, UsageError, printable
+from s3stream.errors import (
+    AccessError,
+    BadIndexError,
+    MissingObjectError,
+    RefusedError,
+    UsageError,
+    printable,
+)
 from s3stream.index.building.archives.tar_scanner import COMPRESSORS, compressed_error
 from s3stream.index.building.listing import SourceListing, list_objects
 from s3stream.index.building.selection import ARCHIVE_EXTENSIONS, KeyFilter
@@ -137,8 +144,9 @@ def _compressor_of(key: str) -> str:
 
 
 def _has_objects(folder: str, stores: StoreFactory) -> bool:
-    # Someone who may read an archive need not be allowed to list its bucket.
-    with stores.opened(folder) as store, contextlib.suppress(AccessError):
+    # Someone who may read an archive need not be allowed to list its bucket. A web server has no listing,
+    # and Azure's Data Lake Storage refuses to list a file as a folder.
+    with stores.opened(folder) as store, contextlib.suppress(AccessError, RefusedError, UsageError):
         return any(store.pages(lambda _: False))
     return False
 
