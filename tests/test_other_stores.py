@@ -132,7 +132,7 @@ def test_s3fs_serves_forked_workers(moto):
     assert list(next(iter(loader))[0]) == [b"p/a/0.jpg", b"p/b/1 +.jpg"]
 
 
-@pytest.mark.parametrize(("scheme", "package"), [("gs", "gcsfs"), ("az", "adlfs")])
+@pytest.mark.parametrize(("scheme", "package"), [("oci", "ocifs"), ("box", "boxfs")])
 def test_a_missing_driver_is_named(scheme, package):
     if find_spec(package):
         pytest.skip(f"{package} is installed")

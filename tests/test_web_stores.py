@@ -69,8 +69,8 @@ def first_of(index, **options):
 
 
 def index_of(source, key, size, etag):
-    columns = {"source": [source], "key": [key], "size": [size], "etag": [etag], "label": [0]}
-    return Index.from_table(pa.table(columns))
+    columns = {"source": [source], "key": [key], "size": [size], "etag": [etag]}
+    return Index.from_table(pa.table(columns | {"label": [0], "class_name": ["a"]}))
 
 
 def test_a_listing_follows_its_pages_and_skips_folder_markers(server):
@@ -100,7 +100,9 @@ def test_a_pickle_holds_no_credentials(server):
         pickled = pickle.dumps(dataset)
         with pickle.loads(pickled) as copy:
             assert copy[0][0] == FILES["a/0.jpg"]
-    assert not any(text.encode() in pickled for text in (clouds.ACCOUNT_KEY, "dummy-token", "sig=", "Signature"))
+    assert not any(
+        text.encode() in pickled for text in (clouds.ACCOUNT_KEY, "dummy-token", "sig=", "Signature")
+    )
 
 
 def test_credentials_do_not_follow_a_redirect_to_another_host(server, s3):
@@ -114,7 +116,11 @@ def test_credentials_do_not_follow_a_redirect_to_another_host(server, s3):
 
 @pytest.mark.parametrize(
     ("source", "module", "extra"),
-    [("gs://data/", "google.auth", "gcs"), ("abfs://data@account/", "azure.identity", "azure"), (HUB, "huggingface_hub.utils", "hf")],
+    [
+        ("gs://data/", "google.auth", "gcs"),
+        ("abfs://data@account/", "azure.identity", "azure"),
+        (HUB, "huggingface_hub.utils", "hf"),
+    ],
 )
 def test_a_missing_extra_is_named(source, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
@@ -175,8 +181,13 @@ def test_an_etag_that_gcsfs_recorded_names_its_generation(google):
 
 
 def test_a_gzipped_google_object_arrives_as_it_is_stored(google):
-    packed = {"a/0.jpg": b"zero", "labels.csv": b"file,label\n" + "".join(f"{key},x\n" for key in FILES).encode()}
-    google.put({k: StoredObject(gzip.compress(v), headers={"Content-Encoding": "gzip"}) for k, v in packed.items()})
+    packed = {
+        "a/0.jpg": b"zero",
+        "labels.csv": b"file,label\n" + "".join(f"{key},x\n" for key in FILES).encode(),
+    }
+    google.put(
+        {k: StoredObject(gzip.compress(v), headers={"Content-Encoding": "gzip"}) for k, v in packed.items()}
+    )
     assert first_of(build_index(google.source, labels="gs://data/train/labels.csv")) == b"zero"
 
 
@@ -234,7 +245,10 @@ def test_the_hub_is_read_at_the_commit_that_was_indexed(hub, tmp_path):
 def test_an_index_with_no_commit_is_checked_by_gits_ids(hub):
     # These ids are from `git hash-object`, of the text and of its Git LFS pointer.
     hub.put({"a.txt": b"hello\n", "b.jpg": b"hello\n"})
-    ids = {"a.txt": "ce013625030ba8dba906f756967f9e9ca394464a", "b.jpg": "fa61e1ef71c9908c0926776a4aa3504b3a27f159"}
+    ids = {
+        "a.txt": "ce013625030ba8dba906f756967f9e9ca394464a",
+        "b.jpg": "fa61e1ef71c9908c0926776a4aa3504b3a27f159",
+    }
     for key, git_id in ids.items():
         assert first_of(index_of(HUB, key, 6, git_id)) == b"hello\n"
         hub.put({key: b"other\n"})
