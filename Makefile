@@ -45,7 +45,7 @@ bench: bench-loading
 bench-loading bench-worker_cpu bench-decoders: .tools/turbojpeg
 bench-ladder: .tools/simd
 bench-packed: .tools/mosaic
-$(addprefix bench-,loading worker_cpu sweeps ladder patches packed archives verdicts feeding entries listing decoders augmentation detection): bench-%: $(VENV)/.bench
+$(addprefix bench-,loading worker_cpu sweeps ladder patches packed archives verdicts feeding entries listing decoders augmentation clouds detection): bench-%: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 gpu: $(VENV)/.test

@@ -22,6 +22,7 @@ nav:
       - Work on the GPU: gpu.md
       - Augmentation on the GPU: augmentation.md
       - Connecting: connecting.md
+      - Google Cloud, Azure and Hugging Face: clouds.md
       - Finding the bottleneck: tuning.md
       - Troubleshooting: troubleshooting.md
   - Jobs:

@@ -8,6 +8,7 @@ import shlex
 import numpy as np
 import pytest
 
+from tests import clouds
 from tests.archives import tar_of
 from tests.data import ROOT, class_folders, cli_here, encode, picture
 from tests.detection import coco_files, voc_files, yolo_files
@@ -41,8 +42,26 @@ def bucket(moto):
     return moto.meta.endpoint_url
 
 
+@pytest.fixture
+def other_clouds(monkeypatch):
+    with (
+        clouds.isolated_from_clouds(monkeypatch),
+        clouds.ThreadedGoogle() as google,
+        clouds.ThreadedAzure() as azure,
+        clouds.running_hub() as hub,
+    ):
+        for server, prefix in ((google, "train/"), (azure, "train/"), (hub, "data/")):
+            server.put(class_folders(3), prefix)
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", google.url)
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", clouds.connection_string(azure.url))
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        yield
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, bucket, tmp_path, monkeypatch):
+def test_the_examples_run(page, bucket, tmp_path, monkeypatch, request):
+    if page.name == "clouds.md":
+        request.getfixturevalue("other_clouds")
     if page.name == "gpu.md":
         pytest.importorskip("torchcodec")
     monkeypatch.setenv("AWS_ENDPOINT_URL", bucket)

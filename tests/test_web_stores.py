@@ -242,6 +242,12 @@ def test_the_hub_is_read_at_the_commit_that_was_indexed(hub, tmp_path):
         assert dataset.stats().disk_hits == 1
 
 
+def test_partners_on_the_hub_are_pinned_with_their_images(hub):
+    hub.put({f"masks/{number}.png": b"mask" for number in range(7)})
+    table = build_index(HUB, pair={"mask": HUB + "masks/{stem}.png"}).table
+    assert len(table) == 7 and table["mask_source"][0].as_py().startswith(table["source"][0].as_py())
+
+
 def test_an_index_with_no_commit_is_checked_by_gits_ids(hub):
     # These ids are from `git hash-object`, of the text and of its Git LFS pointer.
     hub.put({"a.txt": b"hello\n", "b.jpg": b"hello\n"})

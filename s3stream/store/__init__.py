@@ -7,7 +7,7 @@ from s3stream.store.options import S3Options
 from s3stream.store.protocol import ListedObject, ObjectRef, ObjectStore, RestartListing, TimedDownload
 from s3stream.store.s3.responses import ARCHIVED
 from s3stream.store.s3.store import S3Store
-from s3stream.store.urls import as_folder, beside, scheme_of, split_url
+from s3stream.store.urls import as_folder, at_commit_of, beside, scheme_of, split_url
 
 __all__ = [
     "ARCHIVED",
@@ -22,6 +22,7 @@ __all__ = [
     "StoreFactory",
     "TimedDownload",
     "as_folder",
+    "at_commit_of",
     "beside",
     "clean_etag",
     "scheme_of",

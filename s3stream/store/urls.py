@@ -57,6 +57,14 @@ def beside(folder: str, path: str) -> str | None:
     return folder + path
 
 
+def at_commit_of(source: str, folder: str) -> str:
+    """Return `folder` at the same commit as `source`, if both are in one Hugging Face dataset."""
+    pinned = re.match(r"(hf://datasets/[^/@]+/[^/@]+)@[0-9a-f]{40}/", source)
+    if pinned and folder.startswith(f"{pinned[1]}/"):
+        return pinned[0] + folder.removeprefix(f"{pinned[1]}/")
+    return folder
+
+
 def _bad_url(url: str, problem: str) -> UsageError:
     # The URL may hold a password before its host, or a signature in its query.
     shown = re.sub(r"(?s)\?.*", "?...", re.sub(r"(?s)/.*@", "//...@", url))

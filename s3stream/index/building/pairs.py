@@ -17,7 +17,7 @@ from s3stream.index.building.listing import Columns, list_objects, take_rows
 from s3stream.index.building.selection import KeyFilter
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.building.templates import KeyTemplate
-from s3stream.store import StoreFactory, as_folder, beside, scheme_of
+from s3stream.store import StoreFactory, as_folder, at_commit_of, beside, scheme_of
 
 PairOption = Mapping[str, str] | str | Iterable[str] | None
 
@@ -46,7 +46,7 @@ class PartnerFileRule:
         prefix = template[: template.partition("{")[0].rfind("/") + 1]  # The folders before the first field.
         self._template = KeyTemplate(template[len(prefix) :], "--pair", label_columns)
         if scheme_of(prefix) or prefix.startswith("/"):
-            self._folders = [as_folder(prefix)]
+            self._folders = [at_commit_of(source, as_folder(prefix))]
         else:  # The partners' folder may be inside the source, or next to it.
             paths = [prefix, f"../{prefix}"] if prefix and not prefix.startswith("../") else [prefix]
             self._folders = [folder for path in paths if (folder := beside(source, path))]

@@ -230,7 +230,9 @@ class _WebResponseHandler:
         if service.options.anonymous and status in (401, 403):
             failure.remedy = "Check its name. Unless it is public, drop --no-sign-request or anonymous=True"
             failure.max_attempts = 1
-        elif failure.kind == "credentials":
+        elif failure.kind == "credentials" or (status == 401 and is_own):
+            # The Hub may call a dataset missing or gated when only the token has expired.
+            failure.max_attempts, failure.immediate_retries = max(failure.max_attempts, 2), 1
             client.credentials.invalidate(self._authorization)
         if failure.retry_after and is_own:
             client.obey_rate_limit(failure)

@@ -15,6 +15,7 @@ from s3stream.store.failure import AttemptFailure
 from s3stream.store.http.response import HttpResponse
 from s3stream.store.options import S3Options
 from s3stream.store.protocol import ListedObject
+from s3stream.store.s3.responses import decompress, is_gzipped
 from s3stream.store.web import responses
 from s3stream.store.web.credentials import Authorization
 from s3stream.store.web.service import FolderPage, WebService
@@ -48,7 +49,7 @@ class GoogleCloudStorage(WebService):
         self._objects = f"/storage/v1/b/{quote(self._bucket, '')}/o"
         # An emulator gets no credentials but those that were named.
         self._is_anonymous = options.anonymous or (
-            emulator and "GOOGLE_APPLICATION_CREDENTIALS" not in os.environ
+            emulator and not os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
         )
         if not self._is_anonymous:
             self.require("gcs", "google.auth", "google.auth.transport.requests")
@@ -107,7 +108,7 @@ class GoogleCloudStorage(WebService):
         return etag.removeprefix(_GENERATION) if etag.startswith(_GENERATION) else _generation_in(etag)
 
     def failure_for(self, response: HttpResponse, is_listing: bool) -> AttemptFailure | None:
-        status, message = response.status, _message_in(response.body())
+        status, message = response.status, _message_in(response)
         if status == 404 and (is_listing or "bucket does not exist" in message):
             cause = f"the bucket '{self._bucket}' does not exist"
             return AttemptFailure(cause, "Check its name", BucketError, max_attempts=1)
@@ -151,8 +152,10 @@ def _generation_in(etag: str) -> str:
     return ""
 
 
-def _message_in(body: bytes) -> str:
+def _message_in(response: HttpResponse) -> str:
     """Return the text of an error. It is JSON, except for a download."""
+    if is_gzipped(body := response.body(), response.headers):
+        body = decompress(body)
     try:
         text = str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):
