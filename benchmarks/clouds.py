@@ -21,7 +21,12 @@ from benchmarks.slow_s3 import BUCKET, requests_so_far
 
 MAX_REQUESTS, MAX_CPU_RATIO = 1.05, 1.2
 _BATCH_SIZE = 64
-_ROOTS = {"s3": f"s3://{BUCKET}", "gs": f"gs://{BUCKET}", "az": f"az://{BUCKET}", "hf": f"hf://datasets/{DATASET}"}
+_ROOTS = {
+    "s3": f"s3://{BUCKET}",
+    "gs": f"gs://{BUCKET}",
+    "az": f"az://{BUCKET}",
+    "hf": f"hf://datasets/{DATASET}",
+}
 _SETTINGS = ("AZURE_", "GOOGLE_", "GCE_", "GCSFS_", "FSSPEC_", "HF_")
 
 
@@ -86,8 +91,9 @@ def _driver(service: str) -> object:
 def _variables(url: str) -> dict[str, str]:
     """Return an environment in which every library knows only the server at `url`, and dummy credentials."""
     key = base64.b64encode(b"dummy").decode()
+    account = f"AccountName={ACCOUNT};AccountKey={key};BlobEndpoint={url}/{ACCOUNT}"
     return {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)} | {
-        "AZURE_STORAGE_CONNECTION_STRING": f"AccountName={ACCOUNT};AccountKey={key};BlobEndpoint={url}/{ACCOUNT}",
+        "AZURE_STORAGE_CONNECTION_STRING": account,
         "HF_ENDPOINT": url,
         "HF_TOKEN": "dummy",
         "STORAGE_EMULATOR_HOST": url,

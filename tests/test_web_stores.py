@@ -70,7 +70,8 @@ def first_of(index, **options):
 
 def index_of(source, key, size, etag):
     columns = {"source": [source], "key": [key], "size": [size], "etag": [etag]}
-    return Index.from_table(pa.table(columns | {"label": [0], "class_name": ["a"]}))
+    with pytest.warns(errors.S3StreamWarning, match="no class list"):
+        return Index.from_table(pa.table(columns | {"label": [0], "class_name": ["a"]}))
 
 
 def test_a_listing_follows_its_pages_and_skips_folder_markers(server):
