@@ -53,6 +53,8 @@ class StoredObject:
     etag: str = ""
     headers: dict[str, str] = field(default_factory=dict)
     storage_class: str = "STANDARD"
+    restore_status: str = ""
+    """The XML inside `RestoreStatus`, which a listing shows only to those who ask for it."""
 
     def __post_init__(self) -> None:
         self.etag = self.etag or hashlib.md5(self.body).hexdigest()
@@ -155,7 +157,7 @@ class Server:
         if request.bucket != BUCKET:
             return error(404, "NoSuchBucket")
         if not request.key:
-            return Response(200, self._listing_page(request.query), {"x-amz-bucket-region": "us-east-1"})
+            return Response(200, self._listing_page(request), {"x-amz-bucket-region": "us-east-1"})
         stored = self.objects.get(request.key)
         if stored is None:
             return error(404, "NoSuchKey")
@@ -173,7 +175,9 @@ class Server:
             return Response(206, stored.body[start:stop], headers)
         return Response(200, stored.body, headers)
 
-    def _listing_page(self, query: dict[str, str]) -> bytes:
+    def _listing_page(self, request: Request) -> bytes:
+        query = request.query
+        shows_restores = request.headers.get("x-amz-optional-object-attributes") == "RestoreStatus"
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter", "")
         after = bytes.fromhex(query.get("continuation-token", "")).decode() or query.get("start-after", "")
         encoded = query.get("encoding-type") == "url"
@@ -189,10 +193,12 @@ class Server:
             parts.append("<EncodingType>url</EncodingType>")
         for entry in page:
             if stored := self.objects.get(entry):
+                is_shown = shows_restores and stored.restore_status
+                restore = f"<RestoreStatus>{stored.restore_status}</RestoreStatus>" if is_shown else ""
                 parts.append(
                     f"<Contents><Key>{encode(entry)}</Key><LastModified>2026-01-01T00:00:00.000Z</LastModified>"
                     f"<ETag>&quot;{stored.etag}&quot;</ETag><Size>{len(stored.body)}</Size>"
-                    f"<StorageClass>{stored.storage_class}</StorageClass></Contents>"
+                    f"<StorageClass>{stored.storage_class}</StorageClass>{restore}</Contents>"
                 )
             else:
                 parts.append(f"<CommonPrefixes><Prefix>{encode(entry)}</Prefix></CommonPrefixes>")

@@ -264,7 +264,7 @@ def test_equivalent_xml_gives_the_same_page(s3, entry):
     other = "<Key>p/z+z</Key><ETag>f</ETag><Size>1</Size><StorageClass>STANDARD</StorageClass>"
     contents = "".join(f"<Contents>{fields}</Contents>" for fields in (entry, other))
     page = f"<ListBucketResult>{contents}<EncodingType>url</EncodingType></ListBucketResult>"
-    s3.script(Response(200, page.encode()[:-9]), Response(200, page.encode()))
+    s3.script(Response(200, page.encode()[:-9]), *[Response(200, page.encode())] * 2)
     with open_store("s3://data/p/") as store:
         assert list(store.pages()) == [[("a&b", 3, "e", True), ("z z", 1, "f", False)]]
 

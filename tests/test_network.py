@@ -1,12 +1,16 @@
 """How the S3 store uses TLS, proxies and DNS."""
 
 import contextlib
+import datetime
 import socket
 import ssl
 import traceback
 
 import pytest
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from s3stream import S3ImageDataset, S3StreamError, build_index
 from tests.data import SOURCE, numbered, open_store, python, ref
@@ -154,6 +158,28 @@ def test_a_private_ca_is_trusted_only_when_named(https_server, monkeypatch):
     monkeypatch.setenv("AWS_CA_BUNDLE", "nowhere.pem")
     with pytest.raises(S3StreamError, match=r"nowhere.pem cannot be read"):
         build_index(SOURCE)
+
+
+def test_a_private_ca_with_no_key_usage_is_trusted_as_boto3_trusts_it(tmp_path, monkeypatch):
+    """`openssl req -x509` makes such a CA. From Python 3.13 on, the default context refuses it."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=Our CA")
+    dates = datetime.datetime(2020, 1, 1), datetime.datetime(2099, 1, 1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .sign(key, hashes.SHA256())
+        .public_bytes(pem := serialization.Encoding.PEM)
+    )
+    key_pem = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    trustme.CA.from_pem(certificate, key_pem).issue_cert("127.0.0.1").configure_cert(context)
+    (tmp_path / "ca.pem").write_bytes(certificate)
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    with closing_tls_server([context]) as (port, _):
+        assert read_one(f"https://127.0.0.1:{port}") == b"x"
+        with pytest.raises(S3StreamError, match=r"certificate.*localhost"):
+            read_one(f"https://localhost:{port}")
 
 
 def test_https_goes_through_the_proxy_unless_no_proxy_says_otherwise(https_server, monkeypatch):

@@ -159,7 +159,7 @@ def test_an_excluded_folder_is_not_entered():
     filesystem.pipe("/d/lost+found/deep/x.jpg", b"1")
     filesystem.invalidate_cache = listed.append
     assert len(build_index("scripted://d", exclude="lost+found/*", filesystem=filesystem)) == 1
-    assert set(listed) == {"/d/", "/d/c/"}
+    assert {folder.rstrip("/") for folder in listed} == {"/d", "/d/c"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import math
 import os
 import time
@@ -19,7 +18,7 @@ from s3stream.process import ProcessLocal
 from s3stream.stats import SharedCounters
 from s3stream.store.completion import MAX_LISTERS, CompletedFutureQueue
 from s3stream.store.failure import AttemptFailure
-from s3stream.store.fsspec import drivers
+from s3stream.store.fsspec import drivers, sharing
 from s3stream.store.fsspec.identity import identity_of
 from s3stream.store.options import S3Options
 from s3stream.store.protocol import ListedObject, ObjectRef, TimedDownload
@@ -37,15 +36,16 @@ class FsspecClient:
 
     first_contact_timeout = math.inf
 
-    def __init__(self, filesystem: Any, counters: SharedCounters) -> None:
-        self._filesystem, self._counters = filesystem, counters
+    def __init__(self, filesystem: Any, counters: SharedCounters, is_forked: bool = False) -> None:
+        self._filesystem, self._counters, self._is_forked = filesystem, counters, is_forked
+        self._lock = sharing.lock_for(filesystem)
         self._threads = DaemonThreadPool()
         self._has_answered = False
 
     async def call(self, function: Callable[[Any], object], attempt: RequestAttempt) -> None:
         self._counters.add("requests")
         try:
-            result = await asyncio.wrap_future(self._threads.submit(partial(function, self._filesystem)))
+            result = await asyncio.wrap_future(self._threads.submit(partial(self._call_locked, function)))
         except AttemptFailure:
             raise
         except (asyncio.TimeoutError, TimeoutError):
@@ -65,10 +65,17 @@ class FsspecClient:
         pass
 
     def timeout_failure(self) -> AttemptFailure:
-        return AttemptFailure("it did not answer in time", "Check the store or the mount", kind="timeout")
+        remedy = "Check the store or the mount"
+        if self._is_forked:
+            remedy += f". If it works without workers, its driver may not survive a fork. {drivers.USE_SPAWN}"
+        return AttemptFailure("it did not answer in time", remedy, kind="timeout")
 
     async def close(self) -> None:
         self._threads.close()
+
+    def _call_locked(self, function: Callable[[Any], object]) -> object:
+        with self._lock:
+            return function(self._filesystem)
 
 
 class _FsspecRequest(StoreRequest[T]):
@@ -98,6 +105,9 @@ class FsspecStore:
         self._root = root if not root or root.endswith("/") else f"{root}/"
         self._options, self._counters, self._creator_pid = options, counters, os.getpid()
         self._retrier: ProcessLocal[Retrier[FsspecClient]] = ProcessLocal()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _creator_pid=os.getpid())  # Unpickling has made a new filesystem.
 
     def cache_address(self, etag: str | None) -> str | None:
         if etag is not None and not drivers.is_modification_time(etag):
@@ -167,9 +177,9 @@ class FsspecStore:
         return live_retrier(self._retrier, self._make_retrier)
 
     def _make_retrier(self) -> Retrier[FsspecClient]:
-        # A driver's connections do not survive a fork. Copying it builds a new one from its arguments.
-        filesystem = self._filesystem if os.getpid() == self._creator_pid else copy.copy(self._filesystem)
-        return Retrier(FsspecClient(filesystem, self._counters), self._options, self._counters)
+        is_forked = os.getpid() != self._creator_pid
+        filesystem = sharing.renewed_after_fork(self._filesystem) if is_forked else self._filesystem
+        return Retrier(FsspecClient(filesystem, self._counters, is_forked), self._options, self._counters)
 
 
 def _read(filesystem: Any, path: str, ref: ObjectRef, counters: SharedCounters) -> bytes:

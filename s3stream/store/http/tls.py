@@ -55,8 +55,12 @@ def load_certificates(ca_bundle: str) -> ssl.SSLContext:
 @functools.lru_cache(maxsize=4)
 def _verifier(ca_bundle: str, version: object) -> ssl.SSLContext:
     if os.path.isdir(ca_bundle):
-        return ssl.create_default_context(capath=ca_bundle)
-    return ssl.create_default_context(cafile=ca_bundle)
+        context = ssl.create_default_context(capath=ca_bundle)
+    else:
+        context = ssl.create_default_context(cafile=ca_bundle)
+    # Python 3.13 sets this flag, which refuses many private CAs that boto3 accepts.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 @functools.lru_cache(maxsize=64)

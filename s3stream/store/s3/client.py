@@ -17,6 +17,7 @@ from s3stream.store.request import RequestAttempt, StoreRequest
 from s3stream.store.retry import FIRST_CONTACT_SECONDS
 from s3stream.store.s3 import responses
 from s3stream.store.s3.credentials import CredentialChain, credentials_timeout
+from s3stream.store.s3.region import RegionLookup
 from s3stream.store.s3.route import BucketEndpoint, find_route
 from s3stream.store.s3.signers import FastSigV4Signer, SdkSigner, SignedRequest
 from s3stream.store.s3.status import BucketReachability
@@ -39,9 +40,16 @@ class S3AttemptSender:
         self._clock_offset = 0.0
         self._has_answered = False
         self._recorded_route: BucketEndpoint | None = None
+        self.region_lookup = RegionLookup()
+        self.accept_encoding = "identity"
+        """The encoding in which the server last seemed to send objects as they are stored."""
+        self.asks_restore_status = False
+        """It is set once a listing has shown archived objects, because other servers refuse the header."""
+        self.probe: RequestAttempt | None = None
+        """A request outside the retrier, which finds out whether a silent server is alive."""
 
     def send(self, request: "S3Request[Any]", attempt: RequestAttempt) -> None:
-        if signed := self._signer.try_sign(request.key, request.query, self.route, self._clock_offset):
+        if signed := self._signer.try_sign(request, self.route, self._clock_offset):
             self._send_signed(request, attempt, self.route, signed)
         else:
             attempt.run(self._sign_and_send(request, attempt, self.route))
@@ -74,6 +82,8 @@ class S3AttemptSender:
 
     async def close(self) -> None:
         self._credentials.close()
+        if self.probe:
+            self.probe.cancel()
         while self._pools:
             self._pools.popitem()[1].release()
         await self._signer.close()
@@ -81,7 +91,7 @@ class S3AttemptSender:
     async def _sign_and_send(
         self, request: "S3Request[Any]", attempt: RequestAttempt, route: BucketEndpoint
     ) -> None:
-        signed = await self._signer.sign(request.key, request.query, route, self._clock_offset)
+        signed = await self._signer.sign(request, route, self._clock_offset)
         if not attempt.is_done:  # The SDK can swallow a cancellation.
             self._send_signed(request, attempt, route, signed)
 
@@ -96,6 +106,7 @@ class S3AttemptSender:
             signed.header_lines + request.unsigned_header_lines,
             attempt,
             _S3ResponseHandler(request, attempt, route, signed, pool),
+            request.accept_encoding,
         )
 
 
@@ -104,6 +115,8 @@ class S3Request(StoreRequest[T]):
 
     query: Mapping[str, str] = {}
     unsigned_header_lines = ""
+    accept_encoding = "identity"
+    asks_restore_status = False
     read_timeout_factor = 1
 
     def __init__(self, client: S3AttemptSender, key: str, size: int = 0) -> None:
@@ -118,6 +131,10 @@ class S3Request(StoreRequest[T]):
 
     def check_headers(self, headers: Mapping[str, str]) -> None:
         """Check the headers of a successful response, before the rest of its body is read."""
+
+    def on_refusal(self, failure: AttemptFailure) -> AttemptFailure:
+        """Return the failure to report for an error response. A request may change itself for the retry."""
+        return failure
 
     @abstractmethod
     def parse(self, headers: Mapping[str, str], body: bytes) -> T:
@@ -151,12 +168,23 @@ class _S3ResponseHandler:
         fields = responses.error_fields(response.body())
         if "Message" in fields:
             fields["Message"] = self._signed.redact(fields["Message"])
+        if responses.is_redirect_without_region(response.headers, fields):
+            self._attempt.run(self._find_region_and_fail(response, fields))
+        else:
+            self._fail(response, fields)
+
+    async def _find_region_and_fail(self, response: HttpResponse, fields: Mapping[str, str]) -> None:
+        region = await self._request.client.region_lookup.find(self._route)
+        self._fail(response, {**fields, "Region": region})
+
+    def _fail(self, response: HttpResponse, fields: Mapping[str, str]) -> None:
+        request = self._request
         failure = responses.failure_for(
             response.status, response.headers, fields, self._route, bool(request.key)
         )
         if request.client.options.anonymous and fields.get("Code") == "AccessDenied":
             failure.remedy = "Unless it is public, drop --no-sign-request or anonymous=True"
-        self._attempt.fail(failure)
+        self._attempt.fail(request.on_refusal(failure))
 
     def on_error(self, error: Exception) -> None:
         if isinstance(error, NotHttpError):

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from s3stream.store.checks import clean_etag
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.protocol import ListedObject
-from s3stream.store.s3.responses import ARCHIVED, not_s3
+from s3stream.store.s3.responses import ARCHIVED_CLASSES, not_s3
 from s3stream.store.s3.route import BucketEndpoint
 
 _FIELDS = ("Key", "Size", "ETag", "StorageClass")
@@ -45,7 +45,10 @@ def parse_page(body: bytes, prefix: str, route: BucketEndpoint) -> ListingPage:
         if not all(key.startswith(prefix) for key in keys):
             raise ValueError("a key outside the prefix")
         relative_keys = [key[len(prefix) :] for key in keys]
-        archived = map(ARCHIVED.__contains__, storage)
+        archived = list(map(ARCHIVED_CLASSES.__contains__, storage))
+        for row, entry in enumerate(entries):
+            if entry.findtext(f"{namespace}RestoreStatus/{namespace}RestoreExpiryDate"):
+                archived[row] = False
         objects = list(map(ListedObject, relative_keys, map(int, sizes), map(clean_etag, etags), archived))
     except (ElementTree.ParseError, ValueError):
         if b"ListBucketResult" in body[:1000]:
@@ -66,7 +69,8 @@ def _extract_columns(body: bytes) -> tuple[bytes | str, list[list[str]] | None]:
     """
     text = body.decode(errors="replace")
     start, end, count = text.find("<Contents>"), text.rfind("</Contents>"), text.count("<Contents>")
-    if count and body.isascii() and "<!" not in text and len(_BETWEEN_ENTRIES.findall(text)) == count - 1:
+    is_plain = body.isascii() and "<!" not in text and "<RestoreExpiryDate" not in text
+    if count and is_plain and len(_BETWEEN_ENTRIES.findall(text)) == count - 1:
         columns = [field.findall(text, start, end) for field in _PLAIN_FIELDS]
         if all(len(column) == count for column in columns):
             return text[:start] + text[end + len("</Contents>") :], columns

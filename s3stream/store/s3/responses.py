@@ -29,10 +29,13 @@ _THROTTLED = {
     "KMS.ThrottlingException",
 }
 _TRANSIENT = {"RequestTimeout", "InternalError", "OperationAborted"}
-_EXPIRED = {"ExpiredToken", "TokenRefreshRequired"}
-_WRONG_KEYS = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
-ARCHIVED = {"GLACIER", "DEEP_ARCHIVE", "ARCHIVE"}
-"""Storage classes, and Intelligent-Tiering's tiers, that must be restored before a GET."""
+EXPIRED = {"ExpiredToken", "TokenRefreshRequired"}
+WRONG_KEYS = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
+_REDIRECTS = {"PermanentRedirect", "TemporaryRedirect", "IllegalLocationConstraintException"}
+ARCHIVED_CLASSES = {"GLACIER", "DEEP_ARCHIVE"}
+"""The storage classes that must be restored before a GET. Google's class ARCHIVE can be read at once."""
+ARCHIVED = {*ARCHIVED_CLASSES, "ARCHIVE"}
+"""Those classes, and Intelligent-Tiering's archive tiers as an inventory names them."""
 _MD5 = re.compile("[0-9a-f]{32}")
 
 
@@ -50,7 +53,7 @@ def failure_for(
     """Return the failure, with its retry rules, for a response that is not a success."""
     code = fields.get("Code", "")[:60]
     answer = f"{route.origin} answered {status} {code}".rstrip()
-    region = headers.get("x-amz-bucket-region") or fields.get("Region")
+    region = _named_region(headers, fields)
     if status in (301, 302, 307, 400) and region and region != route.region:
         cause, remedy = f"the bucket is in the region {region}", "Give that region"
         return AttemptFailure(
@@ -66,22 +69,30 @@ def failure_for(
             cause, "Set the clock", CredentialsError, max_attempts=3, immediate_retries=1
         )
         return dataclasses.replace(failure, kind="clock", detail=headers.get("date", ""))
-    if code in _EXPIRED:
+    if code in EXPIRED:
         cause, remedy = f"the AWS credentials have expired ({code})", "Renew them, as with `aws sso login`"
         failure = AttemptFailure(
             cause, remedy, CredentialsError, first_contact_seconds=1, immediate_retries=1
         )
         return dataclasses.replace(failure, kind="credentials")
-    if code in _WRONG_KEYS:
+    if code in WRONG_KEYS:
         # This is retried, in case the keys were rotated under a running job.
         cause = f"{route.origin} rejected the AWS credentials ({code})"
         remedy = "Check the access key, the secret key and the profile, and that they belong to this endpoint"
         return AttemptFailure(cause, remedy, CredentialsError, max_attempts=5, kind="credentials")
-    return _final_failure(status, code, fields.get("Message", ""), route, is_object)
+    return _final_failure(status, code, fields, route, is_object)
+
+
+def is_redirect_without_region(headers: Mapping[str, str], fields: Mapping[str, str]) -> bool:
+    return fields.get("Code") in _REDIRECTS and not _named_region(headers, fields)
+
+
+def _named_region(headers: Mapping[str, str], fields: Mapping[str, str]) -> str | None:
+    return headers.get("x-amz-bucket-region") or fields.get("Region")
 
 
 def _final_failure(
-    status: int, code: str, message: str, route: BucketEndpoint, is_object: bool
+    status: int, code: str, fields: Mapping[str, str], route: BucketEndpoint, is_object: bool
 ) -> AttemptFailure:
     if code == "NoSuchBucket":
         cause = f"the bucket '{route.bucket}' does not exist at {route.origin}"
@@ -92,14 +103,21 @@ def _final_failure(
         cause = "the object changed after indexing (it is shorter now)"
         return AttemptFailure(cause, INDEX_AGAIN, ChangedObjectError, max_attempts=1)
     if code == "InvalidObjectState":
-        remedy = "Restore it, or index again"
-        return AttemptFailure("the object is archived", remedy, MissingObjectError, max_attempts=1)
-    if code in ("PermanentRedirect", "TemporaryRedirect", "IllegalLocationConstraintException"):
+        cause, remedy = "the object is archived", "Restore it, or index again"
+        if fields.get("AccessTier") or fields.get("StorageClass") == "INTELLIGENT_TIERING":
+            cause += " by Intelligent-Tiering"
+            remedy = (
+                "Restore it with `aws s3api restore-object`. A listing does not show the tier, so to leave "
+                "such objects out, index with an --inventory that has the access tier"
+            )
+        return AttemptFailure(cause, remedy, MissingObjectError, max_attempts=1)
+    if code in _REDIRECTS:
         cause = f"the bucket is not in the region {route.region} ({code})"
         remedy = "Give its region in --region or S3Options(region=...)"
         return AttemptFailure(cause, remedy, BucketError, max_attempts=1)
     if not code:
         return not_s3(route, f"status {status} and no S3 error code")
+    message = fields.get("Message", "")
     text = f"{code}: {message[:300].rstrip('.')}" if message and message != code else code
     if status not in (401, 403):
         return AttemptFailure(
@@ -139,6 +157,19 @@ def check_version(ref: ObjectRef, headers: Mapping[str, str], route: BucketEndpo
     check_unchanged(ref, int(length), etag)
     if ref.length != ref.size:
         raise range_ignored()
+
+
+def may_be_transcoded(ref: ObjectRef, headers: Mapping[str, str]) -> bool:
+    """Return whether the server may have packed or unpacked the object, which would explain a wrong size."""
+    etag = headers.get("etag", "")
+    is_other_version = etag and ref.etag and clean_etag(etag) != clean_etag(ref.etag)
+    return "content-range" not in headers and (not is_other_version or shows_transcoding(headers))
+
+
+def shows_transcoding(headers: Mapping[str, str]) -> bool:
+    """Return whether the headers hint that the body is not the stored bytes."""
+    is_weak = headers.get("etag", "").startswith("W/")
+    return is_weak or headers.get("x-goog-stored-content-encoding") == "gzip"
 
 
 def range_text(byte_range: tuple[int, int]) -> str:

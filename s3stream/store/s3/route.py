@@ -60,6 +60,10 @@ class BucketEndpoint:
         return self.host.removeprefix(f"{self.bucket}.") + self.path
 
     @property
+    def is_aws(self) -> bool:
+        return self.host.endswith((".amazonaws.com", ".amazonaws.com.cn"))
+
+    @property
     def is_directory_bucket(self) -> bool:
         return self.bucket.endswith(_DIRECTORY_BUCKET)
 

@@ -5,7 +5,7 @@ import contextlib
 import re
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from aiobotocore.config import AioConfig
@@ -26,6 +26,14 @@ _SDK_PARAMETERS = {
     "start-after": "StartAfter",
     "encoding-type": "EncodingType",
 }
+
+
+class UnsignedRequest(Protocol):
+    """The parts of a GET that its signature covers. `key` is empty for a listing."""
+
+    key: str
+    query: Mapping[str, str]
+    asks_restore_status: bool
 
 
 class SignedRequest(NamedTuple):
@@ -53,17 +61,20 @@ class FastSigV4Signer:
         self._template_inputs: object = None
 
     def try_sign(
-        self, key: str, query: Mapping[str, str], route: BucketEndpoint, clock_offset: float
+        self, request: UnsignedRequest, route: BucketEndpoint, clock_offset: float
     ) -> SignedRequest | None:
         """Sign a request at once. Return None if the credentials have to be loaded first."""
+        key, query, extra = request.key, request.query, self._headers
+        if request.asks_restore_status:
+            extra = {**extra, "x-amz-optional-object-attributes": "RestoreStatus"}
         path = f"{route.path}/{sigv4.quote_key(key)}" if key else route.path or "/"
         quoted_query = sigv4.quote_query(query) if query else ""
         if self._anonymous:
-            header_lines = sigv4.format_headers({"host": route.host, **self._headers})
+            header_lines = sigv4.format_headers({"host": route.host, **extra})
         elif identity := self._credentials.current():
             second = int(time.time() + clock_offset)
-            if (inputs := (second, identity, route)) != self._template_inputs:
-                headers = {"host": route.host, **self._headers}
+            if (inputs := (second, identity, route, extra)) != self._template_inputs:
+                headers = {"host": route.host, **extra}
                 self._template = sigv4.SigV4Template(headers, identity.keys, route.region, second)
                 self._template_inputs = inputs
             header_lines = self._template.sign(path, quoted_query)
@@ -72,9 +83,9 @@ class FastSigV4Signer:
         return SignedRequest(route.origin, f"{path}?{quoted_query}" if query else path, header_lines)
 
     async def sign(
-        self, key: str, query: Mapping[str, str], route: BucketEndpoint, clock_offset: float
+        self, request: UnsignedRequest, route: BucketEndpoint, clock_offset: float
     ) -> SignedRequest:
-        while not (signed := self.try_sign(key, query, route, clock_offset)):
+        while not (signed := self.try_sign(request, route, clock_offset)):
             await self._credentials.load()
         return signed
 
@@ -96,19 +107,17 @@ class SdkSigner:
         """Always return None, so that the caller awaits `sign`. The SDK can sign only in a coroutine."""
 
     async def sign(
-        self, key: str, query: Mapping[str, str], route: BucketEndpoint, clock_offset: float
+        self, request: UnsignedRequest, route: BucketEndpoint, clock_offset: float
     ) -> SignedRequest:
-        arguments = {_SDK_PARAMETERS[name]: value for name, value in query.items() if name != "list-type"}
+        arguments: dict[str, object] = {
+            _SDK_PARAMETERS[name]: value for name, value in request.query.items() if name != "list-type"
+        }
+        if request.asks_restore_status:
+            arguments["OptionalObjectAttributes"] = ["RestoreStatus"]
         if self._options.request_payer:
             arguments["RequestPayer"] = "requester"
         try:
-            client = await self._client_for(route)
-            if key:
-                await client.get_object(Bucket=route.bucket, Key=key, **arguments)
-            else:
-                await client.list_objects_v2(Bucket=route.bucket, **arguments)
-        except _RequestCapturedFromSdk as intercepted:
-            return SignedRequest(*intercepted.args)
+            return await self._capture(await self._client_for(route), route.bucket, request.key, arguments)
         except ClientError as error:  # CreateSession was refused.
             reply, fields = error.response["ResponseMetadata"], error.response["Error"]
             raise failure_for(reply["HTTPStatusCode"], reply["HTTPHeaders"], fields, route, False) from None
@@ -120,10 +129,26 @@ class SdkSigner:
             raise AttemptFailure(
                 str(error), "Check the bucket's name and region", UsageError, max_attempts=1
             ) from None
-        raise AssertionError("the SDK sent a request that it should only have signed")
 
     async def close(self) -> None:
         await self._exit_stack.aclose()
+
+    async def _capture(
+        self, client: Any, bucket: str, key: str, arguments: dict[str, object]
+    ) -> SignedRequest:
+        try:
+            if key:
+                await client.get_object(Bucket=bucket, Key=key, **arguments)
+            else:
+                await client.list_objects_v2(Bucket=bucket, **arguments)
+        except _RequestCapturedFromSdk as intercepted:
+            return SignedRequest(*intercepted.args)
+        except BaseException:
+            # Before aiobotocore 3.9, a client keeps a failed or cancelled CreateSession for good.
+            if client is self._client:
+                self._client_inputs = None
+            raise
+        raise AssertionError("the SDK sent a request that it should only have signed")
 
     async def _client_for(self, route: BucketEndpoint) -> Any:
         session = (await self._credentials.load()).session
