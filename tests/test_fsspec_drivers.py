@@ -190,6 +190,6 @@ def test_a_driver_that_cannot_be_forked_says_to_spawn_and_then_works(tmp_path):
             read_in_worker(dataset)
         (tmp_path / "pickled").write_bytes(pickle.dumps(dataset))  # This is what a spawned worker gets.
         program = (
-            "import pickle, sys, pathlib; print(pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())[0][0])"
+            "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[0][0])"
         )
         assert python(program, str(tmp_path / "pickled")) == "b'zero'\n"
