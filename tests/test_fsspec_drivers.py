@@ -189,7 +189,5 @@ def test_a_driver_that_cannot_be_forked_says_to_spawn_and_then_works(tmp_path):
         with pytest.raises(UsageError, match=r'gRPC.*multiprocessing_context="spawn"'):
             read_in_worker(dataset)
         (tmp_path / "pickled").write_bytes(pickle.dumps(dataset))  # This is what a spawned worker gets.
-        program = (
-            "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[0][0])"
-        )
+        program = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[0][0])"
         assert python(program, str(tmp_path / "pickled")) == "b'zero'\n"
