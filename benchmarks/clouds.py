@@ -128,7 +128,7 @@ def cost_table(runs: dict[str, list[ReadCost]]) -> str:
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = bucket.argument_parser(__doc__, keys=2048, repeats=5)
+    parser = bucket.argument_parser(__doc__, keys=2048)
     parser.add_argument("--no-drivers", action="store_true", help="leave out gcsfs and adlfs")
     arguments = parser.parse_args(argv)
     if arguments.keys <= _BATCH_SIZE:
