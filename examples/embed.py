@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import itertools
 import os
+import re
 import uuid
 
 import fsspec
@@ -37,9 +38,11 @@ def load_model():
 
 def remaining_images(index, arguments):
     """Return a dataset of the images in `index` that are in no output file yet."""
+    if len(index.table["key"].unique()) < len(index):
+        raise SystemExit("Some rows share a key. Embed each source into a folder of its own.")
     files, folder = fsspec.url_to_fs(arguments.output)
     files.makedirs(folder, exist_ok=True)
-    paths = [path for path in files.find(folder) if path.endswith(".parquet")]
+    paths = [path for path in files.find(folder) if re.search(r"/[0-9a-f]{32}\.parquet$", path)]
     done = pq.read_table(paths, columns=["key"], filesystem=files)["key"] if paths else []
     # In a second run, the bad images may be all that is left. So any share of them is allowed.
     crop = CenterCrop(arguments.size)

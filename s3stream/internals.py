@@ -5,6 +5,7 @@ Nothing is imported at the top, because the command line loads this module and m
 """
 
 import contextlib
+import importlib
 import inspect
 import multiprocessing
 import queue
@@ -107,6 +108,11 @@ def collate_with(samples: Any, stack: Callable[[list[Any]], Any]) -> Any:
 
     functions[tensor_type] = collate_tensors
     return module.collate(samples, collate_fn_map=functions)
+
+
+def register_collation(kind: type, function: Callable[..., Any]) -> None:
+    """Tell torch's `default_collate` how to collate values of this type."""
+    importlib.import_module("torch.utils.data._utils.collate").default_collate_fn_map[kind] = function
 
 
 def has_registered_collation(value: object) -> bool:

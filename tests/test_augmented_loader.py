@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 from torch.utils.data import TensorDataset
-from torchvision import tv_tensors
+from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
-from s3stream import DataLoader, GPUPrefetcher, S3StreamError, Sampler
+from s3stream import DataLoader, GPUPrefetcher, S3StreamError, S3StreamWarning, Sampler
 from s3stream.transforms import MultiCrop, Normalize, PerImage, RandomResizedCrop
 from tests.data import class_folders, dataset_of
 
@@ -129,6 +129,7 @@ def test_masks_and_boxes_are_not_left_behind(target):
         ({"batch_transform": v2.Compose([Normalize("imagenet"), RECIPE])}, "before Normalize"),
         ({"batch_transform": RECIPE, "batch_size": None}, "batch_size"),
         ({"joint_transform": MIX}, "End batch_transform with Normalize"),
+        ({"batch_transform": v2.Compose([Normalize("imagenet"), MIX])}, "as joint_transform"),
         ({"joint_transform": [MIX]}, "one callable"),
         ({"joint_transform": RECIPE}, "as batch_transform"),
         ({"joint_transform": lambda images, _: images}, "return images and targets"),
@@ -138,3 +139,10 @@ def test_masks_and_boxes_are_not_left_behind(target):
 def test_bad_input_is_refused_by_the_first_batch(options, remedy):
     with pytest.raises(S3StreamError, match=remedy):
         first_batch(TensorDataset(IMAGES, LABELS), **options)
+
+
+def test_a_recipe_that_is_not_wrapped_or_converts_pil_images_is_pointed_out():
+    with pytest.warns(S3StreamWarning, match="RandAugment.*PerImage"):
+        DataLoader(IMAGES, 4, batch_transform=v2.Compose([v2.RandAugment(), Normalize("imagenet")]))
+    with pytest.raises(S3StreamError, match="replace ToTensor"):
+        PerImage(transforms.Compose([transforms.RandAugment(), transforms.ToTensor()]))

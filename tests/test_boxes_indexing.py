@@ -311,3 +311,18 @@ def test_the_commands_count_objects_by_class(tmp_path):
         (0, 0),
     ]
     assert "007 3 ####" in cli_here("info", output).stdout
+
+
+def test_keypoints_are_no_polygon_wherever_the_names_come_from(tmp_path):
+    pose = {"data.yaml": b"names: [a]\nkpt_shape: [2, 2]", "labels/train/b.txt": None}
+    pose["labels/train/a.txt"] = b"0 0.5 0.5 0.5 0.5 0.4 0.4 0.6 0.6"
+    first = index_yolo(tmp_path, pose)
+    again = index_yolo(tmp_path, pose, classes_from=first)
+    for index in (first, again, index_yolo(tmp_path, pose | {"labels/train/classes.txt": b"a"})):
+        assert column(index, "object_boxes")[0] == [[0.25, 0.25, 0.75, 0.75]]
+
+
+def test_a_voc_class_list_with_no_background_gives_a_warning(tmp_path):
+    write(tmp_path, {"names.txt": b"dog\nperson\ntvmonitor\n"})
+    with pytest.warns(S3StreamWarning, match="label 0"):
+        index_voc(tmp_path, classes_from=tmp_path / "names.txt")

@@ -142,7 +142,9 @@ def test_objects_follow_the_pixels_also_from_the_cache(
     )
     cache = Cache(disk="10MB", dir=tmp_path, store="pixels")
     settings = {name: options[name] for name in options.keys() - {"boxes_upright"}}
-    with S3ImageDataset(index, cache=cache, exif_transpose=exif_transpose, **settings) as without_boxes:
+    with S3ImageDataset(
+        index, target=None, cache=cache, exif_transpose=exif_transpose, **settings
+    ) as without_boxes:
         without_boxes.__getitems__(range(8))  # These entries do not say how the images were turned.
     for gets in (8, 0):
         with S3ImageDataset(
@@ -202,7 +204,7 @@ def test_arguments_that_do_not_fit_the_index(coco, tmp_path):
         S3ImageDataset(coco[1], masks=True)
     with pytest.warns(S3StreamWarning, match='target="objects"'):
         S3ImageDataset(coco[1], transforms=v2.ToImage())
-    S3ImageDataset(coco[1]).masks = None  # The name stays free for a user's own attribute.
+    S3ImageDataset(coco[1], target=None).masks = None  # The name stays free for a user's own attribute.
     with pytest.raises(UsageError, match="no effect"):
         S3ImageDataset(coco[1], target="objects").masks = True
 
@@ -256,3 +258,22 @@ except UsageError as error:
     print(error)
 """
     assert python(code, coco[0] / "index.parquet").startswith("Tensor\nmasks=True needs pycocotools")
+
+
+def test_a_dict_sample_may_call_its_objects_boxes(coco):
+    dataset = S3ImageDataset(coco[1], sample={"image": "image", "boxes": "objects"})
+    batch = next(iter(DataLoader(dataset, 2, num_workers=0)))
+    assert [len(objects["boxes"]) for objects in batch["boxes"]] == [2, 1]
+
+
+def test_forgetting_the_target_gives_a_warning(coco):
+    with pytest.warns(S3StreamWarning, match='target="objects"'):
+        S3ImageDataset(coco[1])
+
+
+def test_compressed_runs_that_are_too_short_make_a_bad_sample(tmp_path):
+    files, document = coco_dataset(1)
+    document["annotations"][0]["segmentation"] = {"counts": "f037000a1", "size": [48, 64]}
+    write(tmp_path, files | {"a.json": json.dumps(document).encode()})
+    with pytest.raises(DecodeError, match="do not add up"):
+        S3ImageDataset(build_index(tmp_path, boxes=tmp_path / "a.json"), target="objects", masks=True)[0]

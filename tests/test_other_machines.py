@@ -135,7 +135,8 @@ def test_a_pickle_holds_no_credentials_that_the_dataset_does_not(s3, publish, el
     assert ACCESS_KEY.encode() not in pickled and SECRET_KEY.encode() not in pickled
     filesystem = s3fs.S3FileSystem(key="a-key", secret="a-secret", endpoint_url=s3.url)
     assert b"a-secret" not in pickle.dumps(S3ImageDataset(Index.open(URL, filesystem=filesystem).select([1])))
-    assert elsewhere(S3ImageDataset(URL, decoder=int, filesystem=filesystem))[7] == (7, 0)
+    dataset = S3ImageDataset(URL, decoder=int, filesystem=filesystem)
+    assert b"a-secret" not in pickle.dumps([dataset.index, dataset.index.split([0.5, 0.5]), dataset.samples])
 
 
 def test_the_pickle_of_a_large_split_or_selection_stays_small(publish):

@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -229,3 +230,22 @@ def test_skip_obeys_max_bad_and_a_single_read_raises(with_bad_rows):
         with_bad_rows()[2]
     with pytest.raises(s3stream.DecodeError):
         with_bad_rows()[5]
+
+
+@pytest.mark.parametrize("loader", [DataLoader, torch.utils.data.DataLoader])
+@pytest.mark.parametrize("target", ["column", "file", "field"])
+def test_an_images_list_of_captions_stays_whole_even_if_all_are_equally_long(tmp_path, loader, target):
+    captions = {
+        name: [f"{name} {n}" for n in range(count)] for name, count in zip("abcd", [2, 2, 2, 1], strict=True)
+    }
+    for name, texts in captions.items():
+        (tmp_path / f"{name}.jpg").write_bytes(encode(picture()))
+        (tmp_path / f"{name}.json").write_text(json.dumps({"texts": texts} if target == "field" else texts))
+    table = pa.table({"id": list(captions), "column": list(captions.values())})
+    pair = {"file": "{stem}.json", "field": "{stem}.json"}
+    index = build_index(tmp_path, labels=table, label_column="none", pair=pair)
+    batches = [
+        batch for _, batch in loader(S3ImageDataset(index, CenterCrop(8), target=target), 2, num_workers=0)
+    ]
+    found = [texts for batch in batches for texts in (batch["texts"] if target == "field" else batch)]
+    assert found == list(captions.values())

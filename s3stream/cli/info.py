@@ -39,7 +39,7 @@ def _format_statistics(stats: dict[str, Any]) -> list[str]:
     if len(classes) < stats["class_count"]:
         labels += f"; rows use only {len(classes):,} of them"
     if boxes := stats.get("boxes"):
-        labels += f", by their {boxes['objects']:,} objects; {boxes['empty_rows']:,} rows have none"
+        labels += f", by their {boxes['objects']:,} boxes; {boxes['empty_rows']:,} rows have none"
         # The gaps between a COCO file's ids would fill the chart.
         classes = [
             {"name": entry["name"], "rows": entry["objects"]}

@@ -87,7 +87,10 @@ def check_pair_usage(
         and not isinstance(transform, BaseCrop)
         and (match := re.search(random_move, repr(transform)))
     ):
-        return f"The {match[0]} in `transform` moves the image and not its partner. Pass it in `transforms`."
+        left = "boxes" if targets.has_objects else "partner"
+        return f"The {match[0]} in `transform` moves the image and not its {left}. Pass it in `transforms`."
+    if targets.names == ["label"] and has_objects(index.table.column_names):
+        return 'This index has boxes, and no labels for whole images. Pass target="objects", or target=None.'
     if transforms and targets.names == ["label"] and has_objects(index.table.column_names):
         return '`transforms` gets the label, not the boxes. For those, pass target="objects".'
     if transforms and targets.names == ["label"] and (pairs := schema.pair_names(index.table.column_names)):

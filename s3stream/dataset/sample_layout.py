@@ -67,7 +67,5 @@ class SampleLayout:
         """Return the image and the target of an item."""
         if not self.keys:
             return (item, None) if self.target is None else item
-        others = {key: value for key, value in item.items() if key != self.image_key}
-        return item[self.image_key], next(iter(others.values())) if len(others) == 1 else tuple(
-            others.values()
-        )
+        others = tuple(value for key, value in item.items() if key != self.image_key)
+        return item[self.image_key], others[0] if len(others) == 1 else others

@@ -14,6 +14,7 @@ from s3stream.dataset.column import DatasetFileSource
 from s3stream.dataset.objects import ObjectLookup
 from s3stream.dataset.outdated_pixels import ImageFileSource
 from s3stream.dataset.pairs import CROP_WITHOUT_PARTNER, fits_image, size_mismatch, unshrunk_mask
+from s3stream.dataset.sample_lists import with_sample_lists
 from s3stream.dataset.targets import OBJECTS, TargetLookup
 from s3stream.errors import UsageError, printable
 from s3stream.images.jpeg import StrippedJpeg
@@ -158,12 +159,12 @@ class SampleReader:
             self.counters.warn_once("misfit", printable(f"{self.images.rows.url(row)} {problem}"))
 
     def _read_partners(self, row: int) -> dict[str, Any]:
-        return {
-            name: column.read(column.preprocessor.sample_plan(column.caches_pixels), row)
-            if column.rows.present([row])
-            else None
-            for name, column in self.partners.items()
-        }
+        partners = dict.fromkeys(self.partners)
+        for name, column in self.partners.items():
+            if column.rows.present([row]):
+                value = column.read(column.preprocessor.sample_plan(column.caches_pixels), row)
+                partners[name] = with_sample_lists(value) if column.preprocessor.gives_text else value
+        return partners
 
     def _read_and_shrink_partners(self, row: int, short_side: int | None) -> tuple[Any, dict[str, Any]]:
         """Read a row whose objects or partners depend on the image's full shape, and shrink them with it."""

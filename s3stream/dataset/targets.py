@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from s3stream.dataset.sample_layout import SampleLayout, Target
+from s3stream.dataset.sample_lists import SampleList
 from s3stream.errors import UsageError, printable
 from s3stream.index import Index, schema
 from s3stream.index.boxes.columns import has_objects
@@ -31,11 +32,11 @@ class TargetLookup:
         objects = [OBJECTS] if has_objects(table.column_names) else []
         for name in names:
             if not isinstance(name, str) or name not in (*table.column_names, *pairs, *objects, "row"):
+                advice = " For boxes, build the index with --boxes." if name == OBJECTS else ""
                 raise UsageError(
                     f"The index has no target {name!r}. Give one, or a list, of: "
                     f"{abbreviate_list([*pairs, *objects, 'row', *dict.fromkeys(table.column_names)], 60)}."
-                    + " For boxes, build the index with --boxes."
-                    * (name == OBJECTS)
+                    + advice
                 )
         self.names: list[str] = list(map(str, names))
         self.pairs = [name for name in pairs if name in self.names]
@@ -79,6 +80,8 @@ class TargetLookup:
             row = pc.index(values.is_null(), True).as_py()
             problem = printable(f"The target '{name}' is empty for {self._index.key(row)}.")
             raise UsageError(f"{problem} Fill it, or `select` other rows.")
+        if schema.is_list(dtype) and dtype.value_type in (pa.string(), pa.large_string()):
+            return lambda row: SampleList(values[row].as_py())
         if pa.types.is_integer(values.type):
             return values.to_numpy().item  # type: ignore[no-any-return]
         return lambda row: values[row].as_py()

@@ -59,8 +59,7 @@ class Index:
             source: A copy of the data, to read in place of the folder that was indexed.
             s3, filesystem: How to reach a URL.
         """
-        # The filesystem may hold credentials, which must not reach a pickle of the index.
-        return cls(*open_file(path_or_url, StoreFactory(s3, filesystem), source, pickles_filesystem=False))
+        return cls(*_read_file(path_or_url, StoreFactory(s3, filesystem), source))
 
     @classmethod
     def from_table(cls, table: Any) -> Index:
@@ -178,16 +177,17 @@ def as_row(index: SupportsIndex, length: int) -> int:
     return row % length
 
 
-def open_file(
-    location: Location, stores: StoreFactory, source: Location | None = None, *, pickles_filesystem: bool
+def _read_file(
+    location: Location, stores: StoreFactory, source: Location | None = None
 ) -> tuple[pa.Table, str, IndexOrigin, str | None]:
     """Read an index file, and return the arguments of `Index` for it."""
     (table, warning), digest, path = _load(location, stores)
     if warning:
         warnings.warn(f"The index {remote.describe(location)} {warning}", S3StreamWarning, stacklevel=3)
     new_source = None if source is None else stores.source(source)
-    if remote.is_url(location) and (pickles_filesystem or stores.filesystem is None):
-        origin = IndexOrigin(os.fspath(location), digest, new_source, stores.s3, stores.filesystem)
+    # A filesystem may hold credentials, which must not reach a pickle of the index.
+    if remote.is_url(location) and stores.filesystem is None:
+        origin = IndexOrigin(os.fspath(location), digest, new_source, stores.s3)
     else:
         origin = IndexOrigin(str(path.absolute()), digest, new_source)
     return table, digest, origin, new_source
@@ -216,9 +216,10 @@ def _reopen(digest: str, origin: IndexOrigin | Path | None, new_source: str | No
     if origin is None or not (remote.is_url(origin.location) or os.path.exists(origin.location)):
         raise BadIndexError(
             "A pickled index refers to rows that are not on this machine. Save the index to a URL that all "
-            "machines can read, such as s3://bucket/train.parquet, and give the dataset that URL."
+            "machines can read without filesystem=, such as s3://bucket/train.parquet, and give the dataset "
+            "that URL."
         )
-    (table, _), file_digest, _ = _load(origin.location, StoreFactory(origin.s3, origin.filesystem))
+    (table, _), file_digest, _ = _load(origin.location, StoreFactory(origin.s3))
     if file_digest != origin.file_digest:
         raise BadIndexError(
             f"The index {remote.describe(origin.location)} has changed since a pickled dataset opened it. "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,6 @@ class IndexOrigin(NamedTuple):
     file_digest: str
     new_source: str | None = None
     s3: S3Options | None = None
-    filesystem: Any = None
     steps: tuple[SelectStep | SplitStep, ...] = ()
 
     def then(self, step: SelectStep | SplitStep) -> IndexOrigin:

@@ -52,7 +52,7 @@ class Collator:
         """Return whether the values are dicts with the same keys, or sequences of the same length."""
         first = values[0]
         if isinstance(first, Mapping):
-            is_objects = self.has_objects and "boxes" in first
+            is_objects = self.has_objects and not isinstance(first.get("boxes", {}), Mapping)
             return not is_objects and all(
                 isinstance(value, Mapping) and value.keys() == first.keys() for value in values
             )

@@ -33,6 +33,10 @@ _USAGE = (
     "--boxes takes a COCO file, or a template for each image's own file, such as 'labels/{stem}.txt' (YOLO) "
     "or 'Annotations/{stem}.xml' (Pascal VOC)."
 )
+_TEMPLATE_ADVICE = (
+    "Fix the template of --boxes. For YOLO it is usually '../labels/{path}.txt' if the source is "
+    "train/images, or '../../labels/train/{path}.txt' if it is images/train."
+)
 _AMBIGUOUS = "Index the folder that holds the right one, or leave the other out with --exclude."
 
 
@@ -52,7 +56,7 @@ class BoxesOption(Protocol):
     """Keys below the source that match this regular expression are annotation files."""
 
     def attach(self, images: ListedImages, summary: IndexBuildSummary) -> Sequence[str]:
-        """Add the columns of objects to the images, drop those that have none, and return the classes."""
+        """Add the objects' columns to the images, drop any with no annotations, and return the classes."""
 
 
 def parse_boxes(
@@ -71,7 +75,7 @@ def parse_boxes(
     if text.lower().endswith(".xml"):
         raise UsageError(f"{_USAGE} One XML file for all images is CVAT's own format. {voc.CVAT_ADVICE}")
     if "{" in text or not text.lower().endswith(".json"):
-        raise UsageError(f"{_USAGE} It cannot read {remote.describe(text)}.")
+        raise UsageError(f"{_USAGE} {remote.describe(text)} is neither.")
     if classes is not None or settings is not None:
         raise UsageError("A COCO file numbers its own categories. Drop --classes-from.")
     if output is not None and os.path.realpath(output) == os.path.realpath(text):
@@ -128,6 +132,7 @@ class _FilePerImage:
         self._rule = PartnerFileRule("annotation", template, source, [], is_optional=True)
         self.pattern, self._extension = self._rule.pattern, template[-4:]
         self._stores, self._classes, self._is_yolo = stores, classes, self._extension.lower() == ".txt"
+        self._knows_keypoints = settings is not None
         self._settings = None if classes is None else yolo.YoloSettings(dict(enumerate(classes)))
         if settings is not None:
             if not self._is_yolo:
@@ -145,12 +150,20 @@ class _FilePerImage:
         contents = read_files(found.source, files, self._stores, _MAX_SMALL_FILE_BYTES)
         with contextlib.closing(contents):
             if self._is_yolo:  # An image with no label file, or an empty one, is a background.
-                settings = self._settings or self._find_settings(found.source, files, summary)
+                folders = _folders_above(found.source, files)
+                settings = self._settings or self._find_settings(folders, summary)
+                if not (self._knows_keypoints or settings.has_keypoints):
+                    settings = settings._replace(has_keypoints=self._has_keypoints(folders))
                 annotations = yolo.read_yolo(contents, settings)
                 counts, annotations.counts = annotations.counts, np.zeros(len(has_file), np.int64)
                 annotations.counts[has_file] = counts
             else:
                 annotations = voc.read_voc(contents, self._classes)
+                if (annotations.labels == 0).any():
+                    summary.warnings.append(
+                        "Some objects have the label 0, which torchvision's models take for the background. "
+                        "For those models, start the class list with a line that says background."
+                    )
                 if missing := found.matches.null_count:
                     summary.skip(
                         SkipReason.NOT_ANNOTATED, objects["key"][int(has_file.argmin())].as_py(), missing
@@ -167,7 +180,7 @@ class _FilePerImage:
             message = (
                 f"No image has an annotation file. One image is {keys[0]}, and {found.folder} has {listed}."
             )
-            raise BadIndexError(printable(f"{message} Fix the template of --boxes."))
+            raise BadIndexError(printable(f"{message} {_TEMPLATE_ADVICE}"))
         matches = found.matches.drop_null().to_numpy()
         if len(sharing := np.flatnonzero(np.bincount(matches)[matches] > 1)):
             one, other = keys.filter(pc.equal(found.matches, matches[sharing[0]]))[:2].to_pylist()
@@ -187,18 +200,32 @@ class _FilePerImage:
         if unused and not images.is_subset:
             summary.skip(SkipReason.UNUSED_ANNOTATION, min(unused), len(unused))
 
-    def _find_settings(self, source: str, files: Columns, summary: IndexBuildSummary) -> yolo.YoloSettings:
-        """Read the nearest data.yaml in or above the folder of the label files."""
-        key, archive = files["key"][0].as_py(), files["archive"][0].as_py() if "archive" in files else None
-        first = source + (f"{archive}/{key}" if archive and not key.startswith(f"{archive}/") else key)
-        folders = (beside(first[: first.rfind("/") + 1], "../" * up) for up in range(_SETTINGS_LEVELS))
-        urls = [folder + name for folder, name in itertools.product(filter(None, folders), _SETTINGS_NAMES)]
+    def _has_keypoints(self, folders: list[str]) -> bool:
+        """Return whether a data.yaml declares keypoints, which would otherwise be read as polygons."""
+        urls = [folder + name for folder in folders for name in _SETTINGS_NAMES if is_yolo_settings(name)]
+        with contextlib.suppress(AccessError, BadIndexError):
+            if found := read_first(urls, self._stores, _MAX_SMALL_FILE_BYTES):
+                return yolo.parse_settings(found[1], found[0]).has_keypoints
+        return False
+
+    def _find_settings(self, folders: list[str], summary: IndexBuildSummary) -> yolo.YoloSettings:
+        """Read the nearest data.yaml or list of names."""
+        urls = [folder + name for folder, name in itertools.product(folders, _SETTINGS_NAMES)]
         with contextlib.suppress(AccessError):  # The user may have no right to read the folders above.
             if found := read_first(urls, self._stores, _MAX_SMALL_FILE_BYTES):
                 summary.notes.append(("names", f"from {found[0]}"))
                 return yolo.parse_settings(found[1], found[0])
         summary.notes.append(("names", "no data.yaml was found; name it with --classes-from"))
         return yolo.YoloSettings({})
+
+
+def _folders_above(source: str, files: Columns) -> list[str]:
+    """Return the folder of the label files, and the folders above it that may hold a data.yaml."""
+    key, archive = files["key"][0].as_py(), files["archive"][0].as_py() if "archive" in files else None
+    first = source + (f"{archive}/{key}" if archive and not key.startswith(f"{archive}/") else key)
+    return list(
+        filter(None, (beside(first[: first.rfind("/") + 1], "../" * up) for up in range(_SETTINGS_LEVELS)))
+    )
 
 
 def _check_names_are_free(objects: Columns, *more: str) -> None:

@@ -20,7 +20,7 @@ from s3stream.index.building.inventory import S3InventoryReport
 from s3stream.index.building.pairs import PairOption, parse_pairs
 from s3stream.index.building.selection import IMAGE_EXTENSIONS, Globs, KeyFilter
 from s3stream.index.building.summary import IndexBuildSummary
-from s3stream.index.index import Index, open_file
+from s3stream.index.index import Index
 from s3stream.index.labels.class_list import CLASS_LIST_EXTENSIONS, GivenClasses, read_class_list
 from s3stream.index.labels.label_file import LabelFile, LabelFileOptions
 from s3stream.index.remote import Location
@@ -220,7 +220,7 @@ def open_index(index: Index | Location, stores: StoreFactory, **listing_options:
         return index
     if is_url and (text.count("/") == 2 or "." not in text.rpartition("/")[2]):
         raise UsageError(f"To list the prefix {remote.describe(text)}, end it with a slash.")
-    return Index(*open_file(index, stores, pickles_filesystem=True))  # The dataset holds it anyway.
+    return Index.open(index, s3=stores.s3, filesystem=stores.filesystem)
 
 
 def check_writable(output: Location, stores: StoreFactory) -> None:

@@ -1,5 +1,7 @@
 """The last steps before the training loop: unpacking the views, `batch_transform` and `joint_transform`."""
 
+import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,13 +9,18 @@ import torch
 
 from s3stream.dataset import SampleSource
 from s3stream.dataset.packed_views import PackedViews
-from s3stream.errors import UsageError
+from s3stream.errors import S3StreamWarning, UsageError
 from s3stream.loading.tensors import same_type
 from s3stream.stages import stage
 from s3stream.transforms.multi_crop import MultiCrop, Views
 from s3stream.transforms.per_image import PerImage, nested_transforms, refuse_targets_left_behind
 
 BatchTransform = Callable[[Any], Any] | Sequence[Callable[[Any], Any]]
+
+# These are meant to draw for each image. Others, such as RandomResize, may well be meant for a whole batch.
+_DRAWS_FOR_EACH_IMAGE = re.compile(
+    r".*Augment|AugMix|ColorJitter|Random(.*Flip|Erasing|Affine|Rotation|Grayscale)"
+)
 
 
 def check_transforms(dataset: Any, batch_transform: object, joint_transform: object) -> None:
@@ -24,6 +31,12 @@ def check_transforms(dataset: Any, batch_transform: object, joint_transform: obj
         )
     if any(isinstance(step, PerImage) for step in nested_transforms(joint_transform)):
         raise UsageError("PerImage takes the images alone. Pass it as batch_transform, not joint_transform.")
+    steps = batch_transform if isinstance(batch_transform, list | tuple) else [batch_transform]
+    if names := [
+        name for step in steps for name in _torchvision_names(step) if _DRAWS_FOR_EACH_IMAGE.match(name)
+    ]:
+        message = f"{names[0]} in batch_transform draws once for a whole batch. Wrap it in PerImage."
+        warnings.warn(message, S3StreamWarning, stacklevel=3)
     if batch_transform is None or callable(batch_transform):
         return
     transforms = [item.transform for item in SampleSource(dataset).s3_datasets]
@@ -55,6 +68,8 @@ def apply_batch_transform(transform: BatchTransform, batch: Any) -> Any:
             return Views(_transform_images(transform, batch))
         if isinstance(batch, tuple | list) and batch:
             refuse_targets_left_behind(transform, batch[0], batch[1:])
+            if mixing := {"MixUp", "CutMix"}.intersection(_torchvision_names(transform)):
+                raise UsageError(f"{min(mixing)} needs the labels too. Pass it as joint_transform.")
             return same_type(batch, [_transform_images(transform, batch[0]), *batch[1:]])
         return _transform_images(transform, batch)
 
@@ -69,7 +84,8 @@ def apply_joint_transform(transform: Callable[..., Any], batch: Any) -> Any:
                 "joint_transform needs batches of (images, targets), or dicts. For the images alone, use "
                 "batch_transform."
             )
-        if isinstance(batch[0], torch.Tensor) and batch[0].dtype == torch.uint8 and _has_mixup(transform):
+        has_mixup = "MixUp" in _torchvision_names(transform)
+        if isinstance(batch[0], torch.Tensor) and batch[0].dtype == torch.uint8 and has_mixup:
             raise UsageError('MixUp needs floats. End batch_transform with Normalize("imagenet").')
         result = transform(*batch)
         if not (isinstance(result, tuple | list) and len(result) >= 2):
@@ -99,6 +115,7 @@ def _check_one_for_each_view(transforms: Sequence[object], views: int) -> None:
         )
 
 
-def _has_mixup(transform: object) -> bool:
+def _torchvision_names(transform: object) -> list[str]:
+    """Return the class names of torchvision's transforms in `transform`, apart from those in a `PerImage`."""
     kinds = map(type, nested_transforms(transform))
-    return any(kind.__name__ == "MixUp" and kind.__module__.startswith("torchvision.") for kind in kinds)
+    return [kind.__name__ for kind in kinds if kind.__module__.startswith("torchvision.")]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision import tv_tensors
+from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 from s3stream.errors import UsageError
@@ -50,6 +50,11 @@ def check(transform: Any) -> None:
     for step in _steps_in(transform):
         if type(step) in steps.WARPING:
             affine.interpolation_of(step)
+        if type(step).__name__ == "ToTensor":
+            raise UsageError(
+                "PerImage gets tensors already. Use torchvision.transforms.v2, and replace ToTensor and "
+                "Normalize with s3stream.transforms.Normalize."
+            )
         if isinstance(step, v2.MixUp | v2.CutMix):
             name = type(step).__name__
             raise UsageError(f"{name} mixes images and labels. Pass it as the loader's joint_transform.")
@@ -77,13 +82,13 @@ def holds_annotations(targets: object, size: tuple[int, ...]) -> bool:
 
 
 def _steps_in(transform: Any) -> list[Any]:
-    if type(transform) in (v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder):
+    if type(transform) in (v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder, transforms.Compose):
         return [step for inner in transform.transforms for step in _steps_in(inner)]
     return [transform]
 
 
-def _run_in_order(transforms: Any, warn: Warn, images: Tensor) -> Tensor:
-    for transform in transforms:
+def _run_in_order(recipe: Any, warn: Warn, images: Tensor) -> Tensor:
+    for transform in recipe:
         images = run(transform, images, warn)
     return images
 
