@@ -177,6 +177,8 @@ class HubStorage(Server):
     def answer(self, request: Request) -> Response:
         if request.query.get("Signature") != self.signature:
             return Response(403, f"Expired: {request.target}".encode())
+        if (bound := request.query.get("ByteRange")) and bound != request.headers.get("range"):
+            return Response(403, b"Auth failed: invalid range")
         stored = self.objects[request.key]
         return send_bytes(stored.body, {"ETag": f'"{stored.etag * 2}"'}, request.headers.get("range"))
 
@@ -223,6 +225,8 @@ class Hub(Server):
         if sha256:
             self.storage.objects[sha256] = stored
             location = f"{self.storage_url}/files/{sha256}?Expires=1&Signature={self.storage.signature}"
+            if span := request.headers.get("range"):  # Users report that the URL is then good for no other.
+                location += f"&ByteRange={quote(span)}"
             return Response(
                 302, b"Found", headers | {"X-Linked-Size": str(len(stored.body)), "Location": location}
             )

@@ -229,7 +229,7 @@ def test_creating_a_dataset_sends_no_request(s3):
     ("options", "message"),
     [
         ({"mode": "rgb"}, "mode"),
-        ({"on_error": "skip"}, "on_error"),
+        ({"on_error": "ignore"}, "on_error"),
         ({"max_bad": 5}, "max_bad"),
         ({"transform": [abs]}, mentions("transform", "Compose")),
         ({"decoder": bytes, "mode": "L"}, mentions("decoder", "mode")),

@@ -337,3 +337,33 @@ def test_archives_and_an_index_on_a_web_server(tmp_path, s3):
         with pytest.raises(errors.UsageError, match="cannot be listed"):
             build_index(folder)
     assert not s3.requests
+
+
+def test_a_web_server_may_redirect_to_itself_serve_resolve_urls_and_have_percent_signs_in_keys(s3, tmp_path):
+    s3.put({"resolve/a.tar": tar_of(MEMBERS), "c/a%20b.jpg": b"1", "c/a b.jpg": b"2"})
+    folder, signature = f"{s3.url}/data/train/", ["first"]
+    build_index("s3://data/train/c/", tmp_path / "index")
+    copy = Index.open(tmp_path / "index", f"{folder}c")
+    with S3ImageDataset(copy, decoder=bytes, target="key") as dataset:
+        assert [dataset[0], dataset[1]] == [(b"2", "a b.jpg"), (b"1", "a%20b.jpg")]
+    index = build_index(f"{folder}resolve/a.tar")
+    assert first_of(index) == MEMBERS["c/00.jpg"]
+
+    def sign(request):
+        if "signature" not in request.query:
+            return Response(302, b"", {"Location": f"/data/train/resolve/a.tar?signature={signature[0]}"})
+        return None if request.query["signature"] == signature[0] else Response(403)
+
+    s3.intercept = sign
+    with S3ImageDataset(index, decoder=bytes) as dataset:
+        assert dataset[0][0] == MEMBERS["c/00.jpg"]
+        signature[0] = "second"
+        assert dataset[5][0] == MEMBERS["c/05.jpg"]
+
+
+def test_an_azure_key_goes_before_a_client_id_as_in_adlfs(azure, monkeypatch):
+    monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
+    variables = {"ACCOUNT_NAME": "account", "ACCOUNT_KEY": clouds.ACCOUNT_KEY, "CLIENT_ID": "left-over"}
+    for name, value in (variables | {"SERVICE_ENDPOINT": f"{azure.url}/account"}).items():
+        monkeypatch.setenv(f"AZURE_STORAGE_{name}", value)
+    assert first_of(build_index(azure.source)) == FILES["a/0.jpg"] and "sig" in azure.requests[-1].query

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from s3stream.errors import UsageError
 from s3stream.stats import SharedCounters
@@ -16,6 +17,7 @@ from s3stream.store.s3.bucket import S3Bucket
 from s3stream.store.s3.store import S3Store
 from s3stream.store.urls import as_folder, scheme_of
 from s3stream.store.web.hugging_face import HuggingFaceHub
+from s3stream.store.web.plain import PlainWebServer
 from s3stream.store.web.service import WebService
 from s3stream.store.web.services import service_for
 from s3stream.store.web.store import WebStore
@@ -86,7 +88,11 @@ class StoreFactory:
         if url.endswith("/") or folder.endswith(":/"):
             raise UsageError(f"{as_folder(url)!r} is a folder. Name a file in it.")
         with self.opened(f"{folder}/") as store:
-            yield store, key
+            yield store, self.key_of(f"{folder}/", key)
+
+    def key_of(self, folder: str, typed: str) -> str:
+        """Return the key that a user means by the end of a URL. A web address has escapes such as `%20`."""
+        return unquote(typed) if self._service_for(folder) is PlainWebServer else typed
 
     def _service_for(self, source: str) -> type[WebService] | None:
         return None if self._filesystem_serves(scheme_of(source)) else service_for(source)

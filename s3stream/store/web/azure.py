@@ -65,14 +65,16 @@ class AzureBlobStorage(WebService):
             if key := getattr(client.credential, "account_key", None):
                 return _sign_with_key(client.account_name, key)
             return Authorization(query=client.url.partition("?")[2])
-        if not os.environ.get("AZURE_STORAGE_CLIENT_ID"):
-            if key := os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"):
-                return _sign_with_key(self._account, key)
-            if signature := os.environ.get("AZURE_STORAGE_SAS_TOKEN"):
-                return Authorization(query=signature.strip().removeprefix("?"))
-            if os.environ.get("AZURE_STORAGE_ANON", "").lower() not in ("false", "0", "f", ""):
-                return Authorization()
-        return _get_token()
+        if key := os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"):
+            return _sign_with_key(self._account, key)
+        if signature := os.environ.get("AZURE_STORAGE_SAS_TOKEN"):
+            return Authorization(query=signature.strip().removeprefix("?"))
+        is_anonymous = os.environ.get("AZURE_STORAGE_ANON", "").lower() not in ("false", "0", "f", "")
+        return (
+            Authorization()
+            if is_anonymous and not os.environ.get("AZURE_STORAGE_CLIENT_ID")
+            else _get_token()
+        )
 
     def object_target(self, key: str) -> str:
         return f"{self._root}/{quote(self._prefix + key)}"

@@ -42,7 +42,7 @@ class WebClient:
     def __init__(self, service: WebService, counters: SharedCounters, since: float) -> None:
         self.service, self.counters, self._since = service, counters, since
         self.credentials = credentials_for(service.account, service.authorize, service.how_to_sign_in)
-        self.redirects = RedirectCache()
+        self.redirects, self.expects_redirects = RedirectCache(), service.may_redirect
         self._origin, self._host, _ = service.endpoint
         self._ca_bundle = ca_bundle()
         self._pools: dict[str, ConnectionPool] = {}
@@ -70,7 +70,7 @@ class WebClient:
         authorization: Authorization | None = None,
     ) -> None:
         origin, host, target = location.address
-        header_lines = f"host: {host}\r\n{request.header_lines}"
+        header_lines = f"host: {host}\r\n{'' if self.withholds_range(location) else request.header_lines}"
         if origin != self._origin:
             authorization = _ANONYMOUS
         elif authorization := authorization or self.credentials.current():
@@ -89,6 +89,11 @@ class WebClient:
             request, attempt, pool, location, authorization, redirects, is_remembered
         )
         pool.get(target, header_lines, attempt, handler, self.service.accept_encoding)
+
+    def withholds_range(self, location: FileLocation) -> bool:
+        """Return whether to ask without a range. The Hub may sign its redirect for that range alone."""
+        origin, _, target = location.address
+        return self.expects_redirects and origin == self._origin and "/resolve/" in target
 
     def record_answer(self) -> None:
         if not self._is_answer_recorded:
@@ -175,11 +180,17 @@ class _WebResponseHandler:
         self._request, self._attempt, self._pool, self._client = request, attempt, pool, request.client
         self._location, self._authorization = location, authorization
         self._redirects, self._is_remembered = redirects, is_remembered
+        self._lacks_range = bool(request.header_lines) and self._client.withholds_range(location)
         self.read_timeout = request.policy.read_timeout * request.read_timeout_factor
         self.max_body_bytes: int | None = request.max_body_bytes
 
     def on_headers(self, headers: Mapping[str, str]) -> None:
         request, client = self._request, self._client
+        if self._lacks_range:
+            client.expects_redirects = False
+            raise AttemptFailure(
+                "the server sends this file itself, so we ask for a range", immediate_retries=9
+            )
         request.check_headers(headers, self._location.linked_etag)
         if not self._is_remembered and request.is_file and client.service.may_redirect:
             client.redirects.remember(request.target, self._location)
@@ -221,7 +232,8 @@ class _WebResponseHandler:
         if status < 500 and status not in (408, 416, 429):
             client.redirects.forget(self._request.target, self._location)
             # Only the service can say that a file is gone or denied. Here a signed URL may have expired.
-            if not is_own and (self._is_remembered or self._location.linked_etag):
+            is_redirected = not is_own or self._location.address.target != self._request.target
+            if (is_redirected and self._is_remembered) or (not is_own and self._location.linked_etag):
                 cause = f"{origin}, to which the file is redirected, answered {status}"
                 return AttemptFailure(cause, "Try later", RefusedError, max_attempts=5, immediate_retries=2)
         failure = service.failure_for(response, not self._request.is_file) if is_own else None

@@ -32,6 +32,7 @@ class GoogleCloudStorage(WebService):
 
     accept_encoding = "gzip"  # Otherwise it unpacks an object that is stored with that encoding.
     how_to_sign_in = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+    _has_found_credentials = False
 
     def __init__(self, source: str, options: S3Options) -> None:
         super().__init__(source, options)
@@ -67,13 +68,19 @@ class GoogleCloudStorage(WebService):
             if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
                 cause = "GOOGLE_APPLICATION_CREDENTIALS names no usable file"
                 raise AttemptFailure(cause, "Check its path", CredentialsError, max_attempts=1) from None
+            if self._has_found_credentials:  # The metadata server may be unreachable for a moment.
+                raise AttemptFailure(
+                    "the credentials cannot be found any more", self.how_to_sign_in
+                ) from None
             # The bucket may be public. If it is not, its 401 makes us look again.
             return Authorization()
+        self._has_found_credentials = True
         credentials.refresh(Request())
         headers: dict[str, str] = {}
         credentials.apply(headers)
-        if self.options.request_payer and project:
-            headers.setdefault("x-goog-user-project", project)
+        if self.options.request_payer and not headers.setdefault("x-goog-user-project", project):
+            cause = "the credentials name no project that would pay for the requests"
+            raise AttemptFailure(cause, "Set GOOGLE_CLOUD_PROJECT", CredentialsError, max_attempts=1)
         expiry = credentials.expiry
         return Authorization(
             headers, "", expiry.replace(tzinfo=timezone.utc).timestamp() if expiry else math.inf
@@ -117,7 +124,9 @@ class GoogleCloudStorage(WebService):
                 message or "403", "Check that these credentials are a Storage Object Viewer"
             )
         if status == 400:
-            remedy = "A Requester Pays bucket needs --request-payer or S3Options(request_payer=True)"
+            remedy = "Check the URL and the project"
+            if "requester pays" in message.lower() and not self.options.request_payer:
+                remedy = "Pass --request-payer requester, or S3Options(request_payer=True)"
             return AttemptFailure(
                 f"the request was refused ({message})", remedy, RefusedError, max_attempts=1
             )

@@ -14,6 +14,8 @@ from s3stream.store.web.credentials import Authorization
 from s3stream.store.web.service import WebService
 from s3stream.store.web.web_address import WebAddress
 
+_PLAIN_CHARACTERS = "/!$&'()*,;=:@"
+
 
 class PlainWebServer(WebService):
     """An `https://host/folder/` source. A file's version is its ETag, or else the time of its last change."""
@@ -27,8 +29,9 @@ class PlainWebServer(WebService):
         self.endpoint = WebAddress.of_endpoint(f"{scheme}//{host}", "The web address")
 
     def object_target(self, key: str) -> str:
-        # People copy web addresses with their escapes, so those stay as they are.
-        return "/" + re.sub("%(?![0-9A-Fa-f]{2})", "%25", quote(self._prefix + key, "/%!$&'()*,;=:@"))
+        # People copy web addresses with their escapes, so those of the folder stay as they are.
+        folder = re.sub("%(?![0-9A-Fa-f]{2})", "%25", quote(self._prefix, _PLAIN_CHARACTERS + "%"))
+        return f"/{folder}{quote(key, _PLAIN_CHARACTERS)}"
 
     def listing_target(self, folder: str) -> str:
         raise UsageError(

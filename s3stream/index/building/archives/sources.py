@@ -76,7 +76,7 @@ def find_named_archives(source: str, stores: StoreFactory) -> NamedArchives | No
 
 def stat_archive(folder: str, key: str, stores: StoreFactory) -> ListedObject | None:
     with stores.opened(folder) as store:
-        return _stat(store, key)
+        return _stat(store, stores.key_of(folder, key))
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -160,7 +160,7 @@ def _stat(store: ObjectStore, key: str) -> ListedObject | None:
 
 def _stat_all(folder: str, keys: list[str], stores: StoreFactory) -> list[ListedObject]:
     """Look up each of `keys`. That needs no listing, which could be far longer."""
-    refs = []
+    refs, keys = [], [stores.key_of(folder, key) for key in keys]
     with stores.opened(folder) as store, ThreadPoolExecutor(32) as pool:
         for start in range(0, len(keys), 256):  # In groups, so that a wrong range fails quickly.
             group = keys[start : start + 256]
