@@ -9,36 +9,47 @@ validation:
   omitted_files: warn
 nav:
   - Home: index.md
-  - Using it:
+  - Start here:
       - Installing: installing.md
+      - Tutorial: tutorial.md
+      - Which settings to use: settings.md
+  - How-to:
       - Moving from ImageFolder: imagefolder.md
-      - Guide: guide.md
-      - Indexing: indexing.md
+      - Labels and masks: labels.md
       - Archives: archives.md
-      - Labels: labels.md
+      - Managing an index: indexing.md
+      - Connecting to S3: connecting.md
+      - Other clouds: clouds.md
       - Detection: detection.md
-      - Cache: cache.md
-      - Loading: loading.md
-      - Work on the GPU: gpu.md
+      - Captions: captions.md
+      - Self-supervised learning: self-supervised.md
+      - Inference: inference.md
+      - Imbalanced and growing data: imbalance.md
+      - Many GPUs: many-gpus.md
+      - Resuming: resuming.md
+      - Trainers: trainers.md
+      - Caching: cache.md
+      - Few cores: gpu.md
       - Augmentation on the GPU: augmentation.md
-      - Connecting: connecting.md
-      - Google Cloud, Azure and Hugging Face: clouds.md
       - Finding the bottleneck: tuning.md
       - Troubleshooting: troubleshooting.md
-  - Jobs:
-      - Trainers: trainers.md
-      - Images with captions: captions.md
-      - Inference over a bucket: inference.md
-      - Imbalanced and growing data: imbalance.md
-  - Choosing it:
-      - Comparison: comparison.md
-      - Benchmarks: benchmarks.md
   - Reference:
       - API: api.md
+      - Command line: command-line.md
+      - Label files: label-files.md
+      - Images: images.md
+      - Archive details: archive-rules.md
+      - Loader details: loader-rules.md
       - Index format: index-format.md
       - Cache format: cache-format.md
+      - Limits: limits.md
+      - Glossary: glossary.md
+  - Explanation:
       - Architecture: architecture.md
+      - Benchmarks: benchmarks.md
+      - Comparison: comparison.md
 markdown_extensions:
+  - mkdocs-click
   - pymdownx.superfences
   - toc:
       permalink: true

@@ -39,7 +39,7 @@ class PeakUsage(NamedTuple):
 
 
 STATED_LIMITS = PeakUsage(256 + 256 + 128 + 64 + 3 * LARGE_BYTES / 2**20, S3Options().concurrency + 64)
-"""The limits for each process, from "Limits" in docs/guide.md and from docs/troubleshooting.md."""
+"""The limits for each process, from docs/limits.md."""
 
 ALLOWED_GROWTH = {"megabytes": (1.03, 0), "threads": (1, 2), "files": (1.1, 16), "batch_megabytes": (1.1, 16)}
 """For each resource, a factor and then a margin. The margin allows for connections and batches in use."""

@@ -25,11 +25,25 @@ class Cache:
     The RAM and disk budgets are for the whole machine: all your workers, ranks and jobs with the same `dir`
     share them. Each budget is a number of bytes, or a size such as "16GB" or "1.5 TiB". 0 turns the tier off.
 
+    - The largest budget among the running jobs applies. Each user has a separate cache.
+    - Nothing is evicted from an open dataset, so make your validation set before training starts.
+      Overwritten versions are evicted first, and then the closed dataset that was used longest ago.
+    - The disk takes all that it can. RAM takes the rest, and then copies of what the disk holds.
+    - An entry belongs to an object and its ETag, so it also serves subsets and new indexes. Cached pixels are
+      made again if a setting or the version of a decoding library changes.
+    - Each entry takes a multiple of 4 KiB. Entries over 2 GB, and rows with no ETag, are not cached.
+    - RAM stays within 80% of the free memory, and leaves a quarter of /dev/shm (at least 2 GiB, and at most
+      seven eighths) to torch. The disk tier leaves 1 GiB free, or 5% of a small disk.
+    - If the disk is slower than the store, loading waits for it. If it stalls for 5 seconds, entries are
+      dropped.
+
     Args:
         ram: The budget in memory. It is freed when the last dataset that uses it is closed.
         disk: The budget on disk. Its entries remain for later jobs.
         gpu: The budget on each GPU, for each process. It needs `short_side` and s3stream's DataLoader.
+            A process's loaders with the same `Cache` share it. `warm()` does not fill it.
         dir: The folder below which the disk tier is kept. By default, the user's cache folder.
+            Machines should not share it. `cache=True` uses no disk if it is on a network mount.
         store: "bytes" caches the objects as they are. "pixels" caches the result of decoding, `short_side`
             and `preprocess`. "auto" caches pixels if they fit, and otherwise bytes.
     """

@@ -19,14 +19,14 @@ from s3stream.errors import S3StreamError
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="s3stream")
-def _commands() -> None:
+def commands() -> None:
     """Train PyTorch models on images where they lie in S3."""
 
 
 def main() -> None:
     try:
         with plain_warnings():
-            _commands(prog_name="s3stream", windows_expand_args=False)  # Globs match keys, not files.
+            commands(prog_name="s3stream", windows_expand_args=False)  # Globs match keys, not files.
     except S3StreamError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)

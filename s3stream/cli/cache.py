@@ -115,6 +115,8 @@ def warm(
 
     It caches the objects' bytes, which every dataset can use. With --short-side it caches pixels instead, if
     they fit. Those are used by datasets with the same short_side, mode, exif_transpose and value_range.
+
+    It stops when the cache is full. It exits with 1 if any object was missing or undecodable.
     """
     cache_dir = resolve_dir(dir)
     disk_budget, tier = _budget_for_warming(cache_dir, disk), CacheTierFolder.on_disk(cache_dir)

@@ -38,6 +38,12 @@ def doctor(
 
     It takes under a minute, says how many GETs it will make, and only reads from the bucket. INDEX may
     also be a prefix that ends in a slash, which is listed first.
+
+    In the JSON report, `limit`, `code`, `notes`, `drop_in`, `first_epoch` and `later_epochs` are stable, and
+    the raw measurements may change. If the data cannot be reached, it exits with 1, and `failed_step` is
+    name, connection, TLS, credentials, permission, objects, index or settings.
+
+    To compare regions, it asks EC2's metadata service, unless AWS_EC2_METADATA_DISABLED is true.
     """
     try:
         cache_dir = resolve_dir(directory)

@@ -51,7 +51,8 @@ _ASSIGNABLE = {"transform", "target_transform", "transforms"}
 class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
     """A map-style dataset like ImageFolder, for images in S3. An item is `(image, target)` by default.
 
-    The objects of a batch are fetched at the same time, under torch's DataLoader as well as ours.
+    The objects of a batch are fetched at the same time, under torch's DataLoader as well as ours. Only the
+    three transforms can be assigned later. To change another argument, make a new dataset from `index`.
 
     Args:
         index: An index's path or URL, an `Index`, or a prefix such as `s3://bucket/train/` to list now.
@@ -69,16 +70,21 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         exif_transpose: Turn photos upright by their EXIF orientation, which ImageFolder does not do.
         value_range: The stored values that become 0 and 255 in an image of more than 8 bits, such as
             `(0, 4095)`. By default, the depth that the file declares sets them.
-        short_side: Shrink each image until its shorter side has this many pixels. No image is enlarged.
+        short_side: Shrink each image until its shorter side has this many pixels, like torchvision's
+            `Resize`. No image is enlarged. Large JPEGs are decoded at a reduced scale, and EXIF is dropped.
         preprocess: Your own deterministic step, which runs after `short_side` and before `transform`.
+            The cache can keep PIL images, arrays, tensors, numbers and text, and containers of those.
         preprocess_key: The name under which the cache keeps the results of `preprocess` or `decoder`.
             Change it whenever you change their code.
         decoder: A function of an object's bytes, which replaces image decoding. It may run out of order.
             It also decodes partners that are not image files. A dict gives one for "image" or a pair's name.
+            If it raises, the sample is bad. `ImportError`, `NameError` and `MemoryError` are passed on.
         cache: A `Cache`, or True to choose safe budgets from the free memory and disk space.
         on_error: What a missing or undecodable sample does. "replace" reads another in its place, and "skip"
-            leaves it out of its batch. Both warn.
-        max_bad: The fraction of bad samples beyond which "replace" and "skip" raise an error too.
+            leaves it out of its batch. Both warn, after fetching an undecodable object a second time. A row
+            always gets the same substitute. If a whole batch is skipped, torch's DataLoader raises.
+        max_bad: The fraction of bad samples beyond which "replace" and "skip" raise an error too. It counts
+            this dataset's workers, and not other ranks.
         class_depth, archives: As in `build_index`. They apply if `index` is a prefix to list.
         s3: The endpoint, the profile and other settings for S3.
         filesystem: An fsspec filesystem, which then serves the URLs of its protocol.

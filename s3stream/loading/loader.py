@@ -45,12 +45,21 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
 
     It gives the same batches at any number of workers. The arguments that are not listed here are torch's.
 
+    - Each loop runs the next epoch, even after a `break`. A loader serves one loop at a time.
+    - It fetches up to about 1,000 rows ahead in each worker, and starts on the next epoch near the end of
+      this one. A sampler of your own is read ahead by as much.
+    - You can keep any batch. Its memory is reused only after the tensor and all its views are gone.
+    - Values that cannot be stacked, such as images of different sizes, stay in a list.
+    - It is fastest with one of our crops as `transform`, and no `then`, `target_transform`, `collate_fn`,
+      subclass or wrapper. With a `collate_fn`, batches travel through /dev/shm, as under torch's loader.
+
     Args:
         shuffle: True is a full shuffle. "blocks" mixes runs of neighbouring rows, so that one GET serves
             many samples of an archive.
         num_workers: The number of worker processes. "auto" is this rank's share of the usable cores.
         seed: The seed of the order and of all augmentation. By default the ranks draw one together, or take
-            it from a loaded state.
+            it from a loaded state. `torch.manual_seed` makes that draw repeatable. An unshuffled loader on
+            several ranks uses 0. No seed gives the batches of torch's loader.
         device: The device on which batches arrive. Each is copied while the model works on the one before.
         batch_transform: A function that runs on the device, on the images of `(images, labels)` or on a
             whole dict. After a `MultiCrop` it runs on each view, or is a list with one function for each.
@@ -180,14 +189,15 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         return self._runtime.cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop. Without this call, each loop runs the epoch after the last."""
+        """Choose the epoch of the next loop. A position that was loaded for that very epoch is kept."""
         self._runtime.cursor.set_epoch(whole_number(epoch, "The epoch"))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state needed to resume after the last delivered batch.
 
         The state is JSON-serialisable, and any rank can load it. With `Sampler(pad=False)`, a state from
-        within an epoch suits only the rank that saved it.
+        within an epoch suits only the rank that saved it. A state from after a finished loop resumes at the
+        next epoch. One from that loop's last batch resumes with an empty loop first.
         """
         batches, position = self._runtime.cursor.batches, self._runtime.cursor.position()
         is_within_epoch = position.done and not position.is_finished

@@ -32,6 +32,8 @@ SHARDED_TWICE_BY_LIGHTNING = (
 class Sampler(DistributedSampler[int]):
     """A `DistributedSampler` that keeps no list of all rows, and can resume on any number of ranks.
 
+    It works under torch's DataLoader too, where you call `set_epoch` before each epoch.
+
     Args:
         num_replicas: The number of ranks. The default is the process group's at the time of use, or 1.
         rank: This process's rank. The default is the process group's at the time of use, or 0.
@@ -41,9 +43,12 @@ class Sampler(DistributedSampler[int]):
         drop_last: Give each rank the same number of samples by leaving a few out, not by repeating a few.
         pad: If False, each sample comes exactly once, so some ranks get one fewer. Use it for validation.
         locality: "node" keeps each sample on one machine, so that each machine caches only its share.
+            Machines are told apart by torchrun's variables, or else by their host names.
         weights: Draw some rows more often than others. Give a weight for each row, "balanced" for an equal
             share of each class, or a share for each dataset of a `ConcatDataset`. An epoch keeps the
-            dataset's length, and never has a row of weight 0.
+            dataset's length, and never has a row of weight 0. With "balanced", a row with several labels
+            gets a part of each one's share, and unlabelled rows count as one more class. All ranks must give
+            the same weights. They need a full shuffle, with padding and without `locality`.
     """
 
     _weighted_order: WeightedOrder | None = None

@@ -1,4 +1,4 @@
-"""Saving and loading a loader's state as plain data. docs/loading.md describes the format."""
+"""Saving and loading a loader's state as plain data. docs/resuming.md describes the format."""
 
 import pickle
 import warnings

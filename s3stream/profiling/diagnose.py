@@ -42,6 +42,9 @@ def diagnose(loader: Any, step: Step | None = None, *, batches: int | None = Non
     It times `loader` with `step`, and then `step` alone on one batch. **It really calls `step`,** so a model
     learns from that. The loader's position and the global random generators stay as they are.
 
+    It runs a copy of the loader, whose reads do fill the cache and count in `stats()`. In a dataset that is
+    not ours, its transforms count as `transform`, time spent blocked as `network`, and the rest as `decode`.
+
     Args:
         loader: s3stream's or torch's DataLoader, or a `GPUPrefetcher` around one.
         step: A function that takes a batch from the loader, and does what your loop does with it.

@@ -14,7 +14,8 @@ class Diagnosis:
     """The result of `diagnose`: a training loop's bottleneck, and advice. Print it for a readable report."""
 
     limit: str
-    """The bottleneck: either "model", or the largest cause in `waiting`."""
+    """The bottleneck: "model" if under a tenth of the time is lost in waiting and under a third to
+    contention, and otherwise the largest cause in `waiting`."""
     samples_per_second: float
     """The speed of the loop with the loader."""
     speedup: float | None

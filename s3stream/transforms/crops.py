@@ -52,7 +52,9 @@ class RandomResizedCrop(BaseCrop):
     """torchvision's `RandomResizedCrop`, followed by its `RandomHorizontalFlip` if `flip` is set.
 
     It takes a PIL image, a uint8 CHW tensor or a uint8 HWC array, and returns a uint8 CHW tensor. It draws
-    from torch's generator just as torchvision does, so the same seed gives the same crops.
+    from torch's generator just as torchvision does, so the same seed gives the same crops. Bilinear
+    pixels agree within rounding, and bicubic ones on average. As a dataset's whole `transform`, it is fused
+    with decoding.
 
     Args:
         size: The output's side, or its height and width.
@@ -61,7 +63,8 @@ class RandomResizedCrop(BaseCrop):
         flip: Mirror half of the crops from left to right.
         interpolation: A filter's name, or torchvision's or Pillow's constant for it.
         then: A further transform, which gets the uint8 CHW tensor.
-        reduced_decode: Let the dataset decode large JPEGs at a smaller scale. The pixels differ slightly.
+        reduced_decode: Let the dataset decode large JPEGs at a smaller scale. The pixels differ slightly,
+            and the crop can shift by one pixel. It pays for photos of several megapixels.
     """
 
     def __init__(

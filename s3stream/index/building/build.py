@@ -70,11 +70,20 @@ def build_index(
 ) -> Index:
     """List the images under `source`, and return an index of them.
 
+    Images are the files that end in jpg, jpeg, png, ppm, bmp, pgm, tif, tiff or webp. Empty and archived
+    objects are left out. As in ImageFolder, classes and samples are sorted by name, and a folder with no
+    image still takes a label. Anything unexpected is reported in one `S3StreamWarning`.
+
+    In a tar, members that share a name up to the first dot are one sample, and links are followed. Of several
+    members with one name, the last counts. Files that operating systems leave in archives are ignored.
+
     Args:
         source: `s3://bucket/prefix`, a local folder or any fsspec URL. It may also be a tar, zip or Parquet
             file, or a pattern for several, such as `shards/{000..099}.tar` or `data/train-*.parquet`.
         output: A path or a URL to save the index to.
-        include, exclude: Globs that match the keys below the source.
+        include, exclude: Globs that match the keys below the source. `exclude` wins, and "tmp/" means
+            "tmp/*". An `include` such as "cat/*" picks among the images, and one such as "*.npy" or "*" takes
+            files of any kind.
         archives: Globs for the archives to look into, such as "*.zip", if loose images lie beside them.
         class_depth: How many folders name the class. The default is 1. With 0, images have no classes.
         classes_from: An index, or a text file of class names, whose class numbers to use. That matters if a
