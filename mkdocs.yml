@@ -40,6 +40,7 @@ nav:
       - Images: images.md
       - Archive details: archive-rules.md
       - Loader details: loader-rules.md
+      - Store details: store-rules.md
       - Index format: index-format.md
       - Cache format: cache-format.md
       - Limits: limits.md

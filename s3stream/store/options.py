@@ -10,7 +10,10 @@ from s3stream.errors import UsageError, printable
 
 @dataclass(frozen=True, kw_only=True)
 class S3Options:
-    """Settings for reaching S3. Whatever is left unset comes from the usual AWS variables and files."""
+    """Settings for reaching S3. Whatever is left unset comes from the usual AWS variables and files.
+
+    `concurrency`, `retry_for` and `anonymous` apply to the other clouds too, and `request_payer` to Google's.
+    """
 
     endpoint_url: str | None = None
     """The address of MinIO, R2 or another service that speaks S3."""
@@ -27,7 +30,8 @@ class S3Options:
     retry_for: float = 300.0
     """Seconds for which a failing request is retried, once the store has answered at all."""
     verify_md5: bool = False
-    """Check each body against its ETag where that is an MD5. TLS already protects the bytes."""
+    """Check each body against its ETag where that is an MD5. TLS already protects the bytes. The ETags of
+    multipart uploads, of KMS or customer-key encryption and of directory buckets are not MD5s."""
 
     def __post_init__(self) -> None:
         for name in ("endpoint_url", "region", "profile"):
