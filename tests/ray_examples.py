@@ -8,7 +8,7 @@ import pytest
 
 from s3stream import build_index
 from tests import embedding
-from tests.data import SOURCE, run_python
+from tests.data import ROOT, SOURCE, class_folders, run_python
 
 URL = "s3://data/index.parquet"
 pytestmark = pytest.mark.timeout(600)
@@ -51,6 +51,16 @@ def drive(script, *arguments):
     done = run_python([script, *arguments], fresh=True, timeout=280)
     assert done.returncode == 0, done.stderr[-5000:]
     return done.stdout
+
+
+def test_ray_train_shards_and_resumes_with_another_number_of_workers(s3, cluster, tmp_path):
+    publish(s3, class_folders(12), tmp_path)
+    arguments = [ROOT / "examples" / "train_ray.py", URL, tmp_path / "runs", "--size=32", "--cpus=1"]
+    stdout = drive(*arguments, "--batch-size=3", "--workers=2", "--epochs=1")
+    assert re.findall(r"(?m)^epoch.*", stdout) == ["epoch 0: 12 samples"]
+    assert list(cluster.glob("s3stream/s3stream-v1-*/*/*"))
+    stdout = drive(*arguments, "--batch-size=5", "--workers=1", "--epochs=2")
+    assert re.findall(r"(?m)^epoch.*", stdout) == ["epoch 0: 12 samples", "epoch 1: 10 samples"]
 
 
 def test_ray_data_embeds_the_images_that_an_earlier_run_has_left(s3, cluster, tmp_path):
