@@ -17,7 +17,8 @@ pytestmark = pytest.mark.timeout(600)
 @pytest.fixture
 def cluster(s3, tmp_path, monkeypatch):
     """Start Ray on loopback, and yield the workers' cache folder. A driver gets another one."""
-    (home := tmp_path / "worker").mkdir()
+    # The tests share a home folder, since Ray writes its token there only once in each process.
+    (home := tmp_path.parent / "home").mkdir(exist_ok=True)
     # Without this file, Ray asks the clouds' metadata servers where it runs, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
@@ -25,7 +26,7 @@ def cluster(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "worker"))
     import ray
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # The paths of Ray's sockets must be short.
@@ -35,7 +36,7 @@ def cluster(s3, tmp_path, monkeypatch):
             assert address.startswith("127.0.0.1:")
             monkeypatch.setenv("RAY_ADDRESS", address)
             monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "driver"))
-            yield home / "cache"
+            yield tmp_path / "worker"
         finally:
             ray.shutdown()
 
