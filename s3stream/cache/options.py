@@ -45,7 +45,8 @@ class Cache:
         dir: The folder below which the disk tier is kept. By default, the user's cache folder.
             Machines should not share it. `cache=True` uses no disk if it is on a network mount.
         store: "bytes" caches the objects as they are. "pixels" caches the result of decoding, `short_side`
-            and `preprocess`. "auto" caches pixels if they fit, and otherwise bytes.
+            and `preprocess`. "auto" caches pixels if they fit and the dataset has a `short_side` or a
+            `preprocess_key`. Otherwise it caches bytes.
     """
 
     ram: int

@@ -20,7 +20,7 @@ from s3stream.index.building.build import open_index
 from s3stream.index.building.summary import abbreviate_list
 from s3stream.store import S3Options, StoreFactory
 
-_DIR = click.option("--dir", metavar="DIR", help="The Cache's dir. By default, the user's cache folder.")
+_DIR = click.option("--dir", metavar="DIR", help="The disk cache's folder. By default, your cache folder.")
 
 
 @click.group()
@@ -116,7 +116,8 @@ def warm(
     It caches the objects' bytes, which every dataset can use. With --short-side it caches pixels instead, if
     they fit. Those are used by datasets with the same short_side, mode, exif_transpose and value_range.
 
-    It stops when the cache is full. It exits with 1 if any object was missing or undecodable.
+    It stops when the cache is full. It exits with 1 if any object was missing or, when it
+    caches pixels, undecodable.
     """
     cache_dir = resolve_dir(dir)
     disk_budget, tier = _budget_for_warming(cache_dir, disk), CacheTierFolder.on_disk(cache_dir)

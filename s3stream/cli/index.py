@@ -42,7 +42,7 @@ from s3stream.store import S3Options, StoreFactory
     "--optional-pair",
     multiple=True,
     metavar="NAME=TEMPLATE",
-    help="Like --pair, but keep images without one.",
+    help="Like --pair, but keep images that have no partner.",
 )
 @click.option(
     "--boxes",
@@ -57,7 +57,7 @@ from s3stream.store import S3Options, StoreFactory
 )
 @click.option("--key-column", metavar="COLUMN", help="The name or number of the column with the file names.")
 @click.option("--label-column", metavar="COLUMN", help="The name or number of the label column, or 'none'.")
-@click.option("--key-template", metavar="TEMPLATE", help="Make keys from that column: 'train/{}.jpg'.")
+@click.option("--key-template", metavar="TEMPLATE", help="Make keys from --key-column: 'train/{}.jpg'.")
 @click.option("--label-separator", metavar="TEXT", help="The text between a row's labels, such as '|'.")
 @s3_flags
 def index(source: str, output: str, s3: S3Options, **flags: Any) -> None:

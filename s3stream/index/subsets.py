@@ -31,7 +31,10 @@ def selected_rows(mask_or_rows: Any, length: int) -> IntArray:
         raise UsageError("select takes a boolean mask, a list of row numbers, or a pyarrow expression.")
     if values.dtype.kind == "b":
         if len(values) != length:
-            raise UsageError(f"The mask has {len(values):,} entries, but the index has {length:,} rows.")
+            raise UsageError(
+                f"The mask has {len(values):,} entries, but the index has {length:,} rows. "
+                "Give one entry for each row."
+            )
         return np.flatnonzero(values)
     if len(values) == length > 2 and 0 <= values.min() <= values.max() <= 1:
         raise UsageError("A mask of 0s and 1s would be read as row numbers. Pass `values == 1` instead.")

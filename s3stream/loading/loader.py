@@ -59,7 +59,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         num_workers: The number of worker processes. "auto" is this rank's share of the usable cores.
         seed: The seed of the order and of all augmentation. By default the ranks draw one together, or take
             it from a loaded state. `torch.manual_seed` makes that draw repeatable. An unshuffled loader on
-            several ranks uses 0. No seed gives the batches of torch's loader.
+            several ranks uses 0. For every seed, the batches differ from those of torch's loader.
         device: The device on which batches arrive. Each is copied while the model works on the one before.
         batch_transform: A function that runs on the device, on the images of `(images, labels)` or on a
             whole dict. After a `MultiCrop` it runs on each view, or is a list with one function for each.
@@ -119,9 +119,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         if shuffle and (sampler is not None or batch_sampler is not None):
             raise UsageError("shuffle=True and a sampler each set the order. Give one: our Sampler shuffles.")
         if seed is not None and generator is not None:
-            raise UsageError("seed and generator each set the seed. Give one.")
+            raise UsageError("seed and generator each set the seed. Pass only one of them.")
         if not in_order:
-            raise UsageError("in_order=False would let timing decide the order, so nothing could resume.")
+            raise UsageError("Remove in_order=False. If timing decided the order, nothing could resume.")
         if timeout and not workers:
             raise UsageError("timeout needs workers. Remove it, or set num_workers.")
         if prefetch_factor == 0:
@@ -309,14 +309,14 @@ class DataLoader(torch.utils.data.DataLoader[Any], internals.AccelerateHooks):
         if isinstance(given, Sampler):
             sampler = given
             if len({self.seed, shared_seed_of(given).given_seed} - {None}) > 1:
-                raise UsageError("The loader and its sampler have different seeds. Give one.")
+                raise UsageError("The loader and its sampler have different seeds. Pass only one.")
             if self.distributed is False and shared_seed_of(given).shard is None:
                 raise UsageError(
                     "distributed=False, but s3stream.Sampler shards. Remove one of them, or give the sampler "
                     "num_replicas and rank."
                 )
             if len(given.dataset) != len(dataset):
-                raise UsageError("The sampler was made for another dataset than the loader's.")
+                raise UsageError("The sampler is for another dataset. Make it from the loader's dataset.")
         else:
             world_size, rank = (1, 0) if self.distributed is False or not is_ours else (None, None)
             sampler = Sampler(dataset, world_size, rank, shuffle)

@@ -20,7 +20,8 @@ class PerImage(torch.nn.Module):
     """Applies a torchvision `v2` transform to a uint8 NCHW batch, as if each image had been passed alone.
 
     It runs on the batch's device, with a number of calls that does not grow with the batch, and it never
-    waits for the GPU. It draws from torch's generators. A transform that it cannot apply to a whole batch
+    waits for the GPU. It draws from torch's generators, but a seed does not give torchvision's draws.
+    A transform that it cannot apply to a whole batch
     runs image by image, with a warning. In a dict, it changes only the images.
 
     Args:
