@@ -45,7 +45,7 @@ def _unused_entries(metadata: LockedCacheTier, shard: str) -> Iterable[str]:
     if not names:
         return names
 
-    def read(name: str) -> manifest.CacheManifestShard:
+    def read(name: str) -> manifest.DatasetKeepListShard:
         listed = manifest.read_shard(metadata.folder.manifest_path(name), shard)
         if listed.forms is None and name in metadata.manifests:
             metadata.delete_manifest(name)  # It is corrupt. An open dataset writes its manifest again.

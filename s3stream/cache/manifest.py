@@ -22,7 +22,7 @@ class CacheManifestHeader(NamedTuple):
     offsets: tuple[int, ...] = ()  # Where in the file each shard's IDs start and end. Empty without IDs.
 
 
-class CacheManifestShard(NamedTuple):
+class DatasetKeepListShard(NamedTuple):
     """The part of a manifest that lists the entries in one of the cache's 16 subdirectories."""
 
     forms: list[int] | None  # None if the manifest cannot be read.
@@ -68,9 +68,11 @@ def read_header(path: Path) -> CacheManifestHeader | None:
         return None
 
 
-def read_shard(path: Path, shard: str) -> CacheManifestShard:
+def read_shard(path: Path, shard: str) -> DatasetKeepListShard:
     header = read_header(path)
     if header is None or not header.offsets:
-        return CacheManifestShard(list(header.forms) if header else None, None)
+        return DatasetKeepListShard(list(header.forms) if header else None, None)
     start, end = header.offsets[SHARDS.index(shard) :][:2]
-    return CacheManifestShard(list(header.forms), np.fromfile(path, "<u8", (end - start) // 8, offset=start))
+    return DatasetKeepListShard(
+        list(header.forms), np.fromfile(path, "<u8", (end - start) // 8, offset=start)
+    )

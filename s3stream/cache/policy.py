@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s3stream.cache.entry import ETAG_BITS, TRAILER_BYTES, ObjectIds, ParsedCacheFileNames
-from s3stream.cache.manifest import CacheManifestShard
+from s3stream.cache.manifest import DatasetKeepListShard
 
 BLOCK = 4096
 _OVERHEAD_PER_TIER = 20 * BLOCK
@@ -58,7 +58,9 @@ def max_pixel_bytes(object_size: int, typical_pixel_bytes: int, headroom: CacheH
 
 
 def unused(
-    names: ParsedCacheFileNames, opened: Sequence[CacheManifestShard], closed: Sequence[CacheManifestShard]
+    names: ParsedCacheFileNames,
+    opened: Sequence[DatasetKeepListShard],
+    closed: Sequence[DatasetKeepListShard],
 ) -> NDArray[np.bool_]:
     """Return a mask of the cache entries that no dataset needs. `closed` has the most recently used first.
 
@@ -78,7 +80,7 @@ def unused(
     return ~needed
 
 
-def listed_by(names: ParsedCacheFileNames, shard: CacheManifestShard) -> NDArray[np.bool_]:
+def listed_by(names: ParsedCacheFileNames, shard: DatasetKeepListShard) -> NDArray[np.bool_]:
     """Return a mask of the cache entries whose object ID and format are both in a dataset's manifest."""
     return _isin_sorted(names.object_ids, shard.object_ids) & np.isin(names.forms, shard.forms or [])
 

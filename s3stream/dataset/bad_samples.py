@@ -40,7 +40,7 @@ def substitutes_from(find: FindSubstituteRows) -> Iterator[None]:
         _find_substitute_rows.reset(token)
 
 
-class NoSamples(list[Any]):
+class AllSamplesSkipped(list[Any]):
     """The samples of a batch in which all were skipped. Our loader leaves such a batch out."""
 
     def __getitem__(self, index: Any) -> Any:
@@ -60,7 +60,7 @@ def without_skipped(read: Callable[..., T], *arguments: Iterable[Any]) -> list[T
             if not error.is_skipped:
                 raise
             has_skipped = True
-    return NoSamples() if has_skipped and not samples else samples
+    return AllSamplesSkipped() if has_skipped and not samples else samples
 
 
 def check_error_policy(on_error: str, max_bad: float) -> None:

@@ -34,7 +34,7 @@ class ShuffleWindow(NamedTuple):
     """How many ranks take the window's batches in turn. It is 1 unless Accelerate does the sharding."""
 
 
-class BlockIndex(int):
+class BlockShuffleIndex(int):
     """A dataset index that knows its position in its rank's epoch, its window and the next window."""
 
     position: int
@@ -44,14 +44,14 @@ class BlockIndex(int):
         return block_index, (int(self), self.position, self.windows)
 
 
-def block_index(index: int, position: int, windows: tuple[ShuffleWindow, ...]) -> BlockIndex:
-    result = BlockIndex(index)
+def block_index(index: int, position: int, windows: tuple[ShuffleWindow, ...]) -> BlockShuffleIndex:
+    result = BlockShuffleIndex(index)
     result.position, result.windows = position, windows
     return result
 
 
 def is_block_batch(indices: Sequence[Any]) -> bool:
-    return len(indices) > 0 and type(indices[0]) is BlockIndex
+    return len(indices) > 0 and type(indices[0]) is BlockShuffleIndex
 
 
 _planned_windows: deque[bytes] = deque(maxlen=256)

@@ -26,7 +26,7 @@ from s3stream.dataset.forms import (
     only_crops,
     shared_layout,
 )
-from s3stream.dataset.packed_views import CropLayout
+from s3stream.dataset.packed_views import ViewSizesLayout
 from s3stream.dataset.routing import DatasetRowsInBatch
 from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.dataset.sample_reader import SampleReader
@@ -36,7 +36,7 @@ from s3stream.images.jpeg import StrippedJpeg, largest_reduction
 from s3stream.images.short_side import shape_at_short_side
 from s3stream.stages import stage
 from s3stream.transforms import crop_steps
-from s3stream.transforms.crops import BaseCrop
+from s3stream.transforms.crops import BaseImageCrop
 from s3stream.transforms.multi_crop import crops_of
 
 MAX_WHOLE_PIXELS = 1 << 20
@@ -78,7 +78,7 @@ class EncodedBatchAssembler:
         self, form: DeviceCropBatchForm, request: BatchReadContext, transform: object, layout: SampleLayout
     ) -> None:
         self._form, self._request, self._layout = form, request, layout
-        self._crop_layout = CropLayout.of(transform)
+        self._crop_layout = ViewSizesLayout.of(transform)
         self._is_bicubic = tuple(crop.interpolation == "bicubic" for crop in crops_of(transform))
         self._partners: dict[int, dict[str, Any]] = {}
         self._buffers = {
@@ -154,7 +154,7 @@ class EncodedBatchAssembler:
         stored_shape = header.stored_height, header.stored_width
         return start, buffer.size - start, *stored_shape, header.orientation, reduction, *shape
 
-    def _crop_here(self, crops: Sequence[BaseCrop], pixels: Pixels, position: int) -> Pixels:
+    def _crop_here(self, crops: Sequence[BaseImageCrop], pixels: Pixels, position: int) -> Pixels:
         """Crop an image in the worker, and return a strip that holds its views one below the other."""
         self._cropped_shapes[position] = pixels.shape[:2]
         seed_torch(self._request.seeds[position])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from s3stream.dataset.packed_views import CropLayout
+from s3stream.dataset.packed_views import ViewSizesLayout
 from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.transforms.crop_steps import CropGeometry
 
@@ -35,7 +35,7 @@ class EncodedBatch:
     pixels: torch.Tensor
     geometries: NDArray[Any]
     """The `GEOMETRY` of each crop, with a row for each sample and a column for each view."""
-    crop_layout: CropLayout
+    crop_layout: ViewSizesLayout
     is_bicubic: tuple[bool, ...]
     """The filter of each view."""
     layout: SampleLayout

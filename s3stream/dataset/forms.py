@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from s3stream.dataset.packed_views import CropLayout
+from s3stream.dataset.packed_views import ViewSizesLayout
 from s3stream.dataset.routing import DatasetRowsInBatch
 from s3stream.dataset.sample_layout import SampleLayout
 from s3stream.generators import seed_torch
@@ -73,7 +73,7 @@ class CpuCropsBatchForm(BatchForm):
     ) -> BatchAssembler | None:
         if not all(only_crops(group) and group.dataset.target_transform is None for group in groups):
             return None
-        crop_layout, *others = {CropLayout.of(group.dataset.transform) for group in groups}
+        crop_layout, *others = {ViewSizesLayout.of(group.dataset.transform) for group in groups}
         layout = shared_layout(groups)
         return CroppedBatchAssembler(request, crop_layout, layout) if layout and not others else None
 
@@ -81,7 +81,7 @@ class CpuCropsBatchForm(BatchForm):
 class CroppedBatchAssembler:
     """Resizes each image's crops directly into their places in the batch's memory."""
 
-    def __init__(self, request: BatchReadContext, crop_layout: CropLayout, layout: SampleLayout) -> None:
+    def __init__(self, request: BatchReadContext, crop_layout: ViewSizesLayout, layout: SampleLayout) -> None:
         self._memory = request.allocate(crop_layout.offsets(len(request.indices))[-1])
         self._targets: dict[int, Any] = {}
         self._seeds, self._crop_layout, self._layout = request.seeds, crop_layout, layout

@@ -21,7 +21,7 @@ from s3stream.dataset.bad_samples import BadSamplePolicy, check_error_policy
 from s3stream.dataset.batched import BatchedDataset
 from s3stream.dataset.column import DatasetFileSource
 from s3stream.dataset.fixed_arguments import FixedArgumentGuard, fix_arguments
-from s3stream.dataset.objects import CROP_WITHOUT_BOXES, ObjectLookup
+from s3stream.dataset.objects import CROP_WITHOUT_BOXES, DetectionTargetLookup
 from s3stream.dataset.outdated_pixels import ImageFileSource, are_all_outdated
 from s3stream.dataset.preprocessor import Decoder, Preprocessor
 from s3stream.dataset.routing import announce, route
@@ -41,7 +41,7 @@ from s3stream.stages import stage
 from s3stream.stats import SharedCounters, Stats
 from s3stream.store import S3Options, StoreFactory
 from s3stream.transforms import crop_steps
-from s3stream.transforms.crops import BaseCrop, as_crop
+from s3stream.transforms.crops import BaseImageCrop, as_crop
 from s3stream.transforms.multi_crop import MultiCrop, as_multi_crop
 
 _SERIAL_READS_TO_WARN = 4
@@ -149,7 +149,9 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         pairs.check_decoder_names(self._index, decoders or {})
         objects = None
         if targets.has_objects:
-            objects = ObjectLookup(self._index, counters, short_side, exif_transpose, masks, boxes_upright)
+            objects = DetectionTargetLookup(
+                self._index, counters, short_side, exif_transpose, masks, boxes_upright
+            )
             objects.check_masks()
             preprocessor.notes_geometry = True
             pixel_form = preprocessor.pixel_form(budgets, transform) if budgets else None
@@ -349,5 +351,5 @@ def _class_names(dataset: S3ImageDataset) -> Sequence[str]:
 
 
 def _refuse_crop_without_partner(reader: SampleReader, transform: object) -> None:
-    if isinstance(transform, BaseCrop | MultiCrop) and reader.has_geometry:
+    if isinstance(transform, BaseImageCrop | MultiCrop) and reader.has_geometry:
         raise UsageError(CROP_WITHOUT_BOXES if reader.objects else pairs.CROP_WITHOUT_PARTNER)

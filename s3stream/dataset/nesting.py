@@ -76,10 +76,11 @@ def has_custom_getitems(dataset: Any) -> bool:
 
 
 def guess_wrappers(dataset: Any, ancestors: tuple[object, ...] = ()) -> dict[int, Any]:
-    """Return, by `id`, the wrappers that probably pass their index on, each with the dataset that it holds.
+    """Return `{id(wrapper): inner dataset}` for the wrappers that probably pass their index on.
 
     Most wrappers that hold one dataset of their own length only add a transform. A wrapper with its own
-    `prefetch` or `__getitems__` does its own fetching, and is left out.
+    `prefetch` or `__getitems__` does its own fetching, and is left out. A subclass of `Subset` or
+    `ConcatDataset` that reads in its own way maps to None.
     """
     is_container = isinstance(dataset, Subset | ConcatDataset)
     batches_by_itself = has_custom_getitems(dataset) and type(dataset).__getitems__ is not Subset.__getitems__

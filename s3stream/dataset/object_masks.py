@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from s3stream.errors import UsageError
 from s3stream.images.short_side import Shape
-from s3stream.index.boxes.segmentation import RunLengths, parse_segmentation
+from s3stream.index.boxes.segmentation import RunLengthMask, parse_segmentation
 
 
 def import_pycocotools() -> Any:
@@ -26,7 +26,7 @@ def draw_mask(text: str, shape: Shape, units: tuple[int, int]) -> NDArray[np.uin
     tools, segmentation = import_pycocotools(), parse_segmentation(text)
     if segmentation is None:
         return None
-    if isinstance(segmentation, RunLengths):
+    if isinstance(segmentation, RunLengthMask):
         if segmentation.size != shape:
             raise ValueError(f"its height and width are {segmentation.size}, and the image's are {shape}")
         # pycocotools would leave the rest of the mask as uninitialised memory.

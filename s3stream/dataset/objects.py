@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from s3stream.dataset.decoded import DecodedFile
 from s3stream.dataset.object_masks import draw_mask, import_pycocotools
 from s3stream.errors import DecodeError, S3StreamWarning, UsageError, printable
-from s3stream.images.orientation import Turn
+from s3stream.images.orientation import RotationAndFlip
 from s3stream.images.short_side import Shape, image_shape, shape_at_short_side, shrink_partner
 from s3stream.index import Index, schema
 from s3stream.index.boxes import columns
@@ -27,7 +27,7 @@ CROP_WITHOUT_BOXES = (
 )
 
 
-class ObjectLookup:
+class DetectionTargetLookup:
     """Looks up a row's objects in the index, and moves them as `short_side` and `exif_transpose` move pixels.
 
     `are_upright` is the dataset's argument `boxes_upright`.
@@ -50,7 +50,7 @@ class ObjectLookup:
         _tv_tensors()  # Forked workers then need not import it.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ObjectLookup, self._arguments
+        return DetectionTargetLookup, self._arguments
 
     def check_masks(self) -> None:
         """Raise if masks are wanted and there are none. Warn if some objects have none."""
@@ -112,9 +112,11 @@ class ObjectLookup:
         values = self._columns[name][row].values or pa.array([], pa.int64())
         return torch.from_numpy(values.to_numpy(zero_copy_only=False).astype(dtype))
 
-    def _choose_turn(self, row: int, full_shape: Shape, orientation: int, are_fractions: bool) -> Turn:
+    def _choose_turn(
+        self, row: int, full_shape: Shape, orientation: int, are_fractions: bool
+    ) -> RotationAndFlip:
         """Return the turn that leads from the image as it was annotated to the image as it was decoded."""
-        upright = Turn.to_upright(orientation)
+        upright = RotationAndFlip.to_upright(orientation)
         stored_shape = upright.shape(full_shape) if self._exif_transpose else full_shape
         declared = self._value(columns.HEIGHT, row), self._value(columns.WIDTH, row)
         is_upright = self._are_upright
@@ -130,10 +132,12 @@ class ObjectLookup:
                 row, "declared-size", f"{problem}, so its boxes may not fit. Was it resized or turned?"
             )
         if is_upright == self._exif_transpose:
-            return Turn()
+            return RotationAndFlip()
         return upright if self._exif_transpose else upright.inverse()
 
-    def _masks(self, row: int, turn: Turn, annotated: Shape, units: Shape, shape: Shape) -> NDArray[np.uint8]:
+    def _masks(
+        self, row: int, turn: RotationAndFlip, annotated: Shape, units: Shape, shape: Shape
+    ) -> NDArray[np.uint8]:
         texts = self._value(columns.MASKS, row) or []
         masks = np.zeros((len(texts), *shape), np.uint8)
         for number, text in enumerate(texts):

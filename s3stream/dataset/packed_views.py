@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from s3stream.transforms.multi_crop import Views, as_multi_crop, crops_of
+from s3stream.transforms.multi_crop import ImageViewList, as_multi_crop, crops_of
 
 
-class CropLayout(NamedTuple):
+class ViewSizesLayout(NamedTuple):
     """The height and width of each view. The block holds the NCHW batch of one view after another."""
 
     sizes: tuple[tuple[int, int], ...]
@@ -17,7 +17,7 @@ class CropLayout(NamedTuple):
     """Whether the user gets a list of views, as from a `MultiCrop`, or else a single tensor."""
 
     @classmethod
-    def of(cls, transform: object) -> "CropLayout":
+    def of(cls, transform: object) -> "ViewSizesLayout":
         return cls(tuple(crop.size for crop in crops_of(transform)), bool(as_multi_crop(transform)))
 
     def offsets(self, count: int) -> list[int]:
@@ -40,10 +40,10 @@ class PackedViews:
     """A batch's views on their way to the training loop. As one tensor, they need one slot and one copy."""
 
     memory: torch.Tensor
-    layout: CropLayout
+    layout: ViewSizesLayout
 
-    def unpack(self) -> Views:
-        return Views(self.layout.split(self.memory))
+    def unpack(self) -> ImageViewList:
+        return ImageViewList(self.layout.split(self.memory))
 
     def pin_memory(self) -> "PackedViews":
         """Return a pinned copy. torch's loader calls this if it has `pin_memory=True`."""

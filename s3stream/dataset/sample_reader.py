@@ -11,7 +11,7 @@ from typing import Any
 from s3stream.cache import Cache
 from s3stream.dataset.bad_samples import BadSamplePolicy
 from s3stream.dataset.column import DatasetFileSource
-from s3stream.dataset.objects import ObjectLookup
+from s3stream.dataset.objects import DetectionTargetLookup
 from s3stream.dataset.outdated_pixels import ImageFileSource
 from s3stream.dataset.pairs import CROP_WITHOUT_PARTNER, fits_image, size_mismatch, unshrunk_mask
 from s3stream.dataset.sample_lists import with_sample_lists
@@ -21,7 +21,7 @@ from s3stream.images.jpeg import StrippedJpeg
 from s3stream.images.short_side import possible_shapes, shape_at_short_side, shape_of, shrink_partner
 from s3stream.reading import DecodeSteps, ObjectReader
 from s3stream.stats import SharedCounters
-from s3stream.transforms.crops import BaseCrop
+from s3stream.transforms.crops import BaseImageCrop
 
 _bytes_only_readers: "weakref.WeakValueDictionary[int, SampleReader]" = weakref.WeakValueDictionary()
 """The readers that loaders currently use for decoding on a device, by the `id` of their originals."""
@@ -40,7 +40,7 @@ class SampleReader:
     bad_samples: BadSamplePolicy
     counters: SharedCounters
     gpu_cache: Cache | None
-    objects: ObjectLookup | None = None
+    objects: DetectionTargetLookup | None = None
     original: "SampleReader | None" = None
     """The reader of which this is a bytes-only copy. Holding it keeps its `id` from being reused."""
 
@@ -64,7 +64,7 @@ class SampleReader:
         are_texts = (column.preprocessor.gives_text for column in self.partners.values())
         return bool(self.objects) or not all(are_texts)
 
-    def crop_plan(self, crop: BaseCrop) -> DecodeSteps:
+    def crop_plan(self, crop: BaseImageCrop) -> DecodeSteps:
         """Return the steps that decode a row's image and choose its crop."""
         plan = self.images.preprocessor.crop_plan(crop, self.images.caches_pixels)
         # Decoding only the crop would lose the image's shape, which is compared with its partners'.

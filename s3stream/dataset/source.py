@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from s3stream.dataset import nesting
-from s3stream.dataset.bad_samples import NoSamples, without_skipped
+from s3stream.dataset.bad_samples import AllSamplesSkipped, without_skipped
 from s3stream.dataset.block_indices import indices_to_plan, warn_of_scattered_rows
 from s3stream.dataset.forms import BatchAssembler, BatchForm, BatchReadContext, ImagesAndTargets
 from s3stream.dataset.image_dataset import S3ImageDataset
@@ -89,7 +89,7 @@ class SampleSource:
                 counts = [
                     _write_group(assembler, *pair, request) for pair in zip(groups, to_fetch, strict=True)
                 ]
-                return assembler.finish() if any(counts) else NoSamples()
+                return assembler.finish() if any(counts) else AllSamplesSkipped()
             return self._read_samples(request)
 
     def cancel_requests(self, *, awaited_too: bool = False) -> None:

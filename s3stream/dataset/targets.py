@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from s3stream.dataset.sample_layout import SampleLayout, Target
-from s3stream.dataset.sample_lists import SampleList
+from s3stream.dataset.sample_lists import UncollatedList
 from s3stream.errors import UsageError, printable
 from s3stream.index import Index, schema
 from s3stream.index.boxes.columns import has_objects
@@ -81,7 +81,7 @@ class TargetLookup:
             problem = printable(f"The target '{name}' is empty for {self._index.key(row)}.")
             raise UsageError(f"{problem} Fill it, or `select` other rows.")
         if schema.is_list(dtype) and dtype.value_type in (pa.string(), pa.large_string()):
-            return lambda row: SampleList(values[row].as_py())
+            return lambda row: UncollatedList(values[row].as_py())
         if pa.types.is_integer(values.type):
             return values.to_numpy().item  # type: ignore[no-any-return]
         return lambda row: values[row].as_py()

@@ -31,7 +31,7 @@ def warn_now(_topic: str, message: str) -> None:
     warnings.warn(message, S3StreamWarning, stacklevel=2)
 
 
-class HighDepthFile:
+class HighBitDepthHeader:
     """What the header of a file of more than 8 bits says. Make it before Pillow loads the pixels."""
 
     def __init__(self, image: Any, data: bytes) -> None:
@@ -46,7 +46,7 @@ class HighDepthFile:
             self._tiles = list(image.tile)
 
     @classmethod
-    def of(cls, image: Any, data: bytes) -> "HighDepthFile | None":
+    def of(cls, image: Any, data: bytes) -> "HighBitDepthHeader | None":
         """Return the description of an image that Pillow has opened, or None if it has 8 bits or fewer."""
         if image.format == "PNG":
             is_wide = data[24] == 16

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError, features
 
 from s3stream.errors import DecodeError, UsageError
 from s3stream.images.bit_depth import (
-    HighDepthFile,
+    HighBitDepthHeader,
     ValueRange,
     Warn,
     grey_to_eight_bits,
@@ -95,7 +95,7 @@ class ImageDecoder:
 
     def _decode(self, data: bytes, warn: Warn) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(data))
-        high_depth = HighDepthFile.of(image, data)
+        high_depth = HighBitDepthHeader.of(image, data)
         if self.mode is None:
             loses_bits = bool(high_depth and high_depth.is_colour and not self.value_range)
             if message := lost_data_warning(image, data, loses_bits, self.is_partner):

@@ -13,7 +13,7 @@ from s3stream.images.jpeg import ORIENTATIONS
 _PNG_METADATA = (b"eXIf", b"Raw profile type", b"XML:com.adobe.xmp")
 
 
-class Turn(NamedTuple):
+class RotationAndFlip(NamedTuple):
     """A rotation or a mirroring, as three steps in this order."""
 
     transposes: bool = False
@@ -21,11 +21,11 @@ class Turn(NamedTuple):
     reverses_columns: bool = False
 
     @classmethod
-    def to_upright(cls, orientation: int) -> "Turn":
+    def to_upright(cls, orientation: int) -> "RotationAndFlip":
         return cls(*ORIENTATIONS[orientation])
 
-    def inverse(self) -> "Turn":
-        return Turn(True, self.reverses_columns, self.reverses_rows) if self.transposes else self
+    def inverse(self) -> "RotationAndFlip":
+        return RotationAndFlip(True, self.reverses_columns, self.reverses_rows) if self.transposes else self
 
     def shape(self, shape: tuple[int, int]) -> tuple[int, int]:
         return shape[::-1] if self.transposes else shape

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError, printable
 from s3stream.index import mapped, parquet, remote, schema, subsets
-from s3stream.index.origin import IndexOrigin, SelectStep, SplitStep
+from s3stream.index.origin import IndexOrigin, RecordedSelect, RecordedSplit
 from s3stream.index.relocation import relocate
 from s3stream.index.remote import Location
 from s3stream.index.validation import ValidatedIndexTable, validate
@@ -115,7 +115,7 @@ class Index:
                 every class, but adding or removing any row reshuffles all the parts.
         """
         parts = [
-            self._take(rows, SplitStep(list(fractions), seed, by, number))
+            self._take(rows, RecordedSplit(list(fractions), seed, by, number))
             for number, rows in enumerate(subsets.split_rows(self._table, fractions, seed, by))
         ]
         if by is not None and len(self) and not all(parts):
@@ -147,9 +147,9 @@ class Index:
     def _keys(self) -> pa.Array:
         return schema.as_array(self._table["key"])
 
-    def _take(self, rows: schema.IntArray, step: SplitStep | None = None) -> Index:
+    def _take(self, rows: schema.IntArray, step: RecordedSplit | None = None) -> Index:
         table = Index.from_table(self._table.take(rows)).table
-        return Index(table, None, self._origin and self._origin.then(step or SelectStep.of(rows)))
+        return Index(table, None, self._origin and self._origin.then(step or RecordedSelect.of(rows)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle a reference to the index's memory-mapped file, or the table if no file can be written."""

@@ -36,7 +36,7 @@ class Member(NamedTuple):
         return self.source, self.ref
 
 
-class MemberColumns:
+class ArchiveMemberColumns:
     """The member columns of the images or of one pair, read in place from the index's memory map."""
 
     def __init__(self, table: pa.Table, pair: str) -> None:

@@ -20,20 +20,20 @@ class IndexOrigin(NamedTuple):
     file_digest: str
     new_source: str | None = None
     s3: S3Options | None = None
-    steps: tuple[SelectStep | SplitStep, ...] = ()
+    steps: tuple[RecordedSelect | RecordedSplit, ...] = ()
 
-    def then(self, step: SelectStep | SplitStep) -> IndexOrigin:
+    def then(self, step: RecordedSelect | RecordedSplit) -> IndexOrigin:
         return self._replace(steps=(*self.steps, step))
 
 
-class SelectStep(NamedTuple):
+class RecordedSelect(NamedTuple):
     """The rows that `Index.select` or `Index.without` took, as the gaps between them, which compress well."""
 
     length: int
     packed: bytes
 
     @classmethod
-    def of(cls, rows: IntArray) -> SelectStep:
+    def of(cls, rows: IntArray) -> RecordedSelect:
         gaps = np.diff(rows, prepend=0).astype("<i8")
         planes = gaps.view(np.uint8).reshape(-1, 8).T.tobytes()  # This puts the bytes that are zero together.
         return cls(len(rows), pa.compress(planes, "zstd", asbytes=True))
@@ -43,7 +43,7 @@ class SelectStep(NamedTuple):
         return np.cumsum(np.frombuffer(planes.reshape(8, -1).T.tobytes(), "<i8"))
 
 
-class SplitStep(NamedTuple):
+class RecordedSplit(NamedTuple):
     """A call of `Index.split`, and which of its parts was taken."""
 
     fractions: list[float]

@@ -20,7 +20,7 @@ from s3stream.loading.shuffling import Integers, key_of
 _WINDOW_BYTES, _BLOCKS_PER_WINDOW, _MAX_WINDOW_ROWS = 100_000_000, 256, 16_384
 
 
-class _Blocks(NamedTuple):
+class _BlockSequence(NamedTuple):
     """A sequence of blocks, each a range of positions in the storage order."""
 
     starts: Integers
@@ -28,18 +28,18 @@ class _Blocks(NamedTuple):
     """The number of rows before each block, and then the number of all rows."""
 
     @classmethod
-    def of(cls, starts: Integers, lengths: Integers) -> "_Blocks":
+    def of(cls, starts: Integers, lengths: Integers) -> "_BlockSequence":
         return cls(starts, np.concatenate([[0], np.cumsum(lengths)]))
 
-    def shuffled(self, key: int) -> "_Blocks":
+    def shuffled(self, key: int) -> "_BlockSequence":
         order = shuffling.permuted(np.arange(len(self.starts)), len(self.starts), key)
-        return _Blocks.of(self.starts[order], np.diff(self.totals)[order])
+        return _BlockSequence.of(self.starts[order], np.diff(self.totals)[order])
 
-    def cut(self, first: int, stop: int) -> "_Blocks":
+    def cut(self, first: int, stop: int) -> "_BlockSequence":
         """Return the rows from `first` up to `stop`. The blocks at both ends may be shortened."""
         low, high = np.searchsorted(self.totals, [first + 1, stop]).tolist()
         totals = np.clip(self.totals[low - 1 : high + 1], first, stop)
-        return _Blocks(
+        return _BlockSequence(
             self.starts[low - 1 : high] + totals[:-1] - self.totals[low - 1 : high], totals - first
         )
 
@@ -59,7 +59,7 @@ class BlockShuffle:
         self._ranks_per_lane, self._has_archives = ranks_per_lane, has_archives(dataset)
         self._blocks, self._window_rows = _cut_into_blocks(self._storage, typical_size(dataset))
         self._lane_lengths = [len(range(lane, len(dataset), len(nodes))) for lane in range(len(nodes))]
-        self._blocks_of_node: dict[int, _Blocks] = {}
+        self._blocks_of_node: dict[int, _BlockSequence] = {}
         self._windows: dict[int, dict[int, ShuffleWindow]] = {}
 
     def rows(self, positions: range) -> list[int]:
@@ -100,7 +100,7 @@ class BlockShuffle:
         indices = self._storage.indices_at(mixed).astype(np.min_scalar_type(self._storage.length))
         return ShuffleWindow(self._token + b"%d %d" % (lane, first), first, indices, self._ranks_per_lane)
 
-    def _owned_by(self, node: int) -> _Blocks:
+    def _owned_by(self, node: int) -> _BlockSequence:
         if len(set(self._nodes)) == 1:
             return self._blocks
         lanes = list(zip(self._nodes, self._lane_lengths, strict=True))
@@ -109,11 +109,11 @@ class BlockShuffle:
         return self._blocks_in_owner_order.cut(first, stop)
 
     @functools.cached_property
-    def _blocks_in_owner_order(self) -> _Blocks:
+    def _blocks_in_owner_order(self) -> _BlockSequence:
         return self._blocks.shuffled(key_of("owners"))
 
 
-def _cut_into_blocks(storage: StorageOrder, sample_bytes: int) -> tuple[_Blocks, int]:
+def _cut_into_blocks(storage: StorageOrder, sample_bytes: int) -> tuple[_BlockSequence, int]:
     """Return the blocks in storage order, and the rows in a window. A row group is always one block."""
     window_rows = min(max(_WINDOW_BYTES // max(sample_bytes, 1), _BLOCKS_PER_WINDOW), _MAX_WINDOW_ROWS)
     part_rows = np.diff(storage.part_starts, append=storage.length)
@@ -124,4 +124,4 @@ def _cut_into_blocks(storage: StorageOrder, sample_bytes: int) -> tuple[_Blocks,
     if (group_rows := part_rows[storage.is_row_group & (part_rows > 0)]).size:
         # A whole row group is in memory anyway, so all of it may as well be mixed.
         window_rows = min(max(window_rows, int(np.median(group_rows))), _MAX_WINDOW_ROWS)
-    return _Blocks(starts, np.append(starts, storage.length)), window_rows
+    return _BlockSequence(starts, np.append(starts, storage.length)), window_rows

@@ -32,7 +32,7 @@ class LostMessageError(S3StreamError):
 
 
 @dataclass
-class Envelope:
+class MessageEnvelope:
     """Wraps a message for a queue. It unpickles as that message, or as a `LostMessage` if that fails."""
 
     message: object
@@ -59,7 +59,7 @@ class LostMessage:
 
 
 @dataclass
-class WorkerEndpoint(Dataset[Envelope]):
+class WorkerEndpoint(Dataset[MessageEnvelope]):
     """The dataset that torch's worker processes run. It passes tasks to a `BatchWorker`, and replies."""
 
     worker: BatchWorker
@@ -70,11 +70,11 @@ class WorkerEndpoint(Dataset[Envelope]):
         sys.excepthook = _exit_if_out_of_files
         self.worker.start_worker(worker_id)
 
-    def __getitem__(self, task: BatchTask | LostMessage) -> Envelope:
+    def __getitem__(self, task: BatchTask | LostMessage) -> MessageEnvelope:
         if isinstance(task, LostMessage):
             raise task.as_error("A sampler's indices")
         try:
-            return Envelope(self.worker[task])
+            return MessageEnvelope(self.worker[task])
         except Exception as error:
             if _is_out_of_files(error):
                 raise S3StreamError(f"A worker failed ({_describe(error)}). {OUT_OF_FILES_REMEDY}") from error

@@ -20,12 +20,12 @@ from s3stream.loading.device.copier import DeviceCopier
 from s3stream.loading.messages import (
     OUT_OF_FILES_EXIT_CODE,
     OUT_OF_FILES_REMEDY,
-    Envelope,
     LostMessageError,
+    MessageEnvelope,
     WorkerEndpoint,
 )
 from s3stream.loading.receiver import READY_BATCHES, BatchReceiverThread, send_to_device
-from s3stream.loading.ring import RingBufferReceiver, WorkerRingBuffer
+from s3stream.loading.ring import MappedRingBlocks, WorkerRingBuffer
 from s3stream.loading.schedule import BatchScheduler, BatchTask
 from s3stream.loading.worker import BatchResult, BatchWorker, TimerFactory
 from s3stream.stages import stage
@@ -57,7 +57,7 @@ class LoaderWorkerPool:
         self._owner = os.getpid()
         context = loader.multiprocessing_context or multiprocessing
         self._run = context.RawValue(ctypes.c_int64) if self._workers else ctypes.c_int64()
-        self._rings: RingBufferReceiver | None = RingBufferReceiver(copier.adopt if copier else None)
+        self._rings: MappedRingBlocks | None = MappedRingBlocks(copier.adopt if copier else None)
         ring = WorkerRingBuffer(self._rings.id, prefetch_factor + READY_BATCHES + _HELD_BATCHES)
         self._worker = BatchWorker(loader, form, ring, self._run, timer)
         self._task_feed = _BatchTaskSampler()
@@ -91,7 +91,7 @@ class LoaderWorkerPool:
         while self._receiver and not self._receiver.join(1):
             self._raise_if_broken()
         self.schedule, tasks = schedule, schedule.tasks()
-        self._task_feed.tasks = map(Envelope, tasks) if self._workers else tasks
+        self._task_feed.tasks = map(MessageEnvelope, tasks) if self._workers else tasks
         self._results = iter(self._torch_loader)
         if self._workers:
             self._receiver = BatchReceiverThread(self._results, self.copier)
@@ -173,9 +173,9 @@ class LoaderWorkerPool:
 class _BatchTaskSampler:
     """The sampler that we give torch's loader. It yields a request for each batch, in place of indices."""
 
-    tasks: Iterator[BatchTask | Envelope] = iter(())
+    tasks: Iterator[BatchTask | MessageEnvelope] = iter(())
 
-    def __iter__(self) -> Iterator[BatchTask | Envelope]:
+    def __iter__(self) -> Iterator[BatchTask | MessageEnvelope]:
         return self.tasks
 
 

@@ -24,7 +24,7 @@ MIN_SLOT_BYTES = 32 << 10
 _HEADER_BYTES = 64
 _FREE, _LENT, _RETIRED = range(3)
 
-_receivers: "weakref.WeakValueDictionary[int, RingBufferReceiver]" = weakref.WeakValueDictionary()
+_receivers: "weakref.WeakValueDictionary[int, MappedRingBlocks]" = weakref.WeakValueDictionary()
 _receiver_ids = itertools.count()
 _leases: dict[int, object] = {}
 """A weak reference to the array of each lent slot, whose callback frees the slot."""
@@ -106,7 +106,7 @@ class WorkerRingBuffer:
         return tensor
 
 
-class RingBufferReceiver:
+class MappedRingBlocks:
     """Keeps the shared-memory blocks of all workers' `WorkerRingBuffer`s mapped in the training process.
 
     `on_new_block` is called once for each block, before any tensor in it is delivered.

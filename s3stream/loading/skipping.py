@@ -15,7 +15,7 @@ def stand_in_loader(loader: Any, count: int, skip: Callable[[int], None]) -> Any
     """
     return torch.utils.data.DataLoader(
         _IdentityDataset(len(loader.dataset)),
-        batch_sampler=_FinishedBatchSampler(loader, count, skip),
+        batch_sampler=_SkipPlaceholderSampler(loader, count, skip),
         collate_fn=operator.itemgetter(0),
         generator=torch.Generator(),  # Otherwise torch would draw from the global one.
     )
@@ -34,7 +34,7 @@ class _IdentityDataset(torch.utils.data.Dataset[Any]):
         return index
 
 
-class _FinishedBatchSampler:
+class _SkipPlaceholderSampler:
     """Yields `count` empty batches for Accelerate to skip, and then the rest of a loader's epoch."""
 
     def __init__(self, loader: Any, count: int, skip: Callable[[int], None]) -> None:

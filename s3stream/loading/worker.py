@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from s3stream import internals
 from s3stream.dataset import SampleSource
-from s3stream.dataset.bad_samples import NoSamples, substitutes_from
+from s3stream.dataset.bad_samples import AllSamplesSkipped, substitutes_from
 from s3stream.dataset.encoded_batch import EncodedBatch
 from s3stream.dataset.forms import Allocate, BatchForm, BatchReadContext, ImagesAndTargets
 from s3stream.dataset.substitutes import ReachableRows
@@ -141,7 +141,7 @@ class BatchWorker(Dataset[BatchResult]):
             with self._lookahead.around(task), substitutes_from(self._reachable_rows(task).of):
                 read = self._source.read(request, self._form)
             with stage("collate"):
-                if isinstance(read, NoSamples):
+                if isinstance(read, AllSamplesSkipped):
                     return EMPTY_BATCH
                 collate = Collator(partial(_stack, allocate), OBJECTS in self._source.target_names)
                 if isinstance(read, ImagesAndTargets):

@@ -10,7 +10,7 @@ import torch
 
 from s3stream.images.resampling import FILTERS
 from s3stream.transforms import Normalize, RandomResizedCrop
-from s3stream.transforms.crops import BaseCrop, as_crop
+from s3stream.transforms.crops import BaseImageCrop, as_crop
 
 _TO_UINT8_TENSOR = ("PILToTensor", "ToImage", "ToPureTensor")
 _TO_FLOAT = "v2.ToDtype(torch.float32, scale=True)"
@@ -18,7 +18,7 @@ _CONVERSIONS = ("v2.ToDtype(", "v2.Normalize(", "Normalize(")
 _FAST_ON_FLOATS = (*_CONVERSIONS, "v2.RandomErasing(", "v2.RandomHorizontalFlip(", "v2.RandomVerticalFlip(")
 
 
-class _NotWritable(Exception):
+class _RecipeNotPortable(Exception):
     """The recipe has a step that `PerImage` cannot apply to a whole batch, or that we cannot write."""
 
 
@@ -31,7 +31,7 @@ def recipe_as_code(transform: Any, device_crop: bool, has_batch_transform: bool)
     try:
         crop = _as_our_crop(first)
         steps = [_step_code(step) for step in rest if type(step).__name__ not in _TO_UINT8_TENSOR]
-    except _NotWritable:
+    except _RecipeNotPortable:
         return ""
     after_conversion = itertools.dropwhile(lambda step: not step.startswith(_CONVERSIONS), steps)
     if not all(step.startswith(_FAST_ON_FLOATS) for step in after_conversion):
@@ -74,11 +74,11 @@ def _torchvision_name(transform: object) -> str:
     return kind.__name__ if kind.__module__.startswith("torchvision.transforms.") else ""
 
 
-def _as_our_crop(step: Any) -> BaseCrop:
-    if isinstance(step, BaseCrop) and type(step).__module__ == BaseCrop.__module__:
+def _as_our_crop(step: Any) -> BaseImageCrop:
+    if isinstance(step, BaseImageCrop) and type(step).__module__ == BaseImageCrop.__module__:
         return step
     if _torchvision_name(step) != "RandomResizedCrop":
-        raise _NotWritable
+        raise _RecipeNotPortable
     return RandomResizedCrop(step.size, scale=step.scale, ratio=step.ratio, interpolation=step.interpolation)
 
 
@@ -87,7 +87,7 @@ def _step_code(step: Any) -> str:
     if type(step) is Normalize:
         return _call_code(step)
     if not (name := _torchvision_name(step)):
-        raise _NotWritable
+        raise _RecipeNotPortable
     if name in ("ToTensor", "ConvertImageDtype") and str(getattr(step, "dtype", "float32")).endswith(
         "float32"
     ):
@@ -101,7 +101,7 @@ def _step_code(step: Any) -> str:
     mode = getattr(step, "interpolation", "nearest")
     has_tensor_form = getattr(mode, "value", mode) in ("nearest", "bilinear")
     if not (is_known and has_tensor_form) or getattr(step, "expand", False):
-        raise _NotWritable
+        raise _RecipeNotPortable
     return f"v2.{_call_code(step)}"
 
 
@@ -110,7 +110,7 @@ def _call_code(step: Any, leave_out: str = "") -> str:
     arguments = []
     for name, parameter in inspect.signature(type(step)).parameters.items():
         if not hasattr(step, name):
-            raise _NotWritable
+            raise _RecipeNotPortable
         value, default = getattr(step, name), parameter.default
         if name == "value":  # RandomErasing keeps "random" as None, and a number as a list.
             value = "random" if value is None else value[0] if value == [default] else value
@@ -132,4 +132,4 @@ def _value_code(value: object) -> str:
         return f"[{', '.join(map(_value_code, value))}]"
     if value is None or type(value).__name__ in ("bool", "int", "float", "str", "dtype"):
         return repr(value)
-    raise _NotWritable
+    raise _RecipeNotPortable

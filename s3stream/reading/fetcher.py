@@ -11,7 +11,7 @@ from s3stream.index.rows import ObjectLocations
 from s3stream.index.schema import ROW_GROUP
 from s3stream.process import ProcessLocal
 from s3stream.reading.row_groups import RecentRowGroups, UnpackedCallback
-from s3stream.reading.spans import Span, covering, neighbours
+from s3stream.reading.spans import ArchiveByteSpan, covering, neighbours
 from s3stream.store import MAX_OBJECT_BYTES, LightFuture, ObjectRef, ObjectStore
 
 MAX_PLANNED_BYTES = 256 << 20
@@ -20,7 +20,7 @@ _MAX_PLANNED_ROWS = 1 << 16
 _READ_AHEAD_RATE = 1.25  # Each requested byte starts this many bytes of later spans.
 
 
-class _PlannedMemory:
+class _ReadAheadMemory:
     """Counts the bytes that `MAX_PLANNED_BYTES` limits. Its lock guards all spans, which columns share."""
 
     def __init__(self) -> None:
@@ -30,13 +30,13 @@ class _PlannedMemory:
         pass
 
 
-_planned_memory: ProcessLocal[_PlannedMemory] = ProcessLocal()
+_planned_memory: ProcessLocal[_ReadAheadMemory] = ProcessLocal()
 
 
-class MemberFuture(LightFuture[bytes]):
+class ArchiveMemberFuture(LightFuture[bytes]):
     """A future of one member of a span. The thread that asks for the result does the unpacking."""
 
-    def __init__(self, span: Span, member: Member, memory: _PlannedMemory) -> None:
+    def __init__(self, span: ArchiveByteSpan, member: Member, memory: _ReadAheadMemory) -> None:
         super().__init__()
         self._span, self._member, self._memory = span, member, memory
         span.readers += 1
@@ -74,9 +74,9 @@ class ObjectFetcher:
         on_row_group: UnpackedCallback = lambda member, files: None,
     ) -> None:
         self._rows, self._stores, self._is_cached = rows, stores, is_cached
-        self._memory = _planned_memory.get(_PlannedMemory)
+        self._memory = _planned_memory.get(_ReadAheadMemory)
         self._row_groups = RecentRowGroups(on_row_group)
-        self._planned: OrderedDict[int, Span] = OrderedDict()
+        self._planned: OrderedDict[int, ArchiveByteSpan] = OrderedDict()
         self._read_ahead_rows: deque[int] = deque(maxlen=_MAX_PLANNED_ROWS)
         self._read_ahead_bytes = 0.0
 
@@ -87,7 +87,7 @@ class ObjectFetcher:
         members = self._rows.members(rows)
         with self._memory.lock:
             spans = self._spans_for(rows, members)
-            futures = [MemberFuture(*pair, self._memory) for pair in zip(spans, members, strict=True)]
+            futures = [ArchiveMemberFuture(*pair, self._memory) for pair in zip(spans, members, strict=True)]
             later = self._spans_to_read_ahead(spans, sum(member.size for member in members))
             self._start([span for span in dict.fromkeys([*spans, *later]) if span.future is None])
             self.discard(rows)
@@ -102,12 +102,12 @@ class ObjectFetcher:
 
         With `read_ahead`, the GETs are also sent by themselves, a little faster than rows are requested.
         """
-        with _planned_memory.get(_PlannedMemory).lock:
+        with _planned_memory.get(_ReadAheadMemory).lock:
             wanted = [item for fetcher, rows in columns for item in fetcher._unplanned(rows)]  # noqa: SLF001
             for group in neighbours([member for _, _, member in wanted]):
                 if len(group) > 1:
                     members = [wanted[position][2] for position in group]
-                    span = Span(members[0].source, covering(members))
+                    span = ArchiveByteSpan(members[0].source, covering(members))
                     for fetcher, row, member in map(wanted.__getitem__, group):
                         fetcher._add_planned(row, member, span)  # noqa: SLF001
             if read_ahead:
@@ -144,15 +144,15 @@ class ObjectFetcher:
         members = zip(rows, self._rows.members(rows), strict=True)
         return [(self, row, member) for row, member in members if member.packing not in (LOOSE, ROW_GROUP)]
 
-    def _add_planned(self, row: int, member: Member, span: Span) -> None:
+    def _add_planned(self, row: int, member: Member, span: ArchiveByteSpan) -> None:
         span.planned[self, row], self._planned[row] = member, span
         if len(self._planned) > _MAX_PLANNED_ROWS:  # The oldest were planned for a loop that was left.
             self.discard([next(iter(self._planned))])
 
-    def _spans_for(self, rows: list[int], members: list[Member]) -> list[Span]:
+    def _spans_for(self, rows: list[int], members: list[Member]) -> list[ArchiveByteSpan]:
         """Return the span from which each member will be read: a planned one if possible, or a new one."""
-        spans: dict[int, Span] = {}
-        usable: dict[Span, bool] = {}
+        spans: dict[int, ArchiveByteSpan] = {}
+        usable: dict[ArchiveByteSpan, bool] = {}
         room = MAX_PLANNED_BYTES - self._memory.held_bytes
         for position, (row, member) in enumerate(zip(rows, members, strict=True)):
             if member.packing != LOOSE and member.size > MAX_OBJECT_BYTES:
@@ -169,11 +169,13 @@ class ObjectFetcher:
         others = [position for position in range(len(rows)) if position not in spans]
         for group in neighbours([members[position] for position in others]):
             together = [members[others[number]] for number in group]
-            span = Span(together[0].source, covering(together))
+            span = ArchiveByteSpan(together[0].source, covering(together))
             spans.update((others[number], span) for number in group)
         return [spans[position] for position in range(len(rows))]
 
-    def _spans_to_read_ahead(self, requested: list[Span], requested_bytes: int) -> list[Span]:
+    def _spans_to_read_ahead(
+        self, requested: list[ArchiveByteSpan], requested_bytes: int
+    ) -> list[ArchiveByteSpan]:
         """Return planned spans to start early, so that a block shuffle's next window arrives steadily."""
         queue, spans = self._read_ahead_rows, dict.fromkeys(requested)
         if not queue:
@@ -194,7 +196,7 @@ class ObjectFetcher:
         self._read_ahead_bytes = min(self._read_ahead_bytes, 0)
         return list(spans)
 
-    def _start(self, spans: list[Span]) -> None:
+    def _start(self, spans: list[ArchiveByteSpan]) -> None:
         for span in spans:
             if span.planned:  # Some of its members may have been found in the cache since it was planned.
                 span.ref = covering(list(span.planned.values()))
@@ -216,8 +218,8 @@ class ObjectFetcher:
             futures.update(zip(positions, started, strict=True))
         return [futures[position] for position in range(len(refs))]
 
-    def _refusal(self, row: int, member: Member) -> Span:
-        span = Span(member.source, member.ref)
+    def _refusal(self, row: int, member: Member) -> ArchiveByteSpan:
+        span = ArchiveByteSpan(member.source, member.ref)
         problem = f"Cannot read {self._rows.url(row)}: it has {member.size:,} bytes, and the limit is 1 GiB."
         span.future = _completed(BadSampleError(printable(f"{problem} Leave it out with --exclude.")))
         return span
@@ -229,6 +231,6 @@ def _completed(error: Exception | None) -> Future[bytes]:
     return future
 
 
-def _cancel_if_unwanted(span: Span) -> None:
+def _cancel_if_unwanted(span: ArchiveByteSpan) -> None:
     if span.future and not span.readers and not span.planned:
         span.future.cancel()

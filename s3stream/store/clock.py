@@ -43,7 +43,7 @@ def _record_stop() -> float:
     return now
 
 
-class RunningTimeout:
+class SuspendAwareTimeout:
     """Calls `on_timeout` once the event loop has run for `seconds`, unless it is cancelled first."""
 
     def __init__(self, seconds: float, on_timeout: Callable[[], object]) -> None:

@@ -12,7 +12,7 @@ from s3stream.store.limiter import ConcurrencyLimiter
 from s3stream.store.threads import wait_for_recent_calls
 
 try:
-    from s3stream.store.uv_loop import ForkSafeEventLoop as new_event_loop
+    from s3stream.store.uv_loop import LoopWithForkSafeDns as new_event_loop
 except ImportError:  # Windows has no uvloop, and no fork.
     from asyncio import new_event_loop  # type: ignore[assignment]
 

@@ -16,7 +16,7 @@ from s3stream.store.retry import RetryPolicy
 T = TypeVar("T")
 
 
-class Transfer(Protocol):
+class DownloadProgress(Protocol):
     """A download whose progress can be seen."""
 
     @property
@@ -58,7 +58,7 @@ class RequestAttempt:
     """One try at a request. It reports its result or its error once, unless it is cancelled first."""
 
     # These defaults belong to the class, so that an attempt that ends quickly never pays for setting them.
-    transfer: Transfer | None = None
+    transfer: DownloadProgress | None = None
     """It is None before the request is sent, and for fsspec's drivers, which report no progress."""
     progress_bytes, progress_age = 0, 0.0
     """The bytes that had arrived when the retrier last saw progress, and the attempt's age at that time."""

@@ -11,7 +11,7 @@ import uvloop
 from s3stream.store.threads import DaemonThreadPool
 
 
-class ForkSafeEventLoop(uvloop.Loop):
+class LoopWithForkSafeDns(uvloop.Loop):
     """An event loop that runs DNS lookups on our own threads, for which a fork can wait.
 
     libuv runs two lookups at a time, and uvloop makes one for every connection. A worker that is forked

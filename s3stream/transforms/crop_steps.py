@@ -18,7 +18,7 @@ from s3stream.images.jpeg import largest_reduction
 from s3stream.stages import stage
 
 if TYPE_CHECKING:
-    from s3stream.transforms.crops import BaseCrop
+    from s3stream.transforms.crops import BaseImageCrop
 
 
 class CropGeometry(NamedTuple):
@@ -42,7 +42,7 @@ class PixelsWithCropGeometry(NamedTuple):
     geometry: CropGeometry
 
 
-def draw(crop: BaseCrop, image: Image.Image | torch.Tensor | Pixels) -> PixelsWithCropGeometry:
+def draw(crop: BaseImageCrop, image: Image.Image | torch.Tensor | Pixels) -> PixelsWithCropGeometry:
     """Choose where to crop a decoded image, and return its uncropped pixels with that geometry."""
     with stage("transform"):
         pixels = _as_pixels(image)
@@ -50,7 +50,7 @@ def draw(crop: BaseCrop, image: Image.Image | torch.Tensor | Pixels) -> PixelsWi
 
 
 def draw_each(
-    crops: Sequence[BaseCrop], image: Image.Image | torch.Tensor | Pixels
+    crops: Sequence[BaseImageCrop], image: Image.Image | torch.Tensor | Pixels
 ) -> list[PixelsWithCropGeometry]:
     """Call `draw` for each crop in order, and convert the image to pixels only once."""
     with stage("transform"):
@@ -58,7 +58,7 @@ def draw_each(
         return [PixelsWithCropGeometry(pixels, crop.draw_geometry(*pixels.shape[:2])) for crop in crops]
 
 
-def decode_and_draw(crop: BaseCrop, decoder: ImageDecoder, data: bytes) -> PixelsWithCropGeometry:
+def decode_and_draw(crop: BaseImageCrop, decoder: ImageDecoder, data: bytes) -> PixelsWithCropGeometry:
     """Choose where to crop an encoded image, and decode it. Of a JPEG, decode only what the crop needs."""
     jpeg = decoder.open_jpeg(data)
     if jpeg is None:
@@ -84,7 +84,7 @@ def decode_and_draw(crop: BaseCrop, decoder: ImageDecoder, data: bytes) -> Pixel
         raise
 
 
-def render(crop: BaseCrop, drawn: PixelsWithCropGeometry, out: Pixels) -> None:
+def render(crop: BaseImageCrop, drawn: PixelsWithCropGeometry, out: Pixels) -> None:
     """Crop and resize `drawn.pixels` as `drawn.geometry` says, into `out`, a contiguous CHW array."""
     window_top, window_left, height, width, rows, columns, top, left, flip = drawn.geometry
     window = drawn.pixels[window_top : window_top + height, window_left : window_left + width]
@@ -101,7 +101,7 @@ def render(crop: BaseCrop, drawn: PixelsWithCropGeometry, out: Pixels) -> None:
             copy_to_planes(resize(window, (out_height, out_width), crop.interpolation, box), out)
 
 
-def to_tensor(crop: BaseCrop, drawn: PixelsWithCropGeometry) -> Any:
+def to_tensor(crop: BaseImageCrop, drawn: PixelsWithCropGeometry) -> Any:
     """Crop and resize `drawn` into a new uint8 CHW tensor. Return it, or `crop.then(tensor)` if set."""
     out = np.empty((drawn.pixels.shape[2], *crop.size), np.uint8)
     render(crop, drawn, out)

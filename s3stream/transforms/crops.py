@@ -21,7 +21,7 @@ Size = int | Sequence[int]
 Then = Callable[[torch.Tensor], Any] | None
 
 
-class BaseCrop(abc.ABC):
+class BaseImageCrop(abc.ABC):
     """The base class of s3stream's crop transforms. Each chooses a region of an image and resizes it."""
 
     def __init__(self, size: Size, interpolation: object, then: Then, reduced_decode: bool) -> None:
@@ -48,7 +48,7 @@ class BaseCrop(abc.ABC):
         return f"{type(self).__name__}({settings})"
 
 
-class RandomResizedCrop(BaseCrop):
+class RandomResizedCrop(BaseImageCrop):
     """torchvision's `RandomResizedCrop`, followed by its `RandomHorizontalFlip` if `flip` is set.
 
     It takes a PIL image, a uint8 CHW tensor or a uint8 HWC array, and returns a uint8 CHW tensor. It draws
@@ -104,7 +104,7 @@ class RandomResizedCrop(BaseCrop):
         return CropGeometry(top, left, rows, columns, *self.size, 0, 0, flip)
 
 
-class CenterCrop(BaseCrop):
+class CenterCrop(BaseImageCrop):
     """torchvision's `Resize(round(size / crop_fraction))`, followed by its `CenterCrop(size)`.
 
     Its input, its output and its other arguments are those of `RandomResizedCrop`.
@@ -134,11 +134,11 @@ class CenterCrop(BaseCrop):
         return CropGeometry(0, 0, height, width, rows, columns, top, left)
 
 
-def as_crop(transform: object) -> BaseCrop | None:
-    """Return `transform` if it is a `BaseCrop` that does not override `__call__`, and otherwise None."""
+def as_crop(transform: object) -> BaseImageCrop | None:
+    """Return `transform` if it is a `BaseImageCrop` that does not override `__call__`, and otherwise None."""
     return (
         transform
-        if isinstance(transform, BaseCrop) and type(transform).__call__ is BaseCrop.__call__
+        if isinstance(transform, BaseImageCrop) and type(transform).__call__ is BaseImageCrop.__call__
         else None
     )
 

@@ -21,7 +21,7 @@ _SLACK_PIXELS, _SLACK_FRACTION = 1.0, 0.002
 
 
 @dataclass
-class Annotations:
+class ObjectAnnotations:
     """The objects of some images, one image after another."""
 
     counts: IntArray
@@ -37,7 +37,7 @@ class Annotations:
     """Further columns, each with a value for every object."""
 
     def attach(self, objects: Columns, summary: IndexBuildSummary) -> Sequence[str]:
-        """Add the columns to `objects`, which has a row for each of the images. Return the class names."""
+        """Add the columns of boxes and labels to `objects`, the images' rows. Return the class names."""
         used = np.unique(self.labels)
         distinct = dict(zip(self.names, distinguish_names([*self.names.values()], self.names), strict=True))
         classes = class_names.with_placeholders(distinct, max([-1, *distinct, *used[-1:].tolist()]) + 1)

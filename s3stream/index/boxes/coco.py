@@ -17,8 +17,8 @@ import pyarrow as pa
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
 from s3stream.index.boxes import columns
-from s3stream.index.boxes.annotations import Annotations, quote, text_array
-from s3stream.index.boxes.segmentation import RunLengths, parse_segmentation
+from s3stream.index.boxes.annotations import ObjectAnnotations, quote, text_array
+from s3stream.index.boxes.segmentation import RunLengthMask, parse_segmentation
 from s3stream.index.building.summary import IndexBuildSummary
 from s3stream.index.schema import IntArray
 
@@ -28,19 +28,19 @@ _ImageId = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | str
 _NO_IMAGE = -1
 
 
-class _Image(msgspec.Struct, gc=False):
+class _CocoImage(msgspec.Struct, gc=False):
     id: _ImageId
     file_name: str
     width: _Pixels | None = None
     height: _Pixels | None = None
 
 
-class _Category(msgspec.Struct):
+class _CocoCategory(msgspec.Struct):
     id: _Label
     name: str | int
 
 
-class _Annotation(msgspec.Struct, gc=False):
+class _CocoAnnotation(msgspec.Struct, gc=False):
     image_id: _ImageId
     category_id: _Label
     bbox: tuple[_Pixels, _Pixels, _Pixels, _Pixels]
@@ -49,10 +49,10 @@ class _Annotation(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
 
-class _Document(msgspec.Struct):
-    images: list[_Image]
+class _CocoDocument(msgspec.Struct):
+    images: list[_CocoImage]
     annotations: list[msgspec.Raw] | None = None  # They are decoded one at a time, to save memory.
-    categories: list[_Category] | None = None
+    categories: list[_CocoCategory] | None = None
 
 
 class CocoFile:
@@ -73,7 +73,7 @@ class CocoFile:
         # Some tools write an id as a number in one place and as text in another.
         self._read_annotations(document.annotations or [], {str(id): row for row, id in enumerate(ids)})
 
-    def annotations(self, images: IntArray, summary: IndexBuildSummary) -> Annotations:
+    def annotations(self, images: IntArray, summary: IndexBuildSummary) -> ObjectAnnotations:
         """Return the objects of the given images, whose numbers must ascend. It can be called only once."""
         rows = np.asarray(self._rows)
         kept = np.flatnonzero(np.isin(rows, images))
@@ -95,12 +95,12 @@ class CocoFile:
         summary.warnings += self._warnings
         counts = np.bincount(rows[kept], minlength=len(self._sizes))[images]
         labels = np.asarray(self._labels)[kept]
-        return Annotations(counts, boxes, labels, self._names, self._sizes[images], extras)
+        return ObjectAnnotations(counts, boxes, labels, self._names, self._sizes[images], extras)
 
-    def _distinct(self, images: list[_Image]) -> list[_Image]:
+    def _distinct(self, images: list[_CocoImage]) -> list[_CocoImage]:
         if not images:
             self._refuse("it lists no images")
-        by_id: dict[str, _Image] = {}
+        by_id: dict[str, _CocoImage] = {}
         for image in images:
             if (name := by_id.setdefault(str(image.id), image).file_name) != image.file_name:
                 self._refuse(f"{quote(name)} and {quote(image.file_name)} have the same id, {image.id!r}")
@@ -110,7 +110,7 @@ class CocoFile:
         self._rows, self._labels, self._crowds = array("q"), array("q"), array("b")
         self._boxes, self._areas = array("f"), array("f")
         self._masks: list[bytes | msgspec.Raw] = []
-        decode = msgspec.json.Decoder(_Annotation, strict=False).decode
+        decode = msgspec.json.Decoder(_CocoAnnotation, strict=False).decode
         orphans, bad_masks, first_orphan, first_bad_mask = 0, 0, "", ""
         for number, text in enumerate(texts):
             try:
@@ -131,7 +131,7 @@ class CocoFile:
             except ValueError as error:
                 mask, bad_masks = None, bad_masks + 1
                 first_bad_mask = first_bad_mask or f"one in {self.file_names[row]} ({error})"
-            is_runs = isinstance(mask, RunLengths)
+            is_runs = isinstance(mask, RunLengthMask)
             self._masks.append(
                 msgspec.json.encode(mask) if is_runs else annotation.segmentation if mask else b""
             )
@@ -150,10 +150,10 @@ class CocoFile:
         raise BadIndexError(printable(f"{self._subject} cannot be used: {problem}. Fix the file.")) from None
 
 
-def _decode(data: bytes, subject: str) -> _Document:
+def _decode(data: bytes, subject: str) -> _CocoDocument:
     text = memoryview(data)[len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8) :]
     try:
-        return msgspec.json.decode(text, type=_Document, strict=False)
+        return msgspec.json.decode(text, type=_CocoDocument, strict=False)
     except msgspec.ValidationError as error:
         if re.match(rb"\s*\[", text) and re.search(rb'"(result|rectanglelabels|annotation_id)"\s*:', text):
             raise BadIndexError(f"{subject} is Label Studio's own format. Export it as COCO.") from None

@@ -15,7 +15,7 @@ from s3stream.index import remote
 from s3stream.index.boxes import columns, voc, yolo
 from s3stream.index.boxes.coco import CocoFile
 from s3stream.index.boxes.files import read_file, read_files, read_first
-from s3stream.index.building.archives.samples import ArchivedSamples
+from s3stream.index.building.archives.samples import SamplesInArchives
 from s3stream.index.building.inventory import S3InventoryReport
 from s3stream.index.building.listing import Columns, take_rows
 from s3stream.index.building.pairs import FoundPartners, PartnerFileRule
@@ -40,22 +40,22 @@ _TEMPLATE_ADVICE = (
 _AMBIGUOUS = "Index the folder that holds the right one, or leave the other out with --exclude."
 
 
-class ListedImages(NamedTuple):
+class ImagesToAnnotate(NamedTuple):
     """The rows that are to get their objects, and where they were found."""
 
     objects: Columns
     source: str
-    samples: ArchivedSamples | None
+    samples: SamplesInArchives | None
     lister: StoreFactory | S3InventoryReport
     is_subset: bool
     """A label file has chosen some of the images, so annotations are expected to be left over."""
 
 
-class BoxesOption(Protocol):
+class AnnotationReader(Protocol):
     pattern: str | None
     """Keys below the source that match this regular expression are annotation files."""
 
-    def attach(self, images: ListedImages, summary: IndexBuildSummary) -> Sequence[str]:
+    def attach(self, images: ImagesToAnnotate, summary: IndexBuildSummary) -> Sequence[str]:
         """Add the objects' columns to the images, drop any with no annotations, and return the classes."""
 
 
@@ -66,12 +66,12 @@ def parse_boxes(
     stores: StoreFactory,
     classes: list[str] | None,
     settings: Any,
-) -> BoxesOption:
+) -> AnnotationReader:
     """Return the reader for `--boxes`. --classes-from gives `classes`, or YOLO's file of `settings`."""
     remote.is_url(boxes)  # This refuses anything but a path or a URL.
     text = os.fspath(boxes)
     if "{" in text and text.lower().endswith((".txt", ".xml")):
-        return _FilePerImage(text, source, stores, classes, settings)
+        return _YoloOrVocReader(text, source, stores, classes, settings)
     if text.lower().endswith(".xml"):
         raise UsageError(f"{_USAGE} One XML file for all images is CVAT's own format. {voc.CVAT_ADVICE}")
     if "{" in text or not text.lower().endswith(".json"):
@@ -80,7 +80,7 @@ def parse_boxes(
         raise UsageError("A COCO file numbers its own categories. Drop --classes-from.")
     if output is not None and os.path.realpath(output) == os.path.realpath(text):
         raise UsageError("The index would overwrite the COCO file. Give it another name.")
-    return _OneCocoFile(text, stores)
+    return _CocoReader(text, stores)
 
 
 def is_yolo_settings(classes_from: object) -> bool:
@@ -89,14 +89,14 @@ def is_yolo_settings(classes_from: object) -> bool:
     )
 
 
-class _OneCocoFile:
+class _CocoReader:
     pattern: str | None = None
 
     def __init__(self, location: str, stores: StoreFactory) -> None:
         self._subject = f"The COCO file {remote.describe(location)}"
         self._file = CocoFile(read_file(location, stores, MAX_FILE_BYTES), self._subject)
 
-    def attach(self, images: ListedImages, summary: IndexBuildSummary) -> Sequence[str]:
+    def attach(self, images: ImagesToAnnotate, summary: IndexBuildSummary) -> Sequence[str]:
         objects, names = images.objects, self._file.file_names
         _check_names_are_free(objects, columns.IMAGE_ID)
         matches = match_keys(names, objects["key"], images.source, None, _AMBIGUOUS)
@@ -119,7 +119,7 @@ class _OneCocoFile:
         return self._file.annotations(found, summary).attach(objects, summary)
 
 
-class _FilePerImage:
+class _YoloOrVocReader:
     def __init__(
         self,
         template: str,
@@ -140,7 +140,7 @@ class _FilePerImage:
             data = read_file(os.fspath(settings), stores, _MAX_SMALL_FILE_BYTES)
             self._settings = yolo.parse_settings(data, os.fspath(settings))
 
-    def attach(self, images: ListedImages, summary: IndexBuildSummary) -> Sequence[str]:
+    def attach(self, images: ImagesToAnnotate, summary: IndexBuildSummary) -> Sequence[str]:
         objects = images.objects
         _check_names_are_free(objects)
         found = self._rule.find(objects, images.lister, self._stores, images.samples)
@@ -171,7 +171,9 @@ class _FilePerImage:
                     take_rows(objects, np.flatnonzero(has_file))
         return annotations.attach(objects, summary)
 
-    def _check_matches(self, found: FoundPartners, images: ListedImages, summary: IndexBuildSummary) -> None:
+    def _check_matches(
+        self, found: FoundPartners, images: ImagesToAnnotate, summary: IndexBuildSummary
+    ) -> None:
         if found.archived:
             raise BadIndexError(printable(f"Files in {found.folder} are archived (GLACIER). Restore them."))
         keys = images.objects["key"]

@@ -11,7 +11,7 @@ _Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
 _Run = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 
 
-class RunLengths(msgspec.Struct):
+class RunLengthMask(msgspec.Struct):
     """A mask as the lengths of its runs of 0 and 1, column by column. A text holds them compressed."""
 
     counts: list[_Run] | Annotated[str, msgspec.Meta(pattern=r"\A[0-o]*[0-O]\Z")]
@@ -19,16 +19,16 @@ class RunLengths(msgspec.Struct):
     """The mask's height and width."""
 
 
-_DECODER = msgspec.json.Decoder(list[list[_Coordinate]] | RunLengths | None)
+_DECODER = msgspec.json.Decoder(list[list[_Coordinate]] | RunLengthMask | None)
 
 
-def parse_segmentation(text: bytes | str | msgspec.Raw) -> list[list[float]] | RunLengths | None:
+def parse_segmentation(text: bytes | str | msgspec.Raw) -> list[list[float]] | RunLengthMask | None:
     """Return a mask's polygons or runs, or None if it has none. Raise `ValueError` if it is malformed."""
     try:
-        mask: list[list[float]] | RunLengths | None = _DECODER.decode(text)
+        mask: list[list[float]] | RunLengthMask | None = _DECODER.decode(text)
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
-    if isinstance(mask, RunLengths):
+    if isinstance(mask, RunLengthMask):
         if isinstance(mask.counts, list) and sum(mask.counts) != mask.size[0] * mask.size[1]:
             raise ValueError("its runs do not add up to its size")
         return mask

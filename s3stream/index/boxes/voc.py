@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index.boxes import columns
-from s3stream.index.boxes.annotations import Annotations, quote
+from s3stream.index.boxes.annotations import ObjectAnnotations, quote
 from s3stream.index.building.folders import refuse_unknown_classes
 from s3stream.index.labels.class_list import fit_classes
 
@@ -23,12 +23,12 @@ _MAX_PIXELS = 1e9
 CVAT_ADVICE = "Export it as 'COCO 1.0' or 'PASCAL VOC 1.1'."
 
 
-class _BuilderWithoutEntities(ElementTree.TreeBuilder):
+class _XmlBuilderWithoutDoctype(ElementTree.TreeBuilder):
     def doctype(self, *_: object) -> None:
         raise ValueError("it has a DOCTYPE, whose entities are not resolved")
 
 
-def read_voc(files: Iterable[tuple[str, bytes]], classes: list[str] | None) -> Annotations:
+def read_voc(files: Iterable[tuple[str, bytes]], classes: list[str] | None) -> ObjectAnnotations:
     """Return the objects in XML files, each given as its URL and its bytes. `classes` numbers their names."""
     counts, sizes, boxes, difficult, codes = array("q"), array("q"), array("f"), array("b"), array("q")
     code_of: dict[str, int] = {}
@@ -49,7 +49,7 @@ def read_voc(files: Iterable[tuple[str, bytes]], classes: list[str] | None) -> A
         counts.append(len(elements))
     classes = _number_classes(set(code_of), classes)
     label_of = {name: label for label, name in enumerate(classes)}
-    return Annotations(
+    return ObjectAnnotations(
         np.asarray(counts),
         np.asarray(boxes).reshape(-1, 4),
         np.array([label_of[name] for name in code_of], np.int64)[np.asarray(codes)],
@@ -60,7 +60,7 @@ def read_voc(files: Iterable[tuple[str, bytes]], classes: list[str] | None) -> A
 
 
 def _parse(data: bytes, url: str) -> ElementTree.Element:
-    root = ElementTree.fromstring(data.lstrip(), ElementTree.XMLParser(target=_BuilderWithoutEntities()))
+    root = ElementTree.fromstring(data.lstrip(), ElementTree.XMLParser(target=_XmlBuilderWithoutDoctype()))
     if root.tag == "annotations":
         raise BadIndexError(f"{printable(url)} is in CVAT's own format. {CVAT_ADVICE}")
     if root.tag != "annotation":

@@ -11,7 +11,7 @@ import yaml
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index.boxes import columns
-from s3stream.index.boxes.annotations import Annotations, check_label, quote, text_array
+from s3stream.index.boxes.annotations import ObjectAnnotations, check_label, quote, text_array
 from s3stream.index.boxes.files import as_text
 
 _FORMAT = "A line is a class, and then a box's centre x, centre y, width and height, or a polygon's points."
@@ -44,7 +44,7 @@ def parse_settings(data: bytes, url: str) -> YoloSettings:
         raise BadIndexError(printable(f"{url} cannot be used: {problem}. Fix the file.")) from None
 
 
-def read_yolo(files: Iterable[tuple[str, bytes]], settings: YoloSettings) -> Annotations:
+def read_yolo(files: Iterable[tuple[str, bytes]], settings: YoloSettings) -> ObjectAnnotations:
     """Return the objects in label files, each given as its URL and its bytes."""
     counts, labels, boxes, polygons = array("q"), array("q"), array("f"), list[bytes]()
     for url, data in files:
@@ -63,7 +63,7 @@ def read_yolo(files: Iterable[tuple[str, bytes]], settings: YoloSettings) -> Ann
         counts.append(len(labels) - before)
     extras = {columns.MASKS: text_array(polygons)} if any(polygons) else {}
     corners = np.asarray(boxes).reshape(-1, 4)
-    return Annotations(np.asarray(counts), corners, np.asarray(labels), settings.names, None, extras)
+    return ObjectAnnotations(np.asarray(counts), corners, np.asarray(labels), settings.names, None, extras)
 
 
 def _corners(values: list[float]) -> tuple[float, float, float, float]:

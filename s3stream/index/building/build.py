@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from s3stream.errors import BadIndexError, S3StreamWarning, UsageError, printable
 from s3stream.index import parquet, remote, schema
-from s3stream.index.boxes.option import ListedImages, is_yolo_settings, parse_boxes
+from s3stream.index.boxes.option import ImagesToAnnotate, is_yolo_settings, parse_boxes
 from s3stream.index.building.archives import sources
-from s3stream.index.building.archives.member_labels import LabelRequest
+from s3stream.index.building.archives.member_labels import LabellingOptions
 from s3stream.index.building.archives.scan_pool import ScanProgress
 from s3stream.index.building.contents import find_contents
 from s3stream.index.building.folders import check_class_depth, label_by_folder
@@ -194,14 +194,14 @@ def build_with_summary(
     if class_names is None:
         depth = 0 if boxes else depth
         if samples:
-            request = LabelRequest(None if labels else label_column, depth, classes, folders, sort)
+            request = LabellingOptions(None if labels else label_column, depth, classes, folders, sort)
             class_names = samples.label(objects, request)
         else:
             class_names = label_by_folder(objects, folders, classes, summary, sort=sort, class_depth=depth)
     for pair in pairs:
         pair.attach(objects, inventory or stores, summary, stores, samples)
     if boxes:
-        images = ListedImages(objects, source, samples, inventory or stores, is_subset=bool(labels))
+        images = ImagesToAnnotate(objects, source, samples, inventory or stores, is_subset=bool(labels))
         class_names = boxes.attach(images, summary)
     if samples:
         samples.finish(objects)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from s3stream.index.building.archives.member_table import collect_members
-from s3stream.index.building.archives.samples import ArchivedSamples
+from s3stream.index.building.archives.samples import SamplesInArchives
 from s3stream.index.building.archives.scan_pool import ScanProgress
 from s3stream.index.building.archives.sources import NamedArchives, choose_archives
 from s3stream.index.building.inventory import S3InventoryReport
@@ -20,7 +20,7 @@ class SourceContents(NamedTuple):
     objects: Columns
     folders: set[str]  # The top-level folders that ImageFolder would see, if requested.
     summary: IndexBuildSummary
-    samples: ArchivedSamples | None  # This is None if no archive was looked into.
+    samples: SamplesInArchives | None  # This is None if no archive was looked into.
 
 
 def find_contents(
@@ -45,5 +45,5 @@ def find_contents(
     # A folder is no class just because it holds archives, or lies beside them.
     holders = {archive.key.partition("/")[0] for archive in source.archives}
     folders = members.folders | (folders - holders if len(loose["key"]) else set())
-    samples = ArchivedSamples(members, source.folder, summary)
+    samples = SamplesInArchives(members, source.folder, summary)
     return SourceContents(samples.join(loose), folders if with_folders else set(), summary, samples)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import schema
 from s3stream.index.building.archives.member_table import members_below
-from s3stream.index.building.archives.samples import ArchivedSamples
+from s3stream.index.building.archives.samples import SamplesInArchives
 from s3stream.index.building.inventory import S3InventoryReport
 from s3stream.index.building.listing import Columns, list_objects, take_rows
 from s3stream.index.building.selection import KeyFilter
@@ -63,7 +63,7 @@ class PartnerFileRule:
         lister: StoreFactory | S3InventoryReport,
         summary: IndexBuildSummary,
         stores: StoreFactory,
-        samples: ArchivedSamples | None,
+        samples: SamplesInArchives | None,
     ) -> None:
         """Add columns for each image's paired file, such as a mask, to `objects`.
 
@@ -107,13 +107,13 @@ class PartnerFileRule:
         objects: Columns,
         lister: StoreFactory | S3InventoryReport,
         stores: StoreFactory,
-        samples: ArchivedSamples | None,
+        samples: SamplesInArchives | None,
     ) -> FoundPartners:
         """Look for each image's partner in the source's own archives, and else in the template's folder."""
         members = self._match_members(objects, samples) if samples else None
         return members or self._match_objects(objects, lister, stores, samples)
 
-    def _match_members(self, objects: Columns, samples: ArchivedSamples) -> FoundPartners | None:
+    def _match_members(self, objects: Columns, samples: SamplesInArchives) -> FoundPartners | None:
         """Look for the partners in the source's own archives. Return None if no image has one there."""
         if not self._folders[0].startswith(self._source):
             return None
@@ -134,7 +134,7 @@ class PartnerFileRule:
         objects: Columns,
         lister: StoreFactory | S3InventoryReport,
         stores: StoreFactory,
-        samples: ArchivedSamples | None,
+        samples: SamplesInArchives | None,
     ) -> FoundPartners:
         """Look for the partners in their folder, which may be an archive, as `masks.zip/` is."""
         for folder in self._folders:

@@ -19,7 +19,7 @@ from s3stream.index import remote, schema, unpacked_size
 from s3stream.index.building.summary import abbreviate_list
 from s3stream.index.labels import layout, limits
 from s3stream.index.labels.json_files import is_json, read_json
-from s3stream.index.labels.table import Interpretation, LabelFileTable, unique_names
+from s3stream.index.labels.table import LabelFileReading, LabelFileTable, unique_names
 from s3stream.index.labels.text_files import read_text
 from s3stream.store import StoreFactory
 
@@ -38,18 +38,18 @@ _WORKBOOK_ERRORS = (
 
 def read_labels(
     labels: Any, stores: StoreFactory, named: set[str], label_separator: str | None
-) -> list[Interpretation]:
+) -> list[LabelFileReading]:
     """Return the tables that a label file could be. `named` holds the user's column names."""
     if not isinstance(labels, str | os.PathLike):
-        return [Interpretation.of(_from_arrow(schema.to_arrow(labels), "The table of labels"))]
+        return [LabelFileReading.of(_from_arrow(schema.to_arrow(labels), "The table of labels"))]
     subject = f"The label file {remote.describe(labels)}"
     with remote.local_file(labels, stores, subject) as path:
         with open(path, "rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
-            return [Interpretation.of(_read_parquet(path, subject))]
+            return [LabelFileReading.of(_read_parquet(path, subject))]
         if magic in _WORKBOOK_MAGIC:
-            return [Interpretation.of(_read_workbook(path, subject, named))]
+            return [LabelFileReading.of(_read_workbook(path, subject, named))]
         opener: Any = gzip.open if magic.startswith(b"\x1f\x8b") else open
         try:
             with opener(path, "rt", encoding="utf-8-sig", newline="") as text:

@@ -8,12 +8,12 @@ from s3stream.errors import BadIndexError, UsageError
 from s3stream.index.building.templates import KeyTemplate
 from s3stream.index.labels.column_roles import possible_key_columns
 from s3stream.index.labels.keys import NO_MATCH, keys_with_names, match_keys
-from s3stream.index.labels.table import Interpretation
+from s3stream.index.labels.table import LabelFileReading
 
 
 def with_columns(
-    interpretations: list[Interpretation], key: str | int | None, label: str | int | None
-) -> list[Interpretation]:
+    interpretations: list[LabelFileReading], key: str | int | None, label: str | int | None
+) -> list[LabelFileReading]:
     """Return the interpretations that have the columns that the user named. Raise if none has."""
     fitting, errors = [], []
     for interpretation in interpretations:
@@ -32,12 +32,12 @@ def with_columns(
 
 
 def choose_interpretation(
-    interpretations: list[Interpretation],
+    interpretations: list[LabelFileReading],
     named: tuple[str | int | None, str | int | None],
     keys: pa.Array,
     source: str,
     template: KeyTemplate | None,
-) -> Interpretation:
+) -> LabelFileReading:
     """Return the first interpretation that names the most `keys`. `named` has the key and label columns."""
     if len(interpretations) == 1:
         return interpretations[0]
@@ -64,7 +64,7 @@ def choose_interpretation(
     return interpretations[scores.index(max(scores))]
 
 
-def _key_candidates(each: Interpretation, key: str | int | None, label: str | int | None) -> list[pa.Array]:
+def _key_candidates(each: LabelFileReading, key: str | int | None, label: str | int | None) -> list[pa.Array]:
     """Return the distinct values of each column that may be the key column."""
     table = each.sample
     label_name = None if label is None else table.find_column(label, "--label-column")

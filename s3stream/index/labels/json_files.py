@@ -15,7 +15,7 @@ from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.index.labels import limits
 from s3stream.index.labels.class_list import distinguish_names
 from s3stream.index.labels.column_roles import KEY_NAMES
-from s3stream.index.labels.table import Interpretation, LabelFileTable, normalise_name, unique_names
+from s3stream.index.labels.table import LabelFileReading, LabelFileTable, normalise_name, unique_names
 
 _MAX_FIELDS = 1000  # Each field becomes a column as long as the file.
 _MAX_UNKNOWN_FIELDS = 20  # An object with more fields, and no name like `file`, is not a single row.
@@ -29,19 +29,19 @@ def is_json(start: str) -> bool:
     return bool(_JSON_START.match(_LEADING_COMMENTS.sub("", start, count=1)))
 
 
-def read_json(file: IO[str], subject: str) -> list[Interpretation]:
+def read_json(file: IO[str], subject: str) -> list[LabelFileReading]:
     """Return the tables that a JSON file could be. A mapping can go from images to classes, or back."""
     try:
         if _is_json_lines(file):
             limits.check_lines(file, subject)
-            return [Interpretation.of(_from_rows(_parse_lines(file, subject), subject, "line"))]
+            return [LabelFileReading.of(_from_rows(_parse_lines(file, subject), subject, "line"))]
         limits.check_json_document(file, subject)
         document = _parse_document(file, subject)
         if isinstance(document, list):
-            return [Interpretation.of(_from_items(document, subject))]
+            return [LabelFileReading.of(_from_items(document, subject))]
         if _is_list_of(document.get("images"), dict) and document.keys() & {"annotations", "categories"}:
-            return [Interpretation.of(_from_coco(document, subject))]
-        return list(map(Interpretation.of, _from_mapping(document, subject)))
+            return [LabelFileReading.of(_from_coco(document, subject))]
+        return list(map(LabelFileReading.of, _from_mapping(document, subject)))
     except UnicodeEncodeError:
         raise BadIndexError(f"{subject} has a \\u escape that is half of a character. Fix it.") from None
 
@@ -221,7 +221,7 @@ def _from_rows(rows: Iterable[tuple[int, dict[str, Any]]], subject: str, row_uni
                 )
         row_numbers.append(number)
         schema.check_row_count(len(row_numbers), subject)
-    limits.UnpackedSize(subject).add(8 * len(columns) * len(row_numbers))
+    limits.UnpackedSizeGuard(subject).add(8 * len(columns) * len(row_numbers))
     arrays = [_to_column(values + [None] * (len(row_numbers) - len(values))) for values in columns.values()]
     named = dict(zip(unique_names(list(columns)), arrays, strict=True))
     has_header = not all(name.startswith("column_") for name in named)

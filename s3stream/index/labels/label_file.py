@@ -18,9 +18,9 @@ from s3stream.index.labels.formats import read_labels
 from s3stream.index.labels.interpretations import choose_interpretation, with_columns
 from s3stream.index.labels.keys import NO_MATCH, match_keys, paths_with_class_folders, suggest_template
 from s3stream.index.labels.label_column import LabelColumnParser, to_index_columns
-from s3stream.index.labels.repeated_rows import RowGroups
+from s3stream.index.labels.repeated_rows import LabelRowsByImage
 from s3stream.index.labels.several_files import find_label_files, join_tables
-from s3stream.index.labels.table import Interpretation, as_text
+from s3stream.index.labels.table import LabelFileReading, as_text
 from s3stream.index.schema import IntArray
 from s3stream.store import StoreFactory
 
@@ -91,7 +91,7 @@ class LabelFile:
         rows, labels = np.flatnonzero(matches != NO_MATCH), None
         if label is not None:
             rows, labels, classes = self._read_labels(key, label, rows, classes, summary)
-        groups = RowGroups(matches[rows])
+        groups = LabelRowsByImage(matches[rows])
         take_rows(objects, matches[rows[groups.firsts]])
         if labels is not None and classes is not None:
             self._refuse_other_labels(key, rows, groups, labels)
@@ -110,7 +110,7 @@ class LabelFile:
         self._copy_columns(objects, rows, groups, key, label, summary)
         return classes
 
-    def _load(self, interpretations: list[Interpretation]) -> None:
+    def _load(self, interpretations: list[LabelFileReading]) -> None:
         """Read the whole table of each file, join them, and find the columns that the user named."""
         self._with_comments = table = join_tables([each.load() for each in interpretations])
         if not len(table.row_numbers):
@@ -188,7 +188,9 @@ class LabelFile:
             summary.warnings.append(f"Rows with no object would find one with --key-template '{template}'.")
         return matches
 
-    def _refuse_other_labels(self, key: str, rows: IntArray, groups: RowGroups, labels: pa.Array) -> None:
+    def _refuse_other_labels(
+        self, key: str, rows: IntArray, groups: LabelRowsByImage, labels: pa.Array
+    ) -> None:
         if difference := groups.first_difference(labels):
             earlier, later = rows[list(difference)]
             raise BadIndexError(
@@ -202,7 +204,7 @@ class LabelFile:
         self,
         objects: Columns,
         rows: IntArray,
-        groups: RowGroups,
+        groups: LabelRowsByImage,
         key: str,
         label: str | None,
         summary: IndexBuildSummary,

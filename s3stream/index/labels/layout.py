@@ -46,7 +46,7 @@ def build_table(
     rows: Iterable[NumberedRow], subject: str, row_unit: str, named: set[str], is_spaced: bool = False
 ) -> LabelFileTable:
     """Find the header, and collect the rows below it into columns. `named` holds the user's column names."""
-    rows, size = _non_empty(rows), limits.UnpackedSize(subject)
+    rows, size = _non_empty(rows), limits.UnpackedSizeGuard(subject)
     first_rows = []
     for row in itertools.islice(rows, TOP_ROWS):
         limits.check_column_count(len(row[1]), subject)

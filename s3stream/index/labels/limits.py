@@ -17,7 +17,7 @@ _BLOCK = 1 << 20
 _CELL_NAME = re.compile(r"([A-Za-z]+)(\d+)")
 
 
-class UnpackedSize:
+class UnpackedSizeGuard:
     """Adds up the bytes that a label file unpacks to, and raises as soon as they are too many."""
 
     def __init__(self, subject: str) -> None:
@@ -43,7 +43,7 @@ def check_column_count(columns: int, subject: str) -> None:
 def check_lines(file: IO[str], subject: str) -> None:
     """Check the size, the number of lines and the longest line of a text file, and rewind it."""
     file.seek(0)
-    size, line_count, line_length = UnpackedSize(subject), 0, 0
+    size, line_count, line_length = UnpackedSizeGuard(subject), 0, 0
     while block := file.read(_BLOCK):
         size.add(len(block))
         line_count += block.count("\n") or block.count("\r")
@@ -59,7 +59,7 @@ def check_lines(file: IO[str], subject: str) -> None:
 def check_json_document(file: IO[str], subject: str) -> None:
     """Check a JSON file that has to be parsed as a whole, and rewind it."""
     file.seek(0)
-    size, value_count = UnpackedSize(subject), 0
+    size, value_count = UnpackedSizeGuard(subject), 0
     while block := file.read(_BLOCK):
         commas = block.count(",")
         # The text is held twice while it is read, and each value becomes a Python object.
@@ -72,7 +72,7 @@ def check_json_document(file: IO[str], subject: str) -> None:
 
 def check_zipped_workbook(path: Path, subject: str) -> None:
     """Check an .xlsx file. Its reader makes a full grid of each sheet, with a copy of each shared text."""
-    size, text_sizes = UnpackedSize(subject), list[int]()
+    size, text_sizes = UnpackedSizeGuard(subject), list[int]()
     with zipfile.ZipFile(path) as archive:
         size.add(sum(member.file_size for member in archive.infolist()))
         for member in sorted(archive.infolist(), key=lambda m: "sharedstrings" not in m.filename.lower()):
@@ -86,7 +86,7 @@ def check_zipped_workbook(path: Path, subject: str) -> None:
 class _SheetScanner:
     """Measures one XML part of a workbook: its shared texts, or the cells of a sheet."""
 
-    def __init__(self, text_sizes: list[int], size: UnpackedSize) -> None:
+    def __init__(self, text_sizes: list[int], size: UnpackedSizeGuard) -> None:
         self._text_sizes, self._size = text_sizes, size
         self._row = self._column = self._last_row = self._last_column = self._filled = 0
         self._inside = ""  # Either "shared text", "reference" to a shared text, or neither.

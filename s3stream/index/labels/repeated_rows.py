@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from s3stream.index.schema import IntArray
 
 
-class RowGroups:
+class LabelRowsByImage:
     """Groups rows by the object that they name. The groups are in the order of their first rows."""
 
     def __init__(self, objects: IntArray) -> None:

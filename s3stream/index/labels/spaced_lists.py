@@ -18,7 +18,7 @@ from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.index.labels import layout
 from s3stream.index.labels.column_roles import KEY_NAMES, LABEL_NAMES
 from s3stream.index.labels.layout import NUMBER, NumberedRow
-from s3stream.index.labels.table import Interpretation, LabelFileTable, normalise_name
+from s3stream.index.labels.table import LabelFileReading, LabelFileTable, normalise_name
 
 _Line = tuple[int, str]  # A line's number and its text.
 _Split = Callable[[str], list[str]]
@@ -32,7 +32,7 @@ _PATH_AFTER_SPACE = rf"(?i)\S\s.*([/\\]|{_EXTENSION})"
 
 def read_spaced_list(
     file: Iterator[str], subject: str, named: set[str], label_separator: str | None
-) -> list[Interpretation]:
+) -> list[LabelFileReading]:
     """Return the different tables that the lines could be. The first is preferred if several fit as well."""
     chunks = iter(lambda: [line.strip() for line in itertools.islice(file, _LINES_PER_CHUNK)], [])
     lines = pa.chunked_array([pa.array(chunk, pa.large_string()) for chunk in chunks])
@@ -48,13 +48,13 @@ def read_spaced_list(
 
     keep_rest = label_separator == " "
     by_header = _split_by_header(data, set(map(normalise_name, named)), keep_rest)
-    interpretations, seen, errors = list[Interpretation](), [], []
+    interpretations, seen, errors = list[LabelFileReading](), [], []
     for split in [by_header] if by_header else _ways_to_split(data, keep_rest):
         if (rows := list(map(split, data))) not in seen:
             seen.append(rows)
             load_table = partial(load, split, layout.usual_width(rows[: layout.SAMPLE_ROWS]))
             try:
-                interpretations.append(Interpretation(load_table(sample_only=True), load_table))
+                interpretations.append(LabelFileReading(load_table(sample_only=True), load_table))
             except BadIndexError as error:
                 errors.append(error)
     if not interpretations:

@@ -101,14 +101,14 @@ class LabelFileTable:
         return values, first if first >= 0 else None
 
 
-class Interpretation(NamedTuple):
+class LabelFileReading(NamedTuple):
     """One way to read a label file. A sample of its rows is enough to compare it with other ways."""
 
     sample: LabelFileTable
     load: Callable[[], LabelFileTable]  # Returns the whole table.
 
     @classmethod
-    def of(cls, table: LabelFileTable) -> "Interpretation":
+    def of(cls, table: LabelFileTable) -> "LabelFileReading":
         return cls(table, lambda: table)
 
 

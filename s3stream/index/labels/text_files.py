@@ -12,14 +12,14 @@ from s3stream.errors import BadIndexError
 from s3stream.index.labels import layout, limits
 from s3stream.index.labels.layout import NumberedRow
 from s3stream.index.labels.spaced_lists import read_spaced_list, split_after_path
-from s3stream.index.labels.table import Interpretation
+from s3stream.index.labels.table import LabelFileReading
 
 _SAMPLE_CHARACTERS = 16 << 20
 
 
 def read_text(
     file: IO[str], subject: str, named: set[str], label_separator: str | None
-) -> list[Interpretation]:
+) -> list[LabelFileReading]:
     """Read a CSV or TSV file, a list with spaces between its fields, or a list of keys."""
     limits.check_lines(file, subject)
     with _allow_long_cells():
@@ -37,7 +37,7 @@ def read_text(
                 line = error.args[0]
             else:
                 table.has_decimal_commas = separator == ";"
-                return [Interpretation.of(table)]
+                return [LabelFileReading.of(table)]
     raise BadIndexError(f"{subject}: a quote in line {line} is not closed, or has text after it. Fix it.")
 
 

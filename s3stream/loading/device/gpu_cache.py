@@ -13,7 +13,7 @@ from s3stream.dataset.sample_reader import SampleReader
 from s3stream.errors import UsageError
 from s3stream.loading.shared_block import shared_zeros
 
-Span = tuple[int, int]
+ArchiveByteSpan = tuple[int, int]
 
 _NOT_CACHED = -1
 
@@ -36,9 +36,9 @@ class GpuCache:
             ) from None
         self.lock = threading.Lock()
         self.partitions: weakref.WeakValueDictionary[int, GpuCachePartition] = weakref.WeakValueDictionary()
-        self.released: list[list[Span]] = [[(0, budget)]]
+        self.released: list[list[ArchiveByteSpan]] = [[(0, budget)]]
         """The spans of partitions that have been garbage collected. Any thread may append to it."""
-        self._free: list[Span] = []
+        self._free: list[ArchiveByteSpan] = []
 
     def allocate(self, size: int) -> int | None:
         """Allocate `size` bytes and return their offset, or None if there is no room. Hold `self.lock`."""
@@ -64,7 +64,7 @@ class GpuCachePartition:
         self.shapes = shared_zeros(row_count, torch.int32)
         """Each row's shape, or 0 if it is not cached. A shape is one number, so workers never see half."""
         self.starts = np.full(row_count, _NOT_CACHED)
-        self._spans: list[Span] = []
+        self._spans: list[ArchiveByteSpan] = []
         weakref.finalize(self, cache.released.append, self._spans)
 
     def holds(self, samples: SampleDescriptors) -> NDArray[np.bool_]:
@@ -97,7 +97,7 @@ def partition_for(reader: SampleReader, device: torch.device) -> GpuCachePartiti
     return partitions.get(id(reader)) or partitions.setdefault(id(reader), GpuCachePartition(reader, cache))
 
 
-def _append_span(spans: list[Span], span: Span) -> None:
+def _append_span(spans: list[ArchiveByteSpan], span: ArchiveByteSpan) -> None:
     if spans and spans[-1][1] == span[0]:
         span = spans.pop()[0], span[1]
     spans.append(span)

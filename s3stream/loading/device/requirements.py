@@ -7,7 +7,7 @@ from torch.utils.data import default_collate
 
 from s3stream.dataset import SampleSource
 from s3stream.dataset.nesting import leaf_datasets
-from s3stream.dataset.packed_views import CropLayout
+from s3stream.dataset.packed_views import ViewSizesLayout
 from s3stream.dataset.source import is_plain_s3_dataset
 from s3stream.errors import UsageError, printable
 from s3stream.images.device_decoder import import_decode_jpeg
@@ -74,6 +74,6 @@ def _unmet_requirements(loader: Any) -> Iterator[str]:
         elif any(crop.interpolation not in FILTERS for crop in crops):
             yield f"Use the interpolation {' or '.join(FILTERS)}"
         else:
-            outputs.add((CropLayout.of(dataset.transform), *(crop.interpolation for crop in crops)))
+            outputs.add((ViewSizesLayout.of(dataset.transform), *(crop.interpolation for crop in crops)))
     if len(outputs) > 1:
         yield "Give all the datasets' crops one size and interpolation, or the same views in a MultiCrop"

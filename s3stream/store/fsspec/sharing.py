@@ -38,22 +38,22 @@ def renewed_after_fork(filesystem: Any) -> Any:
         raise UsageError(f"{subject}, because {reason}. {USE_SPAWN}.")
     try:
         return _renewed(filesystem)
-    except _SharedWithParent as error:
+    except _NotForkSafeArgument as error:
         raise UsageError(f"{subject}, because it was given {error}. {USE_SPAWN}.") from None
     except Exception as error:  # Each driver has errors of its own.
         raise UsageError(f"{subject}, because it did not start ({describe(error)}). {USE_SPAWN}.") from None
 
 
-class _SharedWithParent(Exception):
+class _NotForkSafeArgument(Exception):
     """An argument of a filesystem cannot be made again. The text names it, and says what to do."""
 
 
 def _renewed(value: Any) -> Any:
     """Return a filesystem's argument, made again if it is or holds a filesystem."""
     if isinstance(value, asyncio.AbstractEventLoop):
-        raise _SharedWithParent("an event loop. Leave that out")
+        raise _NotForkSafeArgument("an event loop. Leave that out")
     if isinstance(value, io.IOBase | LocalFileOpener) and not isinstance(value, io.BytesIO):
-        raise _SharedWithParent("an open file. Give it the file's path or URL if you can")
+        raise _NotForkSafeArgument("an open file. Give it the file's path or URL if you can")
     if type(value) in (list, tuple, dict):
         return _renewed_container(value)
     if isinstance(value, AbstractFileSystem):

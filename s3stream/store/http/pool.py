@@ -5,7 +5,7 @@ import math
 import time
 import weakref
 
-from s3stream.store.clock import RunningTimeout
+from s3stream.store.clock import SuspendAwareTimeout
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.http.connection import HttpConnection, HttpResponseHandler
 from s3stream.store.http.connector import HttpConnector
@@ -116,7 +116,7 @@ class ConnectionPool:
             attempt.abort(self._connector.timeout_failure())
 
         timeout = handler.read_timeout
-        timer = RunningTimeout(timeout, on_timeout)
+        timer = SuspendAwareTimeout(timeout, on_timeout)
         try:
             connection = await self._connector.connect(HttpConnection(self._buffer, self._on_change), timeout)
         except NotHttpError as error:  # The proxy's answer to CONNECT.

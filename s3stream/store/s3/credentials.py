@@ -11,7 +11,7 @@ from botocore.exceptions import CredentialRetrievalError
 
 from s3stream import internals
 from s3stream.errors import CredentialsError
-from s3stream.store.clock import RunningTimeout
+from s3stream.store.clock import SuspendAwareTimeout
 from s3stream.store.event_loop import THREAD_NAME
 from s3stream.store.failure import AttemptFailure
 from s3stream.store.s3.sigv4 import AccessKeys
@@ -81,7 +81,7 @@ class CredentialChain:
 
     async def _read(self) -> KeysAndSdkSession | AttemptFailure:
         asking = asyncio.ensure_future(self._ask_sdk())
-        timeout = RunningTimeout(_READ_TIMEOUT, asking.cancel)
+        timeout = SuspendAwareTimeout(_READ_TIMEOUT, asking.cancel)
         try:
             identity = await asking
         except AttemptFailure as failure:

@@ -21,7 +21,7 @@ from s3stream.store.s3.route import BucketEndpoint
 _CHECKSUM_OPTION = "request_checksum_calculation"
 
 
-class _UnpackedByServer(Exception):
+class _GunzippedByServer(Exception):
     """Raised from a boto3 hook if the server unpacks a gzipped object, which then has no size or ranges."""
 
 
@@ -31,7 +31,7 @@ def download(route: BucketEndpoint, options: S3Options, key: str, path: Path) ->
         client.meta.events.register("after-call.s3", _check_is_sent_as_stored)
         try:
             client.download_file(route.bucket, key, str(path), _extra_arguments(options))
-        except _UnpackedByServer:
+        except _GunzippedByServer:
             client.meta.events.unregister("after-call.s3", _check_is_sent_as_stored)
             body = client.get_object(Bucket=route.bucket, Key=key, **_extra_arguments(options))["Body"]
             with contextlib.closing(body), open(path, "wb") as file:
@@ -50,7 +50,7 @@ def upload(route: BucketEndpoint, options: S3Options, key: str, path: Path) -> N
 def _check_is_sent_as_stored(http_response: Any, parsed: dict[str, Any], **_: object) -> None:
     is_unpacked = "ContentLength" not in parsed or responses.shows_transcoding(http_response.headers)
     if http_response.status_code == 200 and is_unpacked:
-        raise _UnpackedByServer
+        raise _GunzippedByServer
 
 
 def _add_md5(params: dict[str, Any], **_: object) -> None:

@@ -18,7 +18,7 @@ from s3stream.store.options import S3Options
 from s3stream.store.protocol import ListedObject
 from s3stream.store.web import responses
 from s3stream.store.web.credentials import Authorization
-from s3stream.store.web.service import FolderPage, WebService
+from s3stream.store.web.service import FolderListingPage, WebService
 from s3stream.store.web.upload import send_file
 from s3stream.store.web.web_address import WebAddress
 
@@ -83,7 +83,7 @@ class AzureBlobStorage(WebService):
         prefix = f"&prefix={quote(self._prefix + folder, '')}" if self._prefix + folder else ""
         return f"{self._root}?restype=container&comp=list&delimiter=%2F{prefix}"
 
-    def parse_listing(self, folder: str, headers: Mapping[str, str], body: bytes) -> FolderPage:
+    def parse_listing(self, folder: str, headers: Mapping[str, str], body: bytes) -> FolderListingPage:
         page, objects, subfolders = ElementTree.fromstring(body), [], []
         if page.tag != "EnumerationResults":
             raise ValueError(page.tag)
@@ -102,7 +102,7 @@ class AzureBlobStorage(WebService):
                 objects.append(ListedObject(key, int(size), clean_etag(etag), is_archived))
         marker = page.findtext("NextMarker")
         next_target = f"{self.listing_target(folder)}&marker={quote(marker, '')}" if marker else None
-        return FolderPage(objects, subfolders, next_target)
+        return FolderListingPage(objects, subfolders, next_target)
 
     def version_in(self, etag: str) -> str:
         return "" if ":" in etag else etag  # That is a time, from a version of adlfs that listed no ETags.

@@ -19,7 +19,7 @@ from s3stream.store.request import RequestAttempt, StoreRequest
 from s3stream.store.threads import DaemonThreadPool
 from s3stream.store.web import responses
 from s3stream.store.web.credentials import Authorization, credentials_for
-from s3stream.store.web.redirects import FileLocation, RedirectCache
+from s3stream.store.web.redirects import RedirectCache, RedirectTarget
 from s3stream.store.web.service import WebService
 from s3stream.store.web.web_address import WebAddress, ca_bundle
 
@@ -58,11 +58,11 @@ class WebClient:
                 return self.send_to(location, request, attempt, redirects=0, is_remembered=True)
             if not self.redirects.try_to_resolve(target, attempt):
                 return attempt.run(self._send_when_resolved(request, attempt))
-        return self.send_to(FileLocation(WebAddress(self._origin, self._host, target)), request, attempt)
+        return self.send_to(RedirectTarget(WebAddress(self._origin, self._host, target)), request, attempt)
 
     def send_to(
         self,
-        location: FileLocation,
+        location: RedirectTarget,
         request: "WebRequest[Any]",
         attempt: RequestAttempt,
         redirects: int = 0,
@@ -90,7 +90,7 @@ class WebClient:
         )
         pool.get(target, header_lines, attempt, handler, self.service.accept_encoding)
 
-    def withholds_range(self, location: FileLocation) -> bool:
+    def withholds_range(self, location: RedirectTarget) -> bool:
         """Return whether to ask without a range. The Hub may sign its redirect for that range alone."""
         origin, _, target = location.address
         return self.expects_redirects and origin == self._origin and "/resolve/" in target
@@ -172,7 +172,7 @@ class _WebResponseHandler:
         request: WebRequest[Any],
         attempt: RequestAttempt,
         pool: ConnectionPool,
-        location: FileLocation,
+        location: RedirectTarget,
         authorization: Authorization,
         redirects: int,
         is_remembered: bool,
@@ -224,7 +224,7 @@ class _WebResponseHandler:
             raise AttemptFailure(cause, "Check the address", RefusedError, max_attempts=1)
         etag = self._location.linked_etag or self._client.service.linked_etag_of(headers)
         self._attempt.transfer = None  # That connection is free for other requests now.
-        self._client.send_to(FileLocation(there, etag), self._request, self._attempt, self._redirects + 1)
+        self._client.send_to(RedirectTarget(there, etag), self._request, self._attempt, self._redirects + 1)
 
     def _failure_for(self, response: HttpResponse) -> AttemptFailure:
         client, service, origin = self._client, self._client.service, self._location.address.origin

@@ -18,7 +18,7 @@ from s3stream.store.protocol import ListedObject
 from s3stream.store.s3.responses import decompress, is_gzipped
 from s3stream.store.web import responses
 from s3stream.store.web.credentials import Authorization
-from s3stream.store.web.service import FolderPage, WebService
+from s3stream.store.web.service import FolderListingPage, WebService
 from s3stream.store.web.upload import send_file
 from s3stream.store.web.web_address import WebAddress
 
@@ -95,7 +95,7 @@ class GoogleCloudStorage(WebService):
         )
         return f"{self.endpoint.target}{self._objects}?{query}"
 
-    def parse_listing(self, folder: str, headers: Mapping[str, str], body: bytes) -> FolderPage:
+    def parse_listing(self, folder: str, headers: Mapping[str, str], body: bytes) -> FolderListingPage:
         page, start = json.loads(body), len(self._prefix)
         objects = [
             ListedObject(
@@ -106,7 +106,7 @@ class GoogleCloudStorage(WebService):
         ]
         token = page.get("nextPageToken")
         next_target = f"{self.listing_target(folder)}&pageToken={quote(token, '')}" if token else None
-        return FolderPage(objects, [name[start:] for name in page.get("prefixes") or ()], next_target)
+        return FolderListingPage(objects, [name[start:] for name in page.get("prefixes") or ()], next_target)
 
     def etag_of(self, headers: Mapping[str, str]) -> str:
         return _etag(clean_etag(headers.get("etag", "")), headers.get("x-goog-generation", ""))

@@ -16,7 +16,7 @@ from s3stream.store.options import S3Options
 from s3stream.store.protocol import ListedObject
 from s3stream.store.web import responses
 from s3stream.store.web.credentials import Authorization
-from s3stream.store.web.service import FolderPage, WebService
+from s3stream.store.web.service import FolderListingPage, WebService
 from s3stream.store.web.upload import refusal
 from s3stream.store.web.web_address import WebAddress
 
@@ -77,7 +77,7 @@ class HuggingFaceHub(WebService):
         path = f"/{quote(self._prefix[:-1], '')}" if self._prefix else ""
         return f"{self._api}/tree/{quote(self._revision, '')}{path}?recursive=true&expand=false"
 
-    def parse_listing(self, folder: str, headers: Mapping[str, str], body: bytes) -> FolderPage:
+    def parse_listing(self, folder: str, headers: Mapping[str, str], body: bytes) -> FolderListingPage:
         objects = [
             ListedObject(entry["path"][len(self._prefix) :], entry["size"], entry["oid"], False)
             for entry in json.loads(body)
@@ -85,7 +85,7 @@ class HuggingFaceHub(WebService):
         ]
         # Only the link's target is used, so that the token stays with the endpoint, which may be a mirror.
         link = _NEXT_PAGE.search(headers.get("link", ""))
-        return FolderPage(objects, [], self.endpoint.join(link[1]).target if link else None)
+        return FolderListingPage(objects, [], self.endpoint.join(link[1]).target if link else None)
 
     def etag_of(self, headers: Mapping[str, str]) -> str:
         etag = clean_etag(headers.get("etag", ""))

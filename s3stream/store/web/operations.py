@@ -78,25 +78,27 @@ class TimedGetFileRequest(GetFileRequest):
         return TimedDownload(super().parse(response, linked_etag), *seconds)
 
 
-class FileStatus(NamedTuple):
+class WebFileStatus(NamedTuple):
     """A file's current version. Its size is 0 if the server does not say."""
 
     ref: ObjectRef
     can_read_in_parts: bool
 
 
-class StatFileRequest(WebRequest[FileStatus]):
+class WebFileStatusRequest(WebRequest[WebFileStatus]):
     """Finds a file's size and ETag with a GET that stops after the headers."""
 
     def __init__(self, client: WebClient, key: str) -> None:
         super().__init__(client, key, client.service.object_target(key))
         self._key = key
 
-    def parse(self, response: HttpResponse, linked_etag: str) -> FileStatus:
+    def parse(self, response: HttpResponse, linked_etag: str) -> WebFileStatus:
         headers = response.headers
         size, etag = responses.total_size(headers) or 0, linked_etag or self.client.service.etag_of(headers)
         has_ranges = self.client.service.has_ranges or headers.get("accept-ranges") == "bytes"
-        return FileStatus(ObjectRef(self._key, size, etag), has_ranges and "content-encoding" not in headers)
+        return WebFileStatus(
+            ObjectRef(self._key, size, etag), has_ranges and "content-encoding" not in headers
+        )
 
 
 class WholeFileRequest(WebRequest[tuple[bytes, Mapping[str, str]]]):

@@ -11,7 +11,7 @@ _MAX_FILES = 16_384  # A signed URL has about a kilobyte.
 _POLL_SECONDS = 0.005
 
 
-class FileLocation(NamedTuple):
+class RedirectTarget(NamedTuple):
     """Where a file's bytes are served, and its ETag if a redirect named that."""
 
     address: WebAddress
@@ -22,17 +22,17 @@ class RedirectCache:
     """The locations of the files that were read last. They are often signed, so they stay in memory."""
 
     def __init__(self) -> None:
-        self._locations: OrderedDict[str, FileLocation] = OrderedDict()
+        self._locations: OrderedDict[str, RedirectTarget] = OrderedDict()
         self._resolvers: dict[str, RequestAttempt] = {}
         self.get = self._locations.get
 
-    def remember(self, target: str, location: FileLocation) -> None:
+    def remember(self, target: str, location: RedirectTarget) -> None:
         self._locations[target] = location
         self._resolvers.pop(target, None)
         if len(self._locations) > _MAX_FILES:
             self._locations.popitem(last=False)
 
-    def forget(self, target: str, location: FileLocation) -> None:
+    def forget(self, target: str, location: RedirectTarget) -> None:
         """Drop a location that has stopped working, unless a newer one has replaced it."""
         if self._locations.get(target) is location:
             del self._locations[target]

@@ -16,7 +16,7 @@ from s3stream.store.web.credentials import Authorization
 from s3stream.store.web.web_address import WebAddress
 
 
-class FolderPage(NamedTuple):
+class FolderListingPage(NamedTuple):
     """One page of a folder's listing. Its keys are relative to the source."""
 
     objects: list[ListedObject]
@@ -59,7 +59,7 @@ class WebService(ABC):
     @abstractmethod
     def listing_target(self, folder: str) -> str: ...
 
-    def parse_listing(self, folder: str, headers: Mapping[str, str], body: bytes) -> FolderPage:
+    def parse_listing(self, folder: str, headers: Mapping[str, str], body: bytes) -> FolderListingPage:
         raise NotImplementedError
 
     def etag_of(self, headers: Mapping[str, str]) -> str:

@@ -21,13 +21,13 @@ from s3stream.store.s3.responses import decompress, is_gzipped
 from s3stream.store.web.client import WebClient
 from s3stream.store.web.operations import (
     ApiRequest,
-    FileStatus,
     GetFileRequest,
-    StatFileRequest,
     TimedGetFileRequest,
+    WebFileStatus,
+    WebFileStatusRequest,
     WholeFileRequest,
 )
-from s3stream.store.web.service import FolderPage, WebService
+from s3stream.store.web.service import FolderListingPage, WebService
 from s3stream.store.web.web_address import ca_bundle
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class WebStore:
         """Walk through the folders, several at a time. One folder's pages come one after another."""
         service, seen = self.service, set[str]()
         waiting = deque([("", service.listing_target(""))])
-        with contextlib.closing(CompletedFutureQueue[str, FolderPage]()) as requests:
+        with contextlib.closing(CompletedFutureQueue[str, FolderListingPage]()) as requests:
 
             def start_waiting() -> None:
                 while waiting and len(requests) < MAX_LISTERS:
@@ -130,9 +130,9 @@ class WebStore:
     def close(self) -> None:
         self._retrier.close()
 
-    def _status(self, key: str) -> FileStatus:
+    def _status(self, key: str) -> WebFileStatus:
         retrier = self._open()
-        return retrier.submit(StatFileRequest(retrier.client, key)).result()
+        return retrier.submit(WebFileStatusRequest(retrier.client, key)).result()
 
     def _open(self) -> Retrier[WebClient]:
         return live_retrier(self._retrier, self._make_retrier)

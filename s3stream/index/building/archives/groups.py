@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from s3stream.index.building.archives.member_table import MemberTable
+from s3stream.index.building.archives.member_table import ArchiveMemberTable
 from s3stream.index.building.archives.members import STEM_AND_EXTENSION
 from s3stream.index.building.selection import IMAGE_EXTENSIONS
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
@@ -26,14 +26,14 @@ _MAX_PARTNERS = 32
 _MISSING = -1
 
 
-class Samples(NamedTuple):
-    """The members that are samples, and their partners, as rows of a `MemberTable`."""
+class SampleMemberRows(NamedTuple):
+    """The members that are samples, and their partners, as rows of a `ArchiveMemberTable`."""
 
     rows: IntArray
     partners: dict[str, IntArray]  # For each extension, this has the partner of each sample.
 
 
-def group_members(members: MemberTable, summary: IndexBuildSummary) -> Samples:
+def group_members(members: ArchiveMemberTable, summary: IndexBuildSummary) -> SampleMemberRows:
     """Choose the samples among the members, and find their partners. Count the other members as skipped."""
     is_accepted = members.has_verdict(None)
     # --include chooses the samples, and leaves them their partners. A caption may well be empty.
@@ -41,7 +41,7 @@ def group_members(members: MemberTable, summary: IndexBuildSummary) -> Samples:
     # An excluded image still shows that the mask beside it is a partner.
     is_excluded, is_in_zip = members.has_verdict(SkipReason.EXCLUDED), members.columns["crc32"].is_valid()
     rows = np.flatnonzero((is_usable | is_excluded) & ~np.asarray(is_in_zip))  # Zip files are not grouped.
-    groups = _Groups(members, rows, is_accepted[rows], is_usable[rows])
+    groups = _MembersByStem(members, rows, is_accepted[rows], is_usable[rows])
     partner_extensions = groups.partner_extensions()
 
     is_partner = np.zeros(len(members), bool)
@@ -73,15 +73,17 @@ def group_members(members: MemberTable, summary: IndexBuildSummary) -> Samples:
         summary.notes.append(("grouping", note))
     members.count_skipped(np.flatnonzero(is_partner & ~is_paired & is_accepted), summary, SkipReason.UNPAIRED)
     members.count_skipped(np.flatnonzero(~is_paired & ~is_accepted), summary)
-    return Samples(sample_rows[is_complete], {name: found[is_complete] for name, found in partners.items()})
+    return SampleMemberRows(
+        sample_rows[is_complete], {name: found[is_complete] for name, found in partners.items()}
+    )
 
 
-class _Groups:
+class _MembersByStem:
     """Some members' stems and extensions as numbers, from which the partners' extensions are worked out."""
 
     def __init__(
         self,
-        members: MemberTable,
+        members: ArchiveMemberTable,
         rows: IntArray,
         is_accepted: NDArray[np.bool_],
         is_usable: NDArray[np.bool_],

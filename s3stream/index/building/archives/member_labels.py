@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from s3stream.errors import BadIndexError, UsageError, printable
 from s3stream.index import schema
-from s3stream.index.building.archives.member_table import MemberTable
+from s3stream.index.building.archives.member_table import ArchiveMemberTable
 from s3stream.index.building.folders import label_by_folder, refuse_unknown_classes
 from s3stream.index.building.listing import Columns, take_rows
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
@@ -24,7 +24,7 @@ _WHOLE_KEY = "\0key"
 _INNER_TAR = r"(?is)^(?:.*?/)??([^/]+)\.tar/"
 
 
-class LabelRequest(NamedTuple):
+class LabellingOptions(NamedTuple):
     """What the user has said about the classes, and what the listing has found."""
 
     column: str | int | None  # This is --label-column, if there is no label file for it to describe.
@@ -113,7 +113,11 @@ def label_by_values(
 
 
 def label_by_inner_folder(
-    objects: Columns, rows: pa.Array, members: MemberTable, request: LabelRequest, summary: IndexBuildSummary
+    objects: Columns,
+    rows: pa.Array,
+    members: ArchiveMemberTable,
+    request: LabellingOptions,
+    summary: IndexBuildSummary,
 ) -> list[str]:
     """Label `objects` as ImageFolder would if the archives were unpacked into one folder.
 

@@ -18,7 +18,7 @@ from s3stream.index.building.archives.members import (
     ArchiveContents,
     archive_error,
 )
-from s3stream.index.building.archives.parquet_columns import ParquetColumns
+from s3stream.index.building.archives.parquet_columns import SmallParquetColumns
 from s3stream.index.building.archives.scan_pool import ScanProgress, scan_archives
 from s3stream.index.building.archives.sources import NamedArchives, stat_archive
 from s3stream.index.building.listing import IGNORED_REASONS, Columns
@@ -34,20 +34,23 @@ _TYPES = pa.schema(
         *MEMBER_SCHEMA,
         ("archive_number", pa.int32()),
         ("verdict", pa.int8()),
-        ("columns_row", pa.int64()),  # For a member of a Parquet file, this is its row in ParquetColumns.
+        (
+            "columns_row",
+            pa.int64(),
+        ),  # For a member of a Parquet file, this is its row in SmallParquetColumns.
     ]
 )
 
 
 @dataclass
-class MemberTable:
+class ArchiveMemberTable:
     """Every member of the archives, in the archives' order, whether or not it will be a sample."""
 
     refs: list[ObjectRef]
     is_single: bool  # A member's key is its name alone.
     columns: Columns = field(default_factory=dict)
     folders: set[str] = field(default_factory=set)  # The top-level folders that ImageFolder would see.
-    parquet: ParquetColumns = field(default_factory=ParquetColumns)
+    parquet: SmallParquetColumns = field(default_factory=SmallParquetColumns)
 
     def __len__(self) -> int:
         return len(self.columns["name"])
@@ -104,9 +107,9 @@ def collect_members(
     key_filter: KeyFilter,
     summary: IndexBuildSummary,
     on_progress: ScanProgress = lambda *_: None,
-) -> MemberTable:
+) -> ArchiveMemberTable:
     """Scan the archives that may hold wanted members, and return all their members."""
-    members = MemberTable([], named.is_single)
+    members = ArchiveMemberTable([], named.is_single)
     for archive in named.archives:
         reason = None if named.is_single else key_filter.archive_skip_reason(archive.key)
         if reason or archive.archived:

@@ -16,7 +16,7 @@ _SAME_DATASET = "Index only files of one dataset together."
 
 
 @dataclass
-class ParquetColumns:
+class SmallParquetColumns:
     """Collects the small columns of Parquet files, with the rows of one file after those of the last."""
 
     class_names: dict[str, list[str]] = field(default_factory=dict)  # Each ClassLabel column's names.

@@ -57,22 +57,22 @@ def _check_chunks(footer: pq.FileMetaData) -> None:
     """
     reader = pq.ParquetFile(_UnreadableFile(), metadata=footer, buffer_size=1024, pre_buffer=False)
     for group in range(footer.num_row_groups):
-        with contextlib.suppress(_ReadAttempted):
+        with contextlib.suppress(_FooterAccepted):
             next(reader.iter_batches(1, [group], use_threads=False), None)
 
 
-class _ReadAttempted(Exception):
+class _FooterAccepted(Exception):
     """pyarrow has accepted the descriptions, and gone on to read."""
 
 
 class _UnreadableFile(io.BytesIO):
-    """A file that seems to be endless, and raises `_ReadAttempted` when it is read."""
+    """A file that seems to be endless, and raises `_FooterAccepted` when it is read."""
 
     def tell(self) -> int:
         return 1 << 62
 
     def read(self, size: int | None = -1) -> bytes:
-        raise _ReadAttempted
+        raise _FooterAccepted
 
 
 def _is_binary(leaf: pq.ColumnSchema) -> bool:

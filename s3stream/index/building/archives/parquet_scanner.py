@@ -17,7 +17,7 @@ from s3stream.index.building.archives.parquet_footer import (
     describe_columns,
     small_column_bytes,
 )
-from s3stream.index.building.archives.parquet_values import ValueLocator
+from s3stream.index.building.archives.parquet_values import ParquetValueLocator
 from s3stream.index.building.archives.ranged_file import RangedFile
 from s3stream.index.building.summary import SkipReason
 from s3stream.index.schema import PLAIN, ROW_GROUP, check_row_count
@@ -46,7 +46,7 @@ class _ParquetScanner:
     """Reads one Parquet file from its start to its end, a page at a time."""
 
     def __init__(self, file: RangedFile) -> None:
-        self._locator, self._contents = ValueLocator(file), ArchiveContents("Parquet")
+        self._locator, self._contents = ParquetValueLocator(file), ArchiveContents("Parquet")
         self._url, self._column_bytes = file.url, Counter[str]()
         self._small: dict[str, list[pa.Array]] = {}  # This has the values of each small column so far.
         self.sound_rows = 0

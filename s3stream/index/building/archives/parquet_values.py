@@ -9,7 +9,7 @@ from s3stream.index.building.archives.ranged_file import RangedFile
 _LENGTH_BYTES = 4  # Parquet's plain encoding puts a value's length before it.
 
 
-class ValueLocator(io.RawIOBase):
+class ParquetValueLocator(io.RawIOBase):
     """A file for pyarrow to read through, which finds the decoded values in the bytes that were read.
 
     So pyarrow does all the parsing, and an offset is only given if the file holds the very bytes there.

@@ -1,4 +1,4 @@
-"""`ArchivedSamples`, which turns the members of archives into rows like those of listed objects."""
+"""`SamplesInArchives`, which turns the members of archives into rows like those of listed objects."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from s3stream.errors import BadIndexError, UsageError
 from s3stream.index import schema
 from s3stream.index.building.archives import member_labels
 from s3stream.index.building.archives.groups import LABEL_EXTENSION, group_members
-from s3stream.index.building.archives.member_table import MemberTable
+from s3stream.index.building.archives.member_table import ArchiveMemberTable
 from s3stream.index.building.listing import Columns, concat_rows, take_rows
 from s3stream.index.building.summary import IndexBuildSummary, SkipReason, abbreviate_list
 from s3stream.index.labels.column_roles import RESERVED_NAMES
@@ -23,10 +23,10 @@ _TAKEN_NAMES = {*RESERVED_NAMES, *schema.MEMBER_COLUMNS}
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|val(?=(?:id|idation)?(?![a-z]))|test(?![a-z]))")
 
 
-class ArchivedSamples:
+class SamplesInArchives:
     """The samples in a source's archives, with their partners, their columns and their labels."""
 
-    def __init__(self, members: MemberTable, source: str, summary: IndexBuildSummary) -> None:
+    def __init__(self, members: ArchiveMemberTable, source: str, summary: IndexBuildSummary) -> None:
         self.members, self._source, self._summary = members, source, summary
         self._names_in_index: dict[str, str] = {}  # A Parquet column is renamed if the index has its name.
 
@@ -56,7 +56,7 @@ class ArchivedSamples:
             return concat_rows(loose, objects)
         return objects
 
-    def label(self, objects: Columns, request: member_labels.LabelRequest) -> list[str]:
+    def label(self, objects: Columns, request: member_labels.LabellingOptions) -> list[str]:
         """Label `objects` by their .cls members, a Parquet column or their folders. Return the classes."""
         summary, parquet = self._summary, self.members.parquet
         if request.wants_no_labels:

@@ -49,14 +49,14 @@ def read_any_header(file: RangedFile, position: int) -> tuple[tarfile.TarInfo, i
     """Return the member at `position` and the position of the next, or None if the header is invalid."""
     try:
         # A TarFile reads one member when it is opened. A new one for each member keeps none of them alive.
-        tar = tarfile.TarFile(fileobj=cast(Any, _HeaderWindow(file, position)), encoding="utf-8")
+        tar = tarfile.TarFile(fileobj=cast(Any, _TarHeaderFileView(file, position)), encoding="utf-8")
         member = tar.next()
     except (tarfile.TarError, ValueError, IndexError, RecursionError):
         return None
     return (member, tar.offset) if member and member.size >= 0 and tar.offset > position else None
 
 
-class _HeaderWindow(io.RawIOBase):
+class _TarHeaderFileView(io.RawIOBase):
     """The part of a file that one member's headers may take up. It has the same offsets as the file."""
 
     def __init__(self, file: RangedFile, start: int) -> None:

@@ -34,7 +34,7 @@ _MAX_PADDING = 4 << 20  # More zeros than this are the missing part of an unfini
 _MAX_LINK_HOPS = 40
 
 
-class _Link(NamedTuple):
+class _TarLink(NamedTuple):
     """A hard or symbolic link in a tar file."""
 
     target: str
@@ -68,7 +68,9 @@ class _TarScanner:
     def __init__(self, file: RangedFile) -> None:
         self._file = file
         self.contents = ArchiveContents("tar")
-        self.links: dict[int, _Link] = {}  # Each link has a row, which is still without its target's place.
+        self.links: dict[
+            int, _TarLink
+        ] = {}  # Each link has a row, which is still without its target's place.
         self._rows = self._sound_members = 0
 
     def scan(self, start: int, end: int, prefix: str) -> None:
@@ -117,7 +119,7 @@ class _TarScanner:
             target = clean_name(member.linkname)
             if member.issym():
                 target = posixpath.normpath(posixpath.join(posixpath.dirname(name), member.linkname))
-            self.links[self._rows] = _Link(prefix + target, member.islnk())
+            self.links[self._rows] = _TarLink(prefix + target, member.islnk())
             self.contents.add((prefix + name, 0, 0, 0, PLAIN, None, None, None))
             self._rows += 1
         else:
@@ -158,7 +160,7 @@ class _TarScanner:
         return damaged_error(self._file.url, f"{problem}. {sound}, and hold {self._sound_members:,} members")
 
 
-def _resolve_links(contents: ArchiveContents, links: dict[int, _Link]) -> None:
+def _resolve_links(contents: ArchiveContents, links: dict[int, _TarLink]) -> None:
     """Give each link the place of the file that it leads to. Drop it if the archive has no such file."""
     members = contents.take_members()
     targets = pa.array({link.target.encode(errors="replace") for link in links.values()}, pa.large_string())
