@@ -65,7 +65,7 @@ class BatchForm:
         return None
 
 
-class CpuCropsBatchForm(BatchForm):
+class CpuCroppedTensorForm(BatchForm):
     """Hands over a batch as one tensor of images cropped on the CPU, if no user code runs on its samples."""
 
     def new_assembler(

@@ -12,7 +12,7 @@ import torch
 from s3stream import internals
 from s3stream.dataset import SampleSource
 from s3stream.dataset.device_form import DeviceCropBatchForm
-from s3stream.dataset.forms import BatchForm, CpuCropsBatchForm
+from s3stream.dataset.forms import BatchForm, CpuCroppedTensorForm
 from s3stream.dataset.sample_reader import SampleReader
 from s3stream.errors import S3StreamWarning, UnreachableError, UsageError
 from s3stream.generators import preserved_generators
@@ -151,7 +151,7 @@ class LoaderRuntime:
             is_default = (
                 loader.batch_sampler is not None and loader.collate_fn is torch.utils.data.default_collate
             )
-            form = CpuCropsBatchForm() if is_default else BatchForm()
+            form = CpuCroppedTensorForm() if is_default else BatchForm()
         worker_seed = key_of("workers", self.sampler.seed, ranks.rank(), self.cursor.next_start().epoch)
         return LoaderWorkerPool(loader, form, copier, worker_seed, self.timer)
 

@@ -35,7 +35,7 @@ class GpuCache:
                 f"There are not {format_size(budget)} free on {device}. Give the Cache a smaller gpu=."
             ) from None
         self.lock = threading.Lock()
-        self.partitions: weakref.WeakValueDictionary[int, GpuCachePartition] = weakref.WeakValueDictionary()
+        self.partitions: weakref.WeakValueDictionary[int, DatasetGpuCache] = weakref.WeakValueDictionary()
         self.released: list[list[ArchiveByteSpan]] = [[(0, budget)]]
         """The spans of partitions that have been garbage collected. Any thread may append to it."""
         self._free: list[ArchiveByteSpan] = []
@@ -55,7 +55,7 @@ class GpuCache:
         return None
 
 
-class GpuCachePartition:
+class DatasetGpuCache:
     """One dataset's images in the GPU cache. Their memory is released when its last loader is gone."""
 
     def __init__(self, reader: SampleReader, cache: GpuCache) -> None:
@@ -87,14 +87,14 @@ class GpuCachePartition:
         self.shapes.numpy()[samples["row"]] = samples["height"] * MAX_GPU_CACHE_SIDE + samples["width"]
 
 
-def partition_for(reader: SampleReader, device: torch.device) -> GpuCachePartition | None:
+def partition_for(reader: SampleReader, device: torch.device) -> DatasetGpuCache | None:
     """Return the part of the GPU cache for `reader`'s dataset, or None if its `Cache` has no `gpu` budget."""
     if (options := reader.gpu_cache) is None:
         return None
     key = device, options.dir, options.gpu
     cache = _caches.get(key) or _caches.setdefault(key, GpuCache(device, options.gpu))
     partitions = cache.partitions
-    return partitions.get(id(reader)) or partitions.setdefault(id(reader), GpuCachePartition(reader, cache))
+    return partitions.get(id(reader)) or partitions.setdefault(id(reader), DatasetGpuCache(reader, cache))
 
 
 def _append_span(spans: list[ArchiveByteSpan], span: ArchiveByteSpan) -> None:

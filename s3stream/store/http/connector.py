@@ -115,7 +115,7 @@ class HttpConnector:
     ) -> None:
         target = self._origin.netloc + ("" if self._origin.port else ":443")
         request = f"CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n{self.proxy_headers}\r\n"
-        handler = _ProxyConnectHandler(read_timeout)
+        handler = _ProxyConnectReplyHandler(read_timeout)
         connection.send(request.encode(), handler)
         if (status := await handler.status) != 200:
             cause = f"the tunnel to {self.peer} was refused with status {status}"
@@ -141,7 +141,7 @@ class HttpConnector:
             self.proxy_headers = f"proxy-authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
 
 
-class _ProxyConnectHandler:
+class _ProxyConnectReplyHandler:
     """Receives a proxy's answer to CONNECT, and puts its status code into a future."""
 
     max_body_bytes: int | None = None

@@ -30,7 +30,7 @@ _ANONYMOUS = Authorization()
 _shared_by_job = functools.cache(SharedCounters)
 
 
-class WebClient:
+class WebServiceClient:
     """Sends attempts and follows their redirects. Credentials go only to the service's own origin.
 
     Failures are retried for long only if that origin has answered some process after the time `since`.
@@ -146,7 +146,7 @@ class WebRequest(StoreRequest[T]):
     header_lines = ""
     read_timeout_factor = 1
 
-    def __init__(self, client: WebClient, name: str, target: str, size: int = 0) -> None:
+    def __init__(self, client: WebServiceClient, name: str, target: str, size: int = 0) -> None:
         super().__init__(size)
         self.client, self._name, self.target, self.max_body_bytes = client, name, target, size
 

@@ -12,7 +12,7 @@ from s3stream.store.protocol import ObjectRef, TimedDownload
 from s3stream.store.request import RequestAttempt
 from s3stream.store.s3.responses import decompress, is_gzipped, range_text
 from s3stream.store.web import responses
-from s3stream.store.web.client import WebClient, WebRequest
+from s3stream.store.web.client import WebRequest, WebServiceClient
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class GetFileRequest(WebRequest[Any]):
     may_hedge = True
     _is_gzipped = False
 
-    def __init__(self, client: WebClient, ref: ObjectRef) -> None:
+    def __init__(self, client: WebServiceClient, ref: ObjectRef) -> None:
         super().__init__(client, ref.key, client.service.object_target(ref.key), ref.length)
         self._ref = ref
         if ref.byte_range:
@@ -88,7 +88,7 @@ class WebFileStatus(NamedTuple):
 class WebFileStatusRequest(WebRequest[WebFileStatus]):
     """Finds a file's size and ETag with a GET that stops after the headers."""
 
-    def __init__(self, client: WebClient, key: str) -> None:
+    def __init__(self, client: WebServiceClient, key: str) -> None:
         super().__init__(client, key, client.service.object_target(key))
         self._key = key
 
@@ -104,7 +104,7 @@ class WebFileStatusRequest(WebRequest[WebFileStatus]):
 class WholeFileRequest(WebRequest[tuple[bytes, Mapping[str, str]]]):
     """Reads the current version of a file whose size need not be known. It gives the body and the headers."""
 
-    def __init__(self, client: WebClient, key: str) -> None:
+    def __init__(self, client: WebServiceClient, key: str) -> None:
         super().__init__(client, key, client.service.object_target(key))
         self.max_body_bytes = MAX_OBJECT_BYTES
 
@@ -122,7 +122,11 @@ class ApiRequest(WebRequest[T]):
     read_timeout_factor = 3  # A server needs far longer for a page than for an object.
 
     def __init__(
-        self, client: WebClient, folder: str, target: str, parse_body: Callable[[Mapping[str, str], bytes], T]
+        self,
+        client: WebServiceClient,
+        folder: str,
+        target: str,
+        parse_body: Callable[[Mapping[str, str], bytes], T],
     ) -> None:
         super().__init__(client, folder, target)
         self._parse_body, self.max_body_bytes = parse_body, _MAX_PAGE_BYTES

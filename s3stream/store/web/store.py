@@ -18,7 +18,7 @@ from s3stream.store.http.tls import load_certificates
 from s3stream.store.protocol import ListedObject, ObjectRef, TimedDownload
 from s3stream.store.retrier import Retrier, live_retrier
 from s3stream.store.s3.responses import decompress, is_gzipped
-from s3stream.store.web.client import WebClient
+from s3stream.store.web.client import WebServiceClient
 from s3stream.store.web.operations import (
     ApiRequest,
     GetFileRequest,
@@ -46,7 +46,7 @@ class WebStore:
         self.service, self._counters, self._since = service, counters, since or time.time()
         # An az:// URL need not name its account, and a gs:// URL may mean an emulator.
         self.address = f"{service.endpoint.origin}{service.endpoint.target} {service.source}"
-        self._retrier: ProcessLocal[Retrier[WebClient]] = ProcessLocal()
+        self._retrier: ProcessLocal[Retrier[WebServiceClient]] = ProcessLocal()
         if service.endpoint.origin.startswith("https:"):
             with contextlib.suppress(OSError):  # The first request reports it.
                 load_certificates(ca_bundle())  # Forked workers then inherit them.
@@ -134,9 +134,9 @@ class WebStore:
         retrier = self._open()
         return retrier.submit(WebFileStatusRequest(retrier.client, key)).result()
 
-    def _open(self) -> Retrier[WebClient]:
+    def _open(self) -> Retrier[WebServiceClient]:
         return live_retrier(self._retrier, self._make_retrier)
 
-    def _make_retrier(self) -> Retrier[WebClient]:
-        client = WebClient(self.service, self._counters, self._since)
+    def _make_retrier(self) -> Retrier[WebServiceClient]:
+        client = WebServiceClient(self.service, self._counters, self._since)
         return Retrier(client, self.service.options, self._counters)
