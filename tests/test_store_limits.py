@@ -70,14 +70,22 @@ def test_the_bodies_of_failed_attempts_are_freed_at_once(s3, changes, held_bytes
 
 @pytest.mark.parametrize("fault", ["cut", "flip"])
 def test_a_request_that_has_failed_for_good_holds_no_body(s3, fault, held_bytes):
-    s3.put({"a": (body := b"x" * SIZE)})
-    s3.faults = {fault: 1}
-    with open_store(concurrency=1, retry_for=0, verify_md5=True) as store:
-        assert store.get(ref("a", body)).exception()
-        before = held_bytes()
-        futures = store.get_many([ref("a", body)] * 6)
+    s3.put({"a": (body := b"x" * SIZE), "small": b"x"})
+
+    def fail_requests(count):
+        s3.faults = {fault: 1}
+        futures = store.get_many([ref("a", body)] * count)
         assert all(future.exception() for future in futures)
-        assert held_bytes() - before < 2 * SIZE
+        # A future fails inside a callback that still holds the body. This answer comes after it has returned.
+        s3.faults = {}
+        assert store.get(ref("small", b"x")).result() == b"x"
+        return futures
+
+    with open_store(concurrency=1, retry_for=0, verify_md5=True) as store:
+        fail_requests(1)
+        before = held_bytes()
+        futures = fail_requests(6)
+        assert held_bytes() - before < SIZE and len(futures) == 6
 
 
 def test_short_reads_through_fsspec_are_freed_at_once(tmp_path, held_bytes):
