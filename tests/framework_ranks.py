@@ -161,7 +161,7 @@ def check_lightning(_folder):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    checks = [check_accelerate, check_transformers, check_unpadded, check_lightning]
+    checks = [globals()[f"check_{name}"] for name in sys.argv[2:]]
     for check in checks:
         check(Path(sys.argv[1]))
     dist.barrier()

@@ -10,6 +10,7 @@ from s3stream import DataLoader, S3StreamWarning, Sampler
 from tests.data import ROOT, mentions
 from tests.framework_ranks import Augmented, train_with_transformers
 from tests.loading import numbers, requested_rows, rows, run, torchrun
+from tests.markers import HAS_TRANSFORMERS, needs_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::transformers")
 
@@ -135,6 +136,7 @@ def test_an_unpadded_state_that_names_no_rank_loads_with_a_warning():
         lambda: {"sampler": torch.utils.data.DistributedSampler(range(32), 1, 0)},
     ],
 )
+@needs_transformers
 def test_the_transformers_trainer_resumes_with_the_batches_of_an_uninterrupted_run(tmp_path, options):
     def make_loader(_):
         return DataLoader(Augmented(32), 4, seed=1, **{"num_workers": 0, **options()})
@@ -178,5 +180,6 @@ def test_skip_first_batches_warns_of_what_it_cannot_know():
 
 
 def test_frameworks_on_two_ranks(tmp_path):
-    done = torchrun(2, ROOT / "tests" / "framework_ranks.py", tmp_path)
-    assert json.loads(done.splitlines()[-1]) == ["accelerate", "transformers", "unpadded", "lightning"]
+    checks = ["accelerate", *(["transformers"] if HAS_TRANSFORMERS else []), "unpadded", "lightning"]
+    done = torchrun(2, ROOT / "tests" / "framework_ranks.py", tmp_path, *checks)
+    assert json.loads(done.splitlines()[-1]) == checks

@@ -15,6 +15,7 @@ from tests import embedding
 from tests.archives import tar_of
 from tests.data import ROOT, SOURCE, class_folders, encode, run_python
 from tests.loading import torchrun, torchrun_command
+from tests.markers import needs_transformers
 
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 COLOURS = ["red", "green", "blue", "yellow", "white", "black", "purple", "cyan"]
@@ -63,6 +64,7 @@ def test_timms_recipe_runs_through_its_own_loader(s3, run_example):
     assert re.fullmatch(r"epoch 0: \d of 9 correct\nepoch 1: \d of 9 correct\n", stdout)
 
 
+@needs_transformers
 def test_the_trainer_resumes_within_an_epoch_to_the_same_weights(s3, run_example, tmp_path):
     from safetensors.torch import load_file
     from transformers import ViTConfig, ViTImageProcessor, ViTModel
@@ -83,6 +85,7 @@ def test_the_trainer_resumes_within_an_epoch_to_the_same_weights(s3, run_example
     assert not torch.equal(saved["classifier.weight"], whole["classifier.weight"])
 
 
+@needs_transformers
 def test_clip_learns_the_captions_in_tar_shards(s3, run_example):
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import CLIPConfig, PreTrainedTokenizerFast

@@ -17,6 +17,7 @@ from s3stream import Cache, DataLoader, Index, S3ImageDataset, S3StreamWarning, 
 from s3stream.transforms import CenterCrop, Normalize, RandomResizedCrop
 from tests.data import SOURCE, cli_here, encode, mentions, picture
 from tests.loading import first_attempts
+from tests.markers import needs_torchcodec
 
 COUNT = 8
 SIZES = [(40 + n, 32) for n in range(COUNT)]
@@ -25,7 +26,7 @@ LOADERS = {
     "samples": {"collate_fn": lambda samples: torch.utils.data.default_collate(samples)},
     "cpu crops": {},
     "device crops": {"device": "cpu", "crop": "device"},
-    "device decoding": {"device": "cpu", "decode": "device"},
+    "device decoding": pytest.param({"device": "cpu", "decode": "device"}, marks=needs_torchcodec),
 }
 each_path = pytest.mark.parametrize("path", LOADERS.values(), ids=LOADERS)
 

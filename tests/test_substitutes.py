@@ -20,6 +20,7 @@ from s3stream import Cache, DataLoader, S3ImageDataset, S3StreamWarning
 from s3stream.errors import BadSampleError
 from s3stream.transforms import CenterCrop
 from tests.data import class_folders, dataset_of, mentions
+from tests.markers import HAS_TORCHCODEC
 
 BAD, GOOD = [2, 4], [0, 1, 3]
 """The first five of 20 rows are for training. The dataset's own substitutes for the bad two are 15 and 17."""
@@ -81,14 +82,16 @@ def test_the_parts_of_a_random_split_stay_apart(make_dataset):
 def test_every_form_of_batch_gets_the_same_substitutes(make_dataset):
     expected, _ = read(Subset(make_dataset(), range(5)))
     assert set(expected) == set(GOOD)
-    for dataset, options in [
+    cases = [
         (make_dataset(), {"num_workers": 2}),
         (make_dataset(), {"batch_size": None}),
         (make_dataset(), {"collate_fn": lambda samples: list(zip(*samples, strict=True))}),
         (make_dataset(), {"device": "cpu", "crop": "device"}),
-        (make_dataset(), {"device": "cpu", "decode": "device"}),
         (make_dataset(short_side=16, cache=Cache(gpu="1MB")), {"device": "cpu"}),
-    ]:
+    ]
+    if HAS_TORCHCODEC:
+        cases.append((make_dataset(), {"device": "cpu", "decode": "device"}))
+    for dataset, options in cases:
         assert read(Subset(dataset, range(5)), **options) == (expected, False), options
 
 

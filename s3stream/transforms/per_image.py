@@ -55,7 +55,9 @@ class PerImage(torch.nn.Module):
         if others or isinstance(images, tuple | list) or recipe.is_annotation(images):
             raise UsageError(f"PerImage takes one tensor: the images of a batch, alone. {_MOVE_TOGETHER}")
         _check_batch(images)
-        batch = images.as_subclass(torch.Tensor).clone(memory_format=torch.contiguous_format)
+        # Under a dispatch mode, such as a FLOP counter, torch 2.4 refuses `as_subclass` on a plain tensor.
+        plain = images if type(images) is torch.Tensor else images.as_subclass(torch.Tensor)
+        batch = plain.clone(memory_format=torch.contiguous_format)
         if not batch.numel():
             return batch
         with torch.autocast("cuda" if batch.is_cuda else "cpu", enabled=False):

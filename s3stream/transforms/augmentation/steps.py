@@ -110,7 +110,8 @@ def _normalize(transform: Any, images: Tensor) -> Tensor:
 def _to_dtype(transform: Any, images: Tensor) -> Tensor:
     """Call torchvision's `ToDtype`. Its dict may name `Image`, which `ToImage` would have made of them."""
     names_images = isinstance(transform.dtype, dict) and tv_tensors.Image in transform.dtype
-    return _call(transform, tv_tensors.Image(images) if names_images else images).as_subclass(Tensor)
+    result = _call(transform, tv_tensors.Image(images) if names_images else images)
+    return result if type(result) is Tensor else result.as_subclass(Tensor)
 
 
 def _call(transform: Any, images: Tensor) -> Tensor:
