@@ -145,3 +145,20 @@ def test_the_warning_says_when_a_substitute_may_come_from_outside(make_dataset):
     read(subset)  # Our loader has warned of the same rows already, without that remark.
     with pytest.warns(S3StreamWarning, match=mentions("any row", "Subset", "s3stream.DataLoader")):
         list(torch.utils.data.DataLoader(subset, 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*takes its place")
+@pytest.mark.parametrize("batch", [[2, 15, 4, 17], [15, 17, 2, 2]], ids=["substitutes", "a repeated bad row"])
+def test_rows_that_a_bad_sample_has_used_up_do_not_count_as_read_one_at_a_time(make_dataset, batch):
+    dataset = make_dataset()
+    dataset.transform = str  # The user's own code makes the loader read through `__getitem__`.
+    with DataLoader(dataset, batch_sampler=[batch] * 8, num_workers=1, collate_fn=len) as loader:
+        assert list(loader) == [4] * 8
+
+
+@pytest.mark.filterwarnings("ignore:.*takes its place")
+def test_a_wrapper_is_still_fetched_by_the_batch_after_a_batch_of_bad_samples(make_dataset):
+    """Otherwise the worker would read the later batches one item at a time, and warn of it."""
+    batches = [BAD, *[[5, 6, 7], [8, 9, 10]] * 30, [15, 17]]  # The substitutes are beyond the look-ahead.
+    with DataLoader(Wrapper(make_dataset()), batch_sampler=batches, num_workers=1) as loader:
+        assert rows_of(loader) == [15, 17, *[5, 6, 7, 8, 9, 10] * 30, 15, 17]

@@ -153,7 +153,7 @@ dist.destroy_process_group()
 def test_a_row_of_weight_0_is_not_even_a_substitute(s3, workers):
     files = numbered(40) | dict.fromkeys(list(numbered(40))[:16:4], b"not a number")
     dataset = dataset_of(s3, files, augment, decoder=int, on_error="replace", max_bad=0.5)
-    sampler = Sampler(dataset, weights=np.arange(40) % 4 == 0)
+    sampler = Sampler(dataset, seed=0, weights=np.arange(40) % 4 == 0)
     with DataLoader(dataset, 5, sampler=sampler, num_workers=workers) as loader:
         assert set(rows(run(loader))) == set(range(16, 40, 4))
     assert requested_rows(s3) == set(range(0, 40, 4))

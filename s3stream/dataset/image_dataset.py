@@ -332,7 +332,7 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         return multi_hot_matrix(self._index)
 
     def _warn_of_serial_reads(self, row: int) -> None:
-        if get_worker_info() is None or self._sample_reader.images.open_reader().expects(row):
+        if self._sample_reader.images.open_reader().claim(row) or get_worker_info() is None:
             return
         self._serial_reads += 1
         if self._serial_reads == _SERIAL_READS_TO_WARN:

@@ -46,12 +46,19 @@ class ObjectReader:
         self._arrivals = 0
         self._awaited: set[Future[bytes]] = set()
         self.unannounced_reads = 0
-        """How many rows were read that no `batch` or `prefetch` had named."""
+        """How many samples were asked for that no `batch` or `prefetch` had named."""
         self.seconds_waited = 0.0
         """How long the reader has waited for the store with nothing to decode."""
 
     def expects(self, row: int) -> bool:
         return row in self._window
+
+    def claim(self, row: int) -> bool:
+        """Note that a sample is asked for. Return whether a `batch` or `prefetch` had named its row."""
+        with self._lock:
+            is_announced = self._window.claim(row)
+            self.unannounced_reads += not is_announced
+        return is_announced
 
     @staticmethod
     def plan(columns: Sequence["ObjectReader"], rows: Sequence[int], *, read_ahead: bool = False) -> None:
@@ -105,7 +112,6 @@ class ObjectReader:
         """Return the row's decoded object. While waiting, decode the batch's rows that have arrived."""
         window = self._window
         with self._lock:
-            self.unannounced_reads += row not in window
             read, is_started = window.pop(row)
             self._start(window.admit() if is_started else [read, *window.admit()])
         try:

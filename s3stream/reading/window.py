@@ -55,6 +55,8 @@ class InFlightReadWindow:
         self.started: dict[int, PendingRead] = {}
         self.needed: Counter[int] = Counter()
         """How many more times the open batches will read each row."""
+        self._unclaimed: Counter[int] = Counter()
+        """How many more times the open batches will ask for each row. A substitute's read does not count."""
         self._queued: OrderedDict[int, int] = OrderedDict()
         """The rows that wait for memory, each with its `prefetch_number`."""
         self._held_bytes = self._decoded_bytes = 0
@@ -77,10 +79,19 @@ class InFlightReadWindow:
                 self._queued.setdefault(row, 0)
                 self._queued.move_to_end(row, last=False)
         self.needed.update(rows)
+        self._unclaimed.update(rows)
+
+    def claim(self, row: int) -> bool:
+        """Note that a sample is asked for. Return whether a batch or a prefetch had named its row."""
+        if self._unclaimed.get(row):
+            self._unclaimed[row] -= 1
+            return True
+        return row in self
 
     def end_batch(self, rows: list[int]) -> None:
         """Cancel those of the batch's rows that were not read."""
         for row in rows:
+            self._unclaimed.pop(row, None)
             if self.needed.pop(row, None):
                 self._cancel(row)
 
