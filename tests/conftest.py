@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,9 @@ import urllib.request
 from unittest import mock
 
 import boto3
+import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from s3stream.demo import server as moto_server
@@ -43,6 +46,14 @@ def pytest_collection(session):
 def pytest_collection_finish(session):
     gc.freeze()  # Each full collection, here or in a forked worker, would otherwise scan them all.
     gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _seed_generators():
+    """Give a loader or a transform without a seed the same draws in every run."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)
