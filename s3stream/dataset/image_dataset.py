@@ -172,7 +172,6 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
         self._sample_reader = SampleReader(
             images, partners, targets, bad_samples, counters, gpu_cache, objects
         )
-        self._serial_reads = 0
         _refuse_crop_without_partner(self._sample_reader, transform)
         moving = self._sample_reader.may_have_geometry
         if warning := pairs.check_pair_usage(self._index, targets, moving, transform, transforms):
@@ -224,7 +223,7 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         row, reader, transform = as_row(index, len(self._rows)), self._sample_reader, self.transform
-        self._warn_of_serial_reads(row)
+        self._claim_row(row)
         _refuse_crop_without_partner(reader, transform)
         column = reader.images
         if crop := as_crop(transform):  # The plan is chosen for each read, as `transform` can be assigned.
@@ -331,11 +330,12 @@ class S3ImageDataset(BatchedDataset, FixedArgumentGuard):
     def _multi_hot(self) -> NDArray[np.int64]:
         return multi_hot_matrix(self._index)
 
-    def _warn_of_serial_reads(self, row: int) -> None:
-        if self._sample_reader.images.open_reader().claim(row) or get_worker_info() is None:
+    def _claim_row(self, row: int) -> None:
+        """Tell the reader that `row` is asked for, and warn if a worker keeps reading unannounced rows."""
+        reader = self._sample_reader.images.open_reader()
+        if reader.claim(row) or get_worker_info() is None:
             return
-        self._serial_reads += 1
-        if self._serial_reads == _SERIAL_READS_TO_WARN:
+        if reader.unannounced_reads == _SERIAL_READS_TO_WARN:
             self._sample_reader.counters.warn_once(
                 "serial",
                 "A DataLoader worker reads this dataset one item at a time, and waits for S3 on each. Join "
