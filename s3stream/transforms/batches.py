@@ -49,3 +49,9 @@ def _looks_like_images(value: object, any_type: bool = False) -> bool:
         and tensor.ndim >= 3
         for tensor in (value if is_list else [value])  # type: ignore[attr-defined]
     )
+
+
+def as_plain_tensor(images: torch.Tensor) -> torch.Tensor:
+    """Return `images` without a subclass such as torchvision's `Image`. The memory is shared."""
+    # Under a dispatch mode, such as a FLOP counter, torch 2.4 refuses `as_subclass` on a plain tensor.
+    return images if type(images) is torch.Tensor else images.as_subclass(torch.Tensor)

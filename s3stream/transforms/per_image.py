@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from s3stream.errors import S3StreamWarning, UsageError
-from s3stream.transforms.batches import image_key, map_images
+from s3stream.transforms.batches import as_plain_tensor, image_key, map_images
 
 _MOVE_TOGETHER = (
     "Transform images together with their masks or boxes in the dataset's `transforms`, and keep only "
@@ -55,9 +55,7 @@ class PerImage(torch.nn.Module):
         if others or isinstance(images, tuple | list) or recipe.is_annotation(images):
             raise UsageError(f"PerImage takes one tensor: the images of a batch, alone. {_MOVE_TOGETHER}")
         _check_batch(images)
-        # Under a dispatch mode, such as a FLOP counter, torch 2.4 refuses `as_subclass` on a plain tensor.
-        plain = images if type(images) is torch.Tensor else images.as_subclass(torch.Tensor)
-        batch = plain.clone(memory_format=torch.contiguous_format)
+        batch = as_plain_tensor(images).clone(memory_format=torch.contiguous_format)
         if not batch.numel():
             return batch
         with torch.autocast("cuda" if batch.is_cuda else "cpu", enabled=False):

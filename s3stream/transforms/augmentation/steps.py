@@ -17,6 +17,7 @@ from torchvision.transforms.v2 import functional
 from s3stream.errors import UsageError
 from s3stream.transforms.augmentation import affine, auto_augment, color
 from s3stream.transforms.augmentation.parameters import Array, apply_where, integers, to_device, uniform
+from s3stream.transforms.batches import as_plain_tensor
 from s3stream.transforms.normalize import Normalize
 
 Step = Callable[[Any, Tensor], Tensor]
@@ -110,8 +111,7 @@ def _normalize(transform: Any, images: Tensor) -> Tensor:
 def _to_dtype(transform: Any, images: Tensor) -> Tensor:
     """Call torchvision's `ToDtype`. Its dict may name `Image`, which `ToImage` would have made of them."""
     names_images = isinstance(transform.dtype, dict) and tv_tensors.Image in transform.dtype
-    result = _call(transform, tv_tensors.Image(images) if names_images else images)
-    return result if type(result) is Tensor else result.as_subclass(Tensor)
+    return as_plain_tensor(_call(transform, tv_tensors.Image(images) if names_images else images))
 
 
 def _call(transform: Any, images: Tensor) -> Tensor:
