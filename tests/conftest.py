@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -12,12 +11,11 @@ import urllib.request
 from unittest import mock
 
 import boto3
-import numpy as np
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 from s3stream.demo import server as moto_server
+from s3stream.generators import seed_all
 from tests import fork_server
 from tests.data import free_port
 from tests.servers import ThreadedS3
@@ -51,9 +49,7 @@ def pytest_collection_finish(session):
 @pytest.fixture(autouse=True)
 def _seed_generators():
     """Give a loader or a transform without a seed the same draws in every run."""
-    random.seed(0)
-    np.random.seed(0)
-    torch.default_generator.manual_seed(0)
+    seed_all(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

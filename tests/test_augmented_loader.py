@@ -11,8 +11,8 @@ from torchvision.transforms import v2
 from s3stream import DataLoader, GPUPrefetcher, S3StreamError, S3StreamWarning, Sampler
 from s3stream.transforms import MultiCrop, Normalize, PerImage, RandomResizedCrop
 from tests.data import class_folders, dataset_of
+from tests.markers import needs_gpu
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CROP = RandomResizedCrop(16, flip=True)
 RECIPE = PerImage(v2.Compose([v2.TrivialAugmentWide(), v2.RandomErasing(0.5, value="random")]))
 AUGMENT = v2.Compose([RECIPE, Normalize("imagenet")])

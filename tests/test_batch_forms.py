@@ -10,9 +10,9 @@ from s3stream import Cache, DataLoader, S3ImageDataset, S3StreamError, S3StreamW
 from s3stream.transforms import CenterCrop, RandomResizedCrop
 from tests.conftest import wait_until
 from tests.data import class_folders, dataset_of, encode, numbered, picture
+from tests.markers import needs_gpu
 
 CROP = RandomResizedCrop(24, flip=True)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

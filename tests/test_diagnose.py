@@ -28,6 +28,7 @@ from s3stream.profiling.timing import BatchTiming, record_timings, steady_rate, 
 from s3stream.transforms import RandomResizedCrop
 from tests.data import class_folders, dataset_of, numbered
 from tests.loading import numbers, run
+from tests.markers import needs_gpu
 
 BOTH_LOADERS = pytest.mark.parametrize("loader_class", [DataLoader, TorchLoader], ids=["ours", "torch's"])
 CAUSES = ["network", "cache", "decode", "transform", "collate", "copy", "startup", "contention"]
@@ -305,7 +306,7 @@ def test_all_ranks_take_the_same_number_of_steps(tmp_path):
     assert [process.exitcode for process in ranks] == [0, 0]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_a_copy_to_the_gpu_within_the_step_is_timed():
     batch = torch.zeros(1 << 28, dtype=torch.uint8)
     diagnosis = diagnose(TorchLoader(range(99), collate_fn=lambda _: batch), torch.Tensor.cuda, batches=6)

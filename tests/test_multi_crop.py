@@ -11,9 +11,8 @@ from s3stream import Cache, DataLoader, GPUPrefetcher, S3ImageDataset, S3StreamE
 from s3stream.loading.loader import runtime_of
 from s3stream.transforms import CenterCrop, MultiCrop, Normalize, RandomResizedCrop
 from tests.data import class_folders, dataset_of, encode, picture
-from tests.markers import needs_torchcodec
+from tests.markers import needs_gpu, needs_torchcodec
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LARGE, SMALL = RandomResizedCrop(48, scale=(0.4, 1), flip=True), RandomResizedCrop((12, 17), flip=True)
 CROPS = [LARGE, SMALL, LARGE, CenterCrop(48, interpolation="bicubic"), SMALL]
 FILES = {

@@ -22,10 +22,9 @@ from s3stream.images import ImageDecoder
 from s3stream.images.device_decoder import DeviceDecoder
 from s3stream.transforms import CenterCrop, Normalize, RandomResizedCrop
 from tests.data import class_folders, dataset_of, encode, picture, python
-from tests.markers import needs_torchcodec
+from tests.markers import needs_gpu, needs_torchcodec
 
 pytestmark = needs_torchcodec
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CROP = RandomResizedCrop(24, flip=True)
 
 

@@ -17,8 +17,8 @@ from s3stream import S3StreamError
 from s3stream.transforms import Normalize, PerImage
 from s3stream.transforms.augmentation import auto_augment, color
 from tests.data import picture
+from tests.markers import needs_gpu
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 BILINEAR = v2.InterpolationMode.BILINEAR
 RESNET = v2.Compose([v2.TrivialAugmentWide(interpolation=BILINEAR), v2.RandomErasing(0.1)])
 DINO = v2.Compose(

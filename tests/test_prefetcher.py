@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pack_sequence
 from s3stream import DataLoader, GPUPrefetcher
 from s3stream.errors import UsageError
 from s3stream.transforms import Normalize
+from tests.markers import needs_gpu
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu), pytest.param("mps", marks=needs_mps)]
 Pair = collections.namedtuple("Pair", "images labels")

@@ -18,9 +18,9 @@ from s3stream import DataLoader
 from s3stream.transforms import RandomResizedCrop
 from tests.caching import with_small_mount
 from tests.data import dataset_of, encode, picture
+from tests.markers import needs_gpu
 
 SIZE = 40_000
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class Filled(torch.utils.data.Dataset):

@@ -13,10 +13,10 @@ from torchvision import transforms as tv
 from s3stream.errors import UsageError
 from s3stream.transforms import CenterCrop, Normalize, RandomResizedCrop
 from tests.data import class_folders, dataset_of, mentions, picture
+from tests.markers import needs_gpu
 
 PHOTO = picture(size=(300, 300))
 SIDE = st.integers(12, 300)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def assert_within_rounding(ours, theirs, levels=2):
@@ -95,7 +95,7 @@ def test_a_subclass_with_its_own_call_still_gets_a_pil_image(s3):
     assert dataset_of(s3, class_folders(1), Sized(8))[0][0] == "RGB"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_normalize_is_torchvisions(device, dtype):
     batch = torch.randint(256, (4, 3, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
