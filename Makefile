@@ -59,8 +59,7 @@ bench: bench-loading
 bench-loading bench-worker_cpu bench-decoders: .tools/turbojpeg
 bench-loading bench-worker_cpu: .tools/dali
 bench-ladder: .tools/simd
-bench-packed: .tools/mosaic
-$(addprefix bench-,loading worker_cpu sweeps ladder patches packed archives verdicts feeding entries listing decoders augmentation clouds concurrency detection records): bench-%: $(VENV)/.bench
+$(addprefix bench-,loading worker_cpu sweeps ladder patches archives verdicts listing decoders augmentation clouds concurrency detection records): bench-%: $(VENV)/.bench
 	$(BIN)/python -m $(subst /,.,$(basename $(wildcard benchmarks/*/$*.py))) $(ARGS)
 
 gpu: $(VENV)/.test
@@ -74,9 +73,8 @@ $(BIN)/python:
 # What cannot share .venv gets an environment of its own, which falls back on .venv for everything else.
 .tools/simd: PACKAGE := --no-deps --no-cache-dir --ignore-installed pillow-simd
 .tools/simd: export CC := cc $(if $(filter x86_64,$(shell uname -m)),-mavx2)
-.tools/mosaic: PACKAGE := mosaicml-streaming
 .tools/dali: PACKAGE := nvidia-dali-cuda130
-.tools/simd .tools/mosaic .tools/dali: | $(BIN)/python
+.tools/simd .tools/dali: | $(BIN)/python
 	$(BIN)/python -m venv $@.new
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	  > "$$($@.new/bin/python -c 'import site; print(site.getsitepackages()[0])')/fallback.pth"

@@ -369,19 +369,13 @@ CONTENDERS = {
     "s3stream-parquet": Contender(
         's3stream from compressed Parquet, `shuffle="blocks"`', _from_shards, {"shuffle": "blocks"}
     ),
-    "mosaic": Contender(
-        "MosaicML Streaming",
-        lambda job: shards.read_mds(job.cache, job.batch_size, decode),
-        environment="mosaic",
-    ),
 }
 CLASSIC_ROWS = [name for name in CONTENDERS if "classic" in name]
 """The contenders that deliver normalised floats, and are compared with each other."""
 ON_DEVICE = ["s3stream-decode-device", "s3stream-crop-device", "s3stream-gpu-tier"]
 """The contenders that leave work to the device."""
-PACKED = ["webdataset", "mosaic"]
-"""The contenders that read shards, which have to be written first."""
-ARCHIVES_ONLY = [
+FROM_SHARDS = [
+    "webdataset",
     "webdataset-batched",
     "s3stream-tar",
     "s3stream-blocks",
@@ -389,4 +383,4 @@ ARCHIVES_ONLY = [
     "datasets-prefetch",
     "s3stream-parquet",
 ]
-"""The further contenders that read shards, in the benchmark of archives."""
+"""The contenders that read shards, which the benchmark of archives writes first."""

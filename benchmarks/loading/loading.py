@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import bucket, cases, epoch, photos, report
-from benchmarks.harness.contenders import ARCHIVES_ONLY, CONTENDERS, ON_DEVICE, PACKED, Job
+from benchmarks.harness.contenders import CONTENDERS, FROM_SHARDS, ON_DEVICE, Job
 from benchmarks.harness.processes import Launcher
 from s3stream import Index, S3ImageDataset, build_index
 
@@ -31,11 +31,7 @@ MAX_REQUESTS_PER_IMAGE = 1.05
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = bucket.argument_parser(__doc__, keys=5120, repeats=5)
-    names = [
-        name
-        for name in CONTENDERS
-        if name not in [*ON_DEVICE, *PACKED, *ARCHIVES_ONLY, "s3stream-segmentation"]
-    ]
+    names = [name for name in CONTENDERS if name not in [*ON_DEVICE, *FROM_SHARDS, "s3stream-segmentation"]]
     cases.add_flags(parser, names, ["https"])
     parser.add_argument("--bucket", metavar="URL", help="read the images under this real prefix instead")
     parser.add_argument(

@@ -1,8 +1,7 @@
-"""Writing and reading the shards of WebDataset, `datasets` and MosaicML Streaming."""
+"""Writing and reading the shards of WebDataset and `datasets`."""
 
 import os
 import random
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,18 +11,18 @@ import pyarrow.parquet as pq
 from benchmarks.servers.slow_s3 import BUCKET
 
 TAR_FILES = 4
-"""WebDataset gets two shards for each worker. MosaicML's shards have their default size, 64 MiB."""
+"""WebDataset gets two shards for each worker."""
 ROW_GROUP_ROWS = 100
 """`datasets` writes images in row groups of this size."""
 
 
-def repack(format: str, files: Path) -> float:
-    """Write the local files, which are in the page cache, into local shards. Return the seconds taken."""
-    write = {"webdataset": write_tars, "parquet": write_parquet, "mosaic": _write_mds}[format]
+def repack(format: str, files: Path) -> None:
+    """Write the local files into local shards."""
+    write = {"webdataset": write_tars, "parquet": write_parquet}[format]
     paths = sorted((files / "train").glob("*/*"))
-    random.Random(0).shuffle(paths)  # All these formats need this, as they shuffle only partly when reading.
+    random.Random(0).shuffle(paths)  # Both peers need this, as they shuffle only partly when reading.
     (files / format).mkdir()
-    return write(paths, files / format)
+    write(paths, files / format)
 
 
 def read_tars(files: Path, decode: Callable):
@@ -70,57 +69,24 @@ def stream_parquet(files: Path, decode: Callable, prefetches: bool):
     return DecodedDataset()
 
 
-def read_mds(local: Path, batch_size: int, decode: Callable):
-    """Return a StreamingDataset with its default shuffle and prefetch. It downloads shards to `local`."""
-    from streaming import StreamingDataset
-
-    class DecodedDataset(StreamingDataset):
-        """A StreamingDataset that returns a transformed image and its label."""
-
-        def __getitem__(self, row: int):
-            sample = super().__getitem__(row)
-            return decode(sample["jpg"]), sample["cls"]
-
-    os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
-    dataset = DecodedDataset(
-        remote=f"s3://{BUCKET}/mosaic", local=str(local), shuffle=True, batch_size=batch_size
-    )
-    # Otherwise the workers inherit the connection that fetched its index, and read each other's bytes.
-    dataset.streams[0]._downloader.clean_up()
-    return dataset
-
-
 def _samples(paths: list[Path]) -> Iterator[dict]:
     return ({"jpg": path.read_bytes(), "cls": int(path.parent.name.removeprefix("class_"))} for path in paths)
 
 
-def write_tars(paths: list[Path], folder: Path, count: int = TAR_FILES) -> float:
-    """Write the images into `count` WebDataset shards, and return the seconds taken."""
+def write_tars(paths: list[Path], folder: Path, count: int = TAR_FILES) -> None:
+    """Write the images into `count` WebDataset shards."""
     from webdataset import ShardWriter
 
-    started = time.perf_counter()
     with ShardWriter(str(folder / "%04d.tar"), maxcount=-(-len(paths) // count), verbose=0) as writer:
         for number, sample in enumerate(_samples(paths)):
             writer.write({"__key__": f"{number:08d}", **sample})
-    return time.perf_counter() - started
 
 
-def write_parquet(paths: list[Path], folder: Path, count: int = TAR_FILES) -> float:
-    """Write the images into `count` Parquet files with Snappy compression, and return the seconds taken."""
-    started, per_file = time.perf_counter(), -(-len(paths) // count)
+def write_parquet(paths: list[Path], folder: Path, count: int = TAR_FILES) -> None:
+    """Write the images into `count` Parquet files with Snappy compression."""
+    per_file = -(-len(paths) // count)
     for number, first in enumerate(range(0, len(paths), per_file)):
         samples = _samples(paths[first : first + per_file])
         rows = [{"image": {"bytes": each["jpg"], "path": ""}, "label": each["cls"]} for each in samples]
         table = pa.Table.from_pylist(rows)
         pq.write_table(table, folder / f"{number:04d}.parquet", ROW_GROUP_ROWS, compression="snappy")
-    return time.perf_counter() - started
-
-
-def _write_mds(paths: list[Path], folder: Path) -> float:
-    from streaming import MDSWriter
-
-    started = time.perf_counter()
-    with MDSWriter(out=str(folder), columns={"jpg": "bytes", "cls": "int"}) as writer:
-        for sample in _samples(paths):
-            writer.write(sample)
-    return time.perf_counter() - started

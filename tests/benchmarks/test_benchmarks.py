@@ -15,14 +15,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.cache import entries, patches
+from benchmarks.cache import patches
 from benchmarks.device import gpu
 from benchmarks.harness import cases, epoch, photos, processes
 from benchmarks.harness.cases import Case
 from benchmarks.harness.contenders import Job
 from benchmarks.harness.epoch import EpochResult
 from benchmarks.indexing import listing
-from benchmarks.loading import feeding, ladder, loading, packed, sweeps, verdicts, worker_cpu
+from benchmarks.loading import ladder, loading, sweeps, verdicts, worker_cpu
 from benchmarks.loading.worker_cpu import WorkerCost
 from benchmarks.servers import slow_s3
 from s3stream import build_index
@@ -181,30 +181,10 @@ def test_every_cache_delivers_super_resolution_patches(s3, tmp_path):
     assert (high.float().view(48, 4, 48, 4, 3).mean((1, 3)) - low).abs().mean() < 2
 
 
-def test_the_packed_benchmark_repacks_and_reads_webdataset(tmp_path):
-    flags = "--formats webdataset --latencies 1"
-    markdown, runs = run_benchmark(packed, InProcessLauncher(), tmp_path, flags)
-    assert "Repacking 110 KB objects: WebDataset" in markdown and len(runs) == 2
-
-
 def test_the_verdicts_benchmark_runs_the_doctors_code(job):
     code = f"from s3stream import *; train = S3ImageDataset({str(job.index)!r}, decoder=len)"
     code += "; loader = DataLoader(train, 4, num_workers=0)"
     assert min(verdicts.follow(code, later_seconds=0)) > 0
-
-
-def test_the_entries_benchmark_reads_only_from_the_cache(s3, tmp_path):
-    s3.intercept = entries.numbered_object
-    seconds = entries.fill(tmp_path / "cache", 20)
-    costs = entries.measure(tmp_path / "cache", seed=0, reads=1000)  # It asserts that it makes no request.
-    assert costs.worker_mb > 0 and "\n| 20 | " in entries.cost_table({20: [costs]}, {20: seconds})
-
-
-def test_the_feeding_benchmark(job):
-    job.workers = 1
-    assert 0 < feeding.wait_fraction(job, epochs=1) < 1
-    assert len(feeding.memory_by_epoch(feeding.MEMORY_ROWS[0], job, epochs=2)) == 2
-    assert feeding.startup_costs(job.index, job, batches=1).worker_mb > 0
 
 
 def test_the_listing_benchmark_counts_requests(tmp_path):
