@@ -97,7 +97,7 @@ class Column:
             return error
         problem = printable(f"Cannot decode {self.rows.url(row)}: {error}.")
         remedy = "Fix the decoder or the object" if self.decoding.decoder else "Fix it (or pass a `decoder`)"
-        explained = DecodeError(f"{problem} {remedy}, or delete it and index again.")
+        explained = DecodeError(f"{problem} {remedy}, or take its sample out of your data.")
         explained.__cause__ = error.__cause__
         return explained
 

@@ -29,7 +29,7 @@ from s3stream.loading.loop import Loop
 from s3stream.loading.order.groups import Grouping
 from s3stream.loading.order.sample_order import Shuffle
 from s3stream.loading.order.sampler import Sampler, whole_number
-from s3stream.loading.preview import picture_of_batch
+from s3stream.loading.preview import picture_of_batch, preview_settings
 from s3stream.loading.runtime import Runtime
 from s3stream.loading.settings import Settings, check_choices, worker_count
 from s3stream.loading.user_batches import Batches, UserBatches
@@ -227,9 +227,11 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return plan.explain(self._settings())
 
     def preview(self) -> Image.Image:
-        """Return a picture of one batch, as the model gets it. The loader's position does not change."""
-        settings = dataclasses.replace(self._settings(), num_workers=0, prefetch_factor=None, timeout=0)
-        settings = dataclasses.replace(settings, multiprocessing_context=None)
+        """Return a picture of one batch, as the model gets it. The loader's position does not change.
+
+        `Records` are shown as they reach any `collate_fn`, each with its own images.
+        """
+        settings = preview_settings(self._settings())
         with preserved_generators(), contextlib.closing(self._runtime.lone_copy(settings)) as runtime:
             batch = next(Loop(runtime, settings), None)
         if batch is None or settings.batch_sampler is None:

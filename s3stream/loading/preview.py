@@ -1,17 +1,34 @@
 """Taking a batch apart again, to draw its samples."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from PIL import Image
+from torch.utils.data import default_collate
 
 from s3stream.dataset import DatasetView, preview
 from s3stream.errors import UsageError
+from s3stream.loading.settings import Settings
 from s3stream.transforms.batches import image_key
 from s3stream.transforms.multi_crop import CropViews
 
 _MAX_IMAGES_OF_A_RECORD = 8
+
+
+def preview_settings(settings: Settings) -> Settings:
+    """Return the settings for making one batch in this process, in a form that can be taken apart."""
+    alone = dataclasses.replace(
+        settings, num_workers=0, prefetch_factor=None, timeout=0, multiprocessing_context=None
+    )
+    has_records = any(part.records for part in DatasetView(settings.dataset).parts)
+    if has_records and settings.collate_fn is not default_collate:
+        # Once a collate_fn has joined all the images, nothing tells whose they are.
+        return dataclasses.replace(
+            alone, collate_fn=default_collate, batch_transform=None, joint_transform=None
+        )
+    return alone
 
 
 def picture_of_batch(batch: Any, view: DatasetView) -> Image.Image:
@@ -60,10 +77,12 @@ def _are_stacked_views(images: Any) -> bool:
 
 
 def _nth(targets: Any, number: int, count: int) -> Any:
-    """Return one sample's part of collated targets."""
+    """Return one sample's part of collated targets. A tensor with no row for each sample is left out."""
     if isinstance(targets, Mapping):
         return {name: _nth(value, number, count) for name, value in targets.items()}
     if isinstance(targets, torch.Tensor):
+        if not _has_length(targets, count):
+            return None
         return targets[number].item() if targets.ndim == 1 else targets[number]
     if not isinstance(targets, list | tuple):
         return targets

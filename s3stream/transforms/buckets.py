@@ -25,6 +25,7 @@ class BucketCrop(Crop):
 
     As a dataset's `transform`, or the first step of it, it needs an index that was built with `--sizes`.
     `s3stream.DataLoader` then makes each batch of one size. An image of unknown size counts as square.
+    The side that overhangs is rounded down when the image is resized, as by torchvision's `Resize`.
     Its input, its output and its other arguments are those of `RandomResizedCrop`.
 
     Args:

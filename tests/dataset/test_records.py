@@ -30,7 +30,7 @@ from s3stream import (
     UsageError,
     build_index,
 )
-from s3stream.transforms import RandomResizedCrop
+from s3stream.transforms import CenterCrop, RandomResizedCrop
 from tests.support.archives import tar_of
 from tests.support.data import dataset_of, encode, mentions, picture
 from tests.support.loading import first_attempts, numbers, read_all, requested_rows
@@ -292,6 +292,30 @@ def test_preview_shows_each_records_images_side_by_side(s3, stack):
     table = [{"images": ["v/0.jpg"] * n, "turns": [{"text": "Hello"}], "id": n} for n in range(3)]
     sheet = np.asarray(DataLoader(Records(images, table, stack=stack), 3, num_workers=0).preview())
     assert np.count_nonzero((sheet[..., 0] > 200) & (sheet[..., 1] < 50)) == 3 * 160 * 160
+
+
+@pytest.mark.parametrize("counts", [(0, 1, 0), (0, 2, 1), (3, 2, 1)])
+def test_preview_keeps_images_with_their_records_though_a_collate_fn_joins_them(s3, counts):
+    def collate(rows):
+        pixels = torch.stack([image for row in rows for image in row["images"]])
+        return {"pixel_values": pixels, "input_ids": torch.tensor([row["id"] for row in rows])}
+
+    images = dataset_of(s3, {"v/0.jpg": encode(picture())}, CenterCrop(8))
+    records = Records(images, [{"images": ["v/0.jpg"] * count, "id": n} for n, count in enumerate(counts)])
+    sheet = DataLoader(records, 3, num_workers=0, collate_fn=collate).preview()
+    assert sheet.tobytes() == DataLoader(records, 3, num_workers=0).preview().tobytes()
+
+
+def test_preview_leaves_out_a_field_that_has_no_row_for_each_image(s3):
+    def twice(samples):
+        return torch.stack([image for image, _ in samples] * 2)
+
+    images = dataset_of(s3, {"v/0.jpg": encode(picture())}, CenterCrop(8))
+    labelled = DataLoader(images, num_workers=0, collate_fn=lambda samples: (twice(samples), torch.ones(1)))
+    assert (
+        labelled.preview().tobytes()
+        == DataLoader(images, num_workers=0, collate_fn=twice).preview().tobytes()
+    )
 
 
 def with_bad_images(s3, **options):

@@ -44,7 +44,8 @@ def bucket(moto):
     parquet = io.BytesIO()
     pq.write_table(pa.table({"images": [[{"bytes": encode(picture()), "path": None}] * 2]}), parquet)
     moto.put_object(Bucket="my-bucket", Key="cauldron/train-0.parquet", Body=parquet.getvalue())
-    shard = tar_of({"0.jpg": encode(picture()), "0.cls": b"1", "0.txt": b"a dog"})
+    partners = {"0.cls": b"1", "0.txt": b"a dog", "0.json": b'{"aesthetic": 6.5}'}
+    shard = tar_of({"0.jpg": encode(picture()), **partners})
     moto.put_object(Bucket="my-bucket", Key="shards/000.tar", Body=shard)
     return moto.meta.endpoint_url
 
