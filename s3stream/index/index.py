@@ -19,7 +19,7 @@ from s3stream.errors import BadIndexError, RowError, S3StreamWarning, UsageError
 from s3stream.index import schema, subsets
 from s3stream.index.files import mapped, parquet, remote
 from s3stream.index.files.remote import Location
-from s3stream.index.joining import join_tables
+from s3stream.index.joining import join_tables, without_overlap
 from s3stream.index.origin import Origin, RecordedSelect, RecordedSplit
 from s3stream.index.relocation import relocate
 from s3stream.index.validation import ValidTable, validate
@@ -77,12 +77,14 @@ class Index:
 
         Labels stay as they are if the indexes agree on them. Otherwise sorted lists of classes give one
         sorted list, as if everything had been indexed together. Other lists are added to the first.
-        A column that an index lacks is empty in its rows. An image that is in two indexes comes twice.
+        A column that an index lacks is empty in its rows. An image that an earlier index has is left out,
+        with a warning. It is an error if its two rows differ, as in their label or ETag.
         """
         parts = list(indexes) if isinstance(indexes, Iterable) else []
         if not parts or not all(isinstance(part, Index) for part in parts):
             raise UsageError("concat takes a list of indexes. Open a file with Index.open first.")
-        return cls.from_table(join_tables([part.table for part in parts]))
+        tables = [part.table for part in parts]
+        return cls.from_table(without_overlap(join_tables(tables), tables))
 
     def save(self, path_or_url: Location, *, s3: S3Options | None = None, filesystem: Any = None) -> None:
         """Write the index as a Parquet file. An existing file is replaced only when the new one is complete.

@@ -1,13 +1,15 @@
 """Joining the tables of several indexes into one, in which a label means the same class in every row."""
 
+import itertools
 import operator
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from s3stream.errors import UsageError, printable
+from s3stream.errors import S3StreamWarning, UsageError, printable
 from s3stream.index import class_names, object_columns, schema
 from s3stream.index.class_names import PLACEHOLDER_PREFIX
 
@@ -21,6 +23,8 @@ _OBJECT_DEFAULTS = {
     object_columns.DIFFICULT: False,
     object_columns.AREAS: np.nan,
 }
+_CONTENT_ROLES = ("size", "etag", "label")
+_CHUNK_ROWS = 1 << 16
 
 
 def join_tables(tables: list[pa.Table], keeps_first_labels: bool = False) -> pa.Table:
@@ -40,6 +44,29 @@ def join_tables(tables: list[pa.Table], keeps_first_labels: bool = False) -> pa.
         cause = printable(str(error)[:200])
         raise UsageError(f"The indexes' columns differ ({cause}). Convert or drop that column.") from None
     return schema.with_classes(joined, classes)
+
+
+def without_overlap(joined: pa.Table, parts: list[pa.Table]) -> pa.Table:
+    """Drop the rows of `joined` whose image an earlier one of its `parts` has. Raise if those rows differ."""
+    if not _may_overlap(parts):
+        return joined
+    in_full = _with_archive_in_keys(joined).combine_chunks()
+    urls = _urls(in_full, "")
+    images = urls.dictionary_encode().indices.to_numpy()
+    first_rows = np.unique(images, return_index=True)[1][images]
+    part_of_row = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    is_repeat = part_of_row != part_of_row[first_rows]
+    if not len(repeats := np.flatnonzero(is_repeat)):
+        return joined
+    for start in range(0, len(repeats), _CHUNK_ROWS):
+        rows = repeats[start : start + _CHUNK_ROWS]
+        _check_alike(in_full.take(first_rows[rows]), in_full.take(rows))
+    message = (
+        f"{len(repeats):,} rows, such as {urls[repeats[0]]}, repeat an image of an earlier index and are "
+        "left out. To repeat images on purpose, join the datasets with + instead."
+    )
+    warnings.warn(printable(message), S3StreamWarning, stacklevel=3)
+    return joined.filter(~is_repeat)
 
 
 def _kind_of(table: pa.Table) -> str:
@@ -162,3 +189,51 @@ def _replaced(table: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) ->
     if name not in table.column_names:
         return table.append_column(name, values)
     return table.set_column(table.column_names.index(name), name, values)
+
+
+def _may_overlap(parts: list[pa.Table]) -> bool:
+    """Return False if all folders and archives lie apart. Then no row's URL has to be made."""
+    places = sorted(place for part in parts for place in _folders_and_archives(part))
+    return any(inner.startswith(outer) for outer, inner in itertools.pairwise(places))
+
+
+def _folders_and_archives(table: pa.Table) -> list[str]:
+    names = ["source", "archive"] if schema.has_members(table.column_names) else ["source"]
+    places = table.select(names).group_by(names).aggregate([]).to_pylist()
+    return [place["source"] + (place.get("archive") or "") for place in places]
+
+
+def _urls(table: pa.Table, pair: str) -> pa.Array:
+    """Return the URL of each row's image, or of its partner in `pair`. An absent partner gives ""."""
+    source, key = (
+        schema.as_array(table[schema.pair_column(pair, role)].cast(pa.large_string()))
+        for role in ("source", "key")
+    )
+    urls = pc.binary_join_element_wise(source, key, pa.scalar("", key.type))
+    return pc.if_else(pc.equal(key, ""), key, urls)
+
+
+def _check_alike(firsts: pa.Table, repeats: pa.Table) -> None:
+    """Raise unless each row of `repeats` says the same of its image as that row of `firsts`."""
+    names = firsts.column_names
+    standard = schema.standard_columns(names)
+    # How a file's place is written depends on the folder that was indexed, so URLs are compared instead.
+    ignored = {name for name, (role, _) in standard.items() if role not in _CONTENT_ROLES}
+    ignored.update(name for name in names if name.startswith(schema.skip_column("")))
+    columns = {name: (firsts[name], repeats[name]) for name in names if name not in ignored}
+    columns |= {pair: (_urls(firsts, pair), _urls(repeats, pair)) for pair in schema.pair_names(names)}
+    for name, (ours, theirs) in columns.items():
+        if (row := _first_difference(ours, theirs)) is not None:
+            message = (
+                f"Two indexes have {_urls(firsts, '')[row]}, but differ in its '{name}'. Leave it out of one "
+                "with `without`. To keep both rows, join the datasets with + instead."
+            )
+            raise UsageError(printable(message))
+
+
+def _first_difference(ours: pa.ChunkedArray, theirs: pa.ChunkedArray) -> int | None:
+    if ours.equals(theirs):
+        return None
+    # Values are compared as text, because NaN differs from itself, inside lists too.
+    values = zip(ours.to_pylist(), theirs.to_pylist(), strict=True)
+    return next((row for row, (one, other) in enumerate(values) if str(one) != str(other)), None)

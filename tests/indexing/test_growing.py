@@ -190,6 +190,46 @@ def test_joined_parts_are_the_index_of_the_whole(tmp_path, files):
     assert joined.classes == whole.classes and sorted(rows(joined, *names)) == sorted(rows(whole, *names))
 
 
+def test_an_image_that_several_indexes_share_is_joined_once(tmp_path):
+    write(tmp_path, {"a.tar": shard(0, 1, txt=b"x"), "b.tar": shard(2, txt=b"y"), "c.tar": shard(3)})
+    whole = build_index(tmp_path)
+    with pytest.warns(S3StreamWarning, match=mentions("3 rows", "a.tar/0.jpg")):
+        joined = Index.concat(build_index(tmp_path / name) for name in ("a.tar", "{a,b}.tar", "{b,c}.tar"))
+    assert rows(joined, "key", "label", "txt_key") == rows(whole, "key", "label", "txt_key")
+
+
+def test_shared_images_are_known_by_their_urls_and_repeats_in_one_index_stay(tmp_path):
+    write(tmp_path, {"x/0.jpg": b"x", "x/1.jpg": b"x", "y/0.jpg": b"x"})
+    inner = build_index(tmp_path / "x").select([1, 1])
+    with pytest.warns(S3StreamWarning, match=mentions("1 rows", "x/1.jpg")):
+        joined = Index.concat([inner, build_index(tmp_path, class_depth=0)])
+    assert column(joined, "key") == ["1.jpg", "1.jpg", "x/0.jpg", "y/0.jpg"]
+
+
+def test_a_member_is_known_with_or_without_its_archive_in_its_key(tmp_path):
+    write(tmp_path, {"a.tar": tar_of({"0.jpg": b"packed"}), "0.jpg": b"loose"})
+    with pytest.warns(S3StreamWarning, match="1 rows"):
+        joined = Index.concat(build_index(tmp_path / name) for name in ("a.tar", "*.tar", ""))
+    assert column(joined, "archive") == ["a.tar", None]
+
+
+def test_indexes_that_disagree_on_a_shared_image_are_refused(tmp_path):
+    def part(**changes):
+        values = {"file": ["0.jpg", "1.jpg"], "label": ["cat", "dog"], "score": [float("nan"), 1.0]}
+        return build_index(tmp_path, labels=pa.table(values | changes))
+
+    write(tmp_path, {"0.jpg": b"x", "1.jpg": b"x"})
+    first = part()
+    with pytest.warns(S3StreamWarning, match="2 rows"):
+        assert len(Index.concat([first, first])) == 2
+    for name, values in {"label": ["cat", "owl"], "score": [float("nan"), 2.0]}.items():
+        with pytest.raises(UsageError, match=mentions("1.jpg", f"'{name}'")):
+            Index.concat([first, part(**{name: values})])
+    write(tmp_path, {"1.jpg": b"changed"})
+    with pytest.raises(UsageError, match=mentions("1.jpg", "'size'")):
+        Index.concat([first, part()])
+
+
 def test_rows_that_lack_a_partner_or_a_label_are_left_out_where_it_is_the_target(tmp_path):
     write(tmp_path, {"a.tar": shard(1, txt=b"words"), "loose/0.jpg": photo(5)})
     joined = Index.concat([build_index(tmp_path / "loose"), build_index(tmp_path / "a.tar")])
