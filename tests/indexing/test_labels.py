@@ -184,6 +184,7 @@ def test_the_suggested_template_works(index, ids, keys, template):
             4,
         ),
         ("id\tlabel\tage\n007\ta\t1\n7\ta\t1,5\na b\tb\t2,5\nx1\tb\t4,5\n", r"'age' stays text.*'1,5'", 4),
+        ("id;label;age\n007;a;1.200\n7;a;1,5\na b;b;2\nx1;b;4\n", r"'age' stays text.*'1,5'", 4),
         ("id,y\n007,1\n7,13558\na b,2\nx1,0\n", "13,559 classes, most of them empty", 4),
     ],
 )
@@ -214,6 +215,19 @@ def test_each_split_of_one_file_gets_the_same_numbers(index):
     with pytest.warns(S3StreamWarning, match="rows with no object"):
         built = index(text() + "Total,4\n", ["007.jpg", "x1.jpg"])
     assert (built.classes, built.table["label"].to_pylist()) == (["collie", "pug", "shih tzu"], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("labels", "separator"),
+    [
+        ("id,tags\n007,b|d\n7,a|c\nx1,d\n", "|"),
+        (pd.DataFrame({"id": ["007", "7", "x1"], "tags": [["b", "d"], ["a", "c"], ["d"]]}), None),
+    ],
+)
+def test_each_split_gets_the_same_numbers_for_lists_of_labels(index, labels, separator):
+    with pytest.warns(S3StreamWarning, match="rows with no object"):
+        built = index(labels, ["007.jpg", "x1.jpg"], label_separator=separator)
+    assert (built.classes, built.table["labels"].to_pylist()) == ([*"abcd"], [[1, 3], [3]])
 
 
 @pytest.mark.parametrize(

@@ -42,20 +42,18 @@ class LabelColumn:
         encoder = self._encoder(texts, rows, classes)
         self._doubt_single_classes(encoder, rows)
         labels, names = encoder.encode()
-        if classes is None and names and names[-1] != str(len(names) - 1):
-            labels, names = self._number_as_in_whole_file(all_texts, rows, labels, names)
+        if classes is None and _are_names(names):
+            return self._number_as_in_whole_file(all_texts[: self._end_of_data(rows)], labels, names)
         return labels, names
 
     def _read_lists(self, rows: IntArray, classes: list[str] | None) -> tuple[pa.Array, list[str]]:
         table, column = self.table, self.table.columns[self.name]
         if schema.is_list(column.type):
-            lists = column.take(rows)
+            all_lists = column
         else:
-            lists = pc.split_pattern(_remove_brackets(table.text(self.name).take(rows)), self.separator)
-        try:
-            texts = pc.utf8_trim_whitespace(as_text(pc.list_flatten(lists)))
-        except pa.ArrowException:
-            raise table.error(f"'{self.name}' holds no labels. Pass another --label-column.") from None
+            all_lists = pc.split_pattern(_remove_brackets(table.text(self.name)), self.separator)
+        lists = all_lists.take(rows)
+        texts = self._texts_in(lists)
         if schema.is_list(column.type) and _is_one_hot(lists, texts):
             raise table.error(
                 f"'{self.name}' holds vectors of 0 and 1, not lists of classes. Pass --label-column none, "
@@ -63,15 +61,30 @@ class LabelColumn:
             )
         positions = schema.list_rows(lists)
         encoder = self._encoder(texts, rows[positions], classes)
-        labels, classes = encoder.encode()
-        if len(classes) >= len(texts) > len(rows) > 2 and pc.all(pc.match_substring(texts, " ")).as_py():
+        labels, names = encoder.encode()
+        if len(names) >= len(texts) > len(rows) > 2 and pc.all(pc.match_substring(texts, " ")).as_py():
             advice = "For captions, pass --label-column none."
             encoder.doubt(f"Each text in '{self.name}' is a class of its own.", advice)
+        if classes is None and _are_names(names):
+            all_texts = self._texts_in(all_lists[: self._end_of_data(rows)])
+            labels, names = self._number_as_in_whole_file(all_texts, labels, names)
         lists = _group_by_row(positions, labels, len(rows))
         if len(unlabelled := rows[lists.value_lengths().to_numpy() == 0]):
             note = f"{len(unlabelled):,} rows have no label, such as {table.describe_row(unlabelled[0])}"
             self.summary.notes.append(("labels", note))
-        return lists, classes
+        return lists, names
+
+    def _texts_in(self, lists: pa.Array) -> pa.Array:
+        try:
+            return pc.utf8_trim_whitespace(as_text(pc.list_flatten(lists)))
+        except pa.ArrowException:
+            raise self.table.error(f"'{self.name}' holds no labels. Pass another --label-column.") from None
+
+    def _end_of_data(self, rows: IntArray) -> int:
+        """Return the number of the file's rows, less a last one that may be a sheet's sum."""
+        count = len(self.table.row_numbers)
+        has_total = count - 1 not in rows and count - 2 in rows
+        return count - has_total
 
     def _encoder(self, texts: pa.Array, rows: IntArray, classes: list[str] | None) -> LabelEncoder:
         describe = self.table.describe_row
@@ -101,19 +114,21 @@ class LabelColumn:
                 )
 
     def _number_as_in_whole_file(
-        self, all_texts: pa.Array, rows: IntArray, labels: pa.Array, classes: list[str]
+        self, all_texts: pa.Array, labels: pa.Array, classes: list[str]
     ) -> tuple[pa.Array, list[str]]:
         """Number the classes of rows with no image too, so that all splits of a file get the same labels."""
-        has_total = len(all_texts) - 1 not in rows and len(all_texts) - 2 in rows  # A sheet may end in a sum.
-        texts = pc.unique(all_texts[: len(all_texts) - has_total]).to_pylist()
-        absent = sorted(
-            text for text in set(texts).difference(classes) if text.lower() not in MISSING_MARKERS
-        )
+        others = set(pc.unique(all_texts).to_pylist()).difference(classes)
+        absent = sorted(text for text in others if text.lower() not in MISSING_MARKERS)
         if not absent:
             return labels, classes
         self.summary.notes.append(("labels", f"these classes have no image here: {abbreviate_list(absent)}"))
         names = sorted([*classes, *absent])
         return pc.index_in(pa.array(classes), pa.array(names)).take(labels), names
+
+
+def _are_names(classes: list[str]) -> bool:
+    """Return whether the classes were numbered in sort order. Labels that are numbers keep their values."""
+    return bool(classes) and classes[-1] != str(len(classes) - 1)
 
 
 def describe_ids(values: pa.Array, column: str) -> str:

@@ -98,7 +98,7 @@ class LabelTable:
         cells = pc.if_else(is_missing, pa.scalar(None, values.type), values)
         if all_match(cells, "(?i)^(true|false)$"):
             return cells.cast(pa.bool_()), None
-        if self.has_decimal_commas:
+        if self.has_decimal_commas and not _has_thousands_points(cells):
             cells = pc.replace_substring(cells, ",", ".")
         for pattern, dtype in _NUMBER_TYPES.items():
             if all_match(cells, f"^{pattern}$"):
@@ -114,6 +114,13 @@ class LabelTable:
 
 PendingTable = Callable[[CountImages], LabelTable]
 """A file that only the listing can show how to read."""
+
+
+def _has_thousands_points(cells: pa.Array) -> bool:
+    """Return whether the cells are like `4,5` and `1.200`, where the point is no decimal point."""
+    with_points = cells.filter(pc.match_substring(cells, "."))
+    has_commas = pc.match_substring(cells, ",").true_count > 0
+    return has_commas and all_match(with_points, r"^-?[1-9]\d{0,2}\.\d{3}$")
 
 
 def as_text(values: pa.Array) -> pa.Array:
