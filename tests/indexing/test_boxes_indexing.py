@@ -112,6 +112,7 @@ def test_doubtful_coco_annotations_are_counted_with_examples(tmp_path):
         ),
         ({"change": lambda doc: doc["annotations"][0].update(category_id=-1)}, ["number 1", "category_id"]),
         ({"change": lambda doc: doc["images"][0].update(id=993)}, ["000.jpg", "001.jpg", "same id"]),
+        ({"change": lambda doc: doc["images"][0].update(file_name="001.jpg")}, ["001.jpg", "993", "1000"]),
         ({"change": lambda doc: doc.update(categories=[{"id": 1, "name": n} for n in "ab"])}, ["'a'", "'b'"]),
         ({"change": lambda doc: doc.update(images=[{"id": 1, "file_name": "x.jpg"}])}, ["none", "x.jpg"]),
     ],
@@ -136,6 +137,24 @@ def test_other_sources_of_yolo_names(tmp_path):
     assert index_yolo(tmp_path / "2", {"labels/train/classes.txt": b"x\r\ny\r\nz\r\n"}).classes == [*"xyz"]
     named = index_yolo(tmp_path / "3", {"my.yml": b"names: [p, q, r]"}, classes_from=tmp_path / "3/my.yml")
     assert named.classes == [*"pqr"]
+
+
+def test_a_yolo_label_means_the_class_with_that_number_in_a_list(tmp_path):
+    changes = {"data.yaml": None, "names.txt": b"1 cat\n2 dog\n", "labels/train/a.txt": b"2 .5 .5 1 1"}
+    index = index_yolo(tmp_path, changes, classes_from=tmp_path / "names.txt")
+    assert column(index, "object_class_names")[:2] == [["dog"], ["cat"]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "names", "terms"),
+    [
+        (None, b"background\ncat\ndog\nemu", ["class 0", "background", "data.yaml"]),
+        (b"names: [Cat, Dog, Emu]", b"emu\ndog\ncat", ["lacks", "Cat"]),
+    ],
+)
+def test_a_list_does_not_give_yolos_objects_the_names_of_others(tmp_path, settings, names, terms):
+    with pytest.raises(BadIndexError, match=mentions(*terms)):
+        index_yolo(tmp_path, {"data.yaml": settings, "names.txt": names}, classes_from=tmp_path / "names.txt")
 
 
 def test_yolo_keypoints_are_not_taken_for_a_polygon(tmp_path):

@@ -17,6 +17,7 @@ from s3stream.index.class_names import PLACEHOLDER_PREFIX, with_placeholders
 from s3stream.index.files import remote
 from s3stream.index.files.remote import Location
 from s3stream.index.files.unpacked_size import MAX_FILE_BYTES
+from s3stream.index.schema import IntArray
 from s3stream.indexing.archives.member_table import members_below
 from s3stream.indexing.archives.samples import ArchiveSamples
 from s3stream.indexing.boxes import voc, yolo
@@ -26,6 +27,7 @@ from s3stream.indexing.boxes.files import read_file, read_files, read_first
 from s3stream.indexing.coco import CocoFile
 from s3stream.indexing.inventory import Inventory
 from s3stream.indexing.labels.class_list import ClassList, GivenClasses
+from s3stream.indexing.labels.table import normalise_name
 from s3stream.indexing.listing import Columns, take_rows
 from s3stream.indexing.pairs import FoundPartners, PairRule
 from s3stream.indexing.paths import NO_MATCH, ImagePaths
@@ -116,6 +118,15 @@ class _CocoReader:
                 f"{self._subject} names none of the images. It has {abbreviate_list(names[:3].to_pylist())}, "
                 f"and the source has {abbreviate_list(objects['key'][:3].to_pylist())}. Check both paths."
             )
+        if sharing := _first_to_share(matches[found]):
+            rows = found[sharing]
+            one, other = self._file.image_ids.take(rows).to_pylist()
+            message = (
+                f"{self._subject} lists {objects['key'][matches[rows[0]]]} twice, with the ids {one!r} and "
+                f"{other!r}. If it is one image, give all its annotations one id. If they are two, give each "
+                "its own file_name."
+            )
+            raise BadIndexError(printable(message))
         if len(found) < len(names) and not images.is_subset:
             summary.skip(
                 SkipReason.COCO_IMAGE_MISSING, names[int(matches.argmin())].as_py(), len(names) - len(found)
@@ -179,8 +190,8 @@ class _YoloOrVocReader:
             )
             raise BadIndexError(printable(f"{message} {_TEMPLATE_ADVICE}"))
         matches = found.matches.drop_null().to_numpy()
-        if len(sharing := np.flatnonzero(np.bincount(matches)[matches] > 1)):
-            one, other = keys.filter(pc.equal(found.matches, matches[sharing[0]]))[:2].to_pylist()
+        if sharing := _first_to_share(matches):
+            one, other = keys.filter(found.matches.is_valid()).take(sharing).to_pylist()
             raise BadIndexError(
                 printable(f"{one} and {other} would get the same annotation file. Use {{path}} in --boxes, ")
                 + "which keeps their folders, or leave one out with --exclude."
@@ -214,8 +225,8 @@ class _YoloOrVocReader:
         annotations = rows.annotations(own.names, point_size or 0)
         if given is not None and _shares_a_name(given, own.names.values()):
             annotations.renumber(given)
-        elif given is not None:  # The list only names the files' numbers.
-            annotations.names = dict(enumerate(given))
+        elif given is not None:
+            _name_numbers(annotations, given)
         return annotations
 
     def _find_settings(self, folders: list[str], names: Sequence[str], summary: Summary) -> yolo.YoloSettings:
@@ -247,8 +258,30 @@ def _is_yaml(name: str) -> bool:
 
 def _shares_a_name(given: list[str], names: Iterable[str]) -> bool:
     fields = given.candidates if isinstance(given, ClassList) else [given]
-    real_names = {name for name in names if not name.startswith(PLACEHOLDER_PREFIX)}
-    return not real_names.isdisjoint(itertools.chain(*fields))
+    real_names = {normalise_name(name) for name in names if not name.startswith(PLACEHOLDER_PREFIX)}
+    return not real_names.isdisjoint(map(normalise_name, itertools.chain(*fields)))
+
+
+def _name_numbers(annotations: Annotations, given: list[str]) -> None:
+    """Name YOLO's numbers by --classes-from, if nothing else says which of its classes they mean."""
+    numbers = list(map(int, given.ids)) if isinstance(given, ClassList) else []
+    if numbers and numbers != list(range(len(given))):
+        annotations.names = dict(zip(numbers, given, strict=True))
+        annotations.renumber(given)
+        return
+    starts_with_background = not isinstance(given, YamlClasses) and normalise_name(given[0]) == "background"
+    if starts_with_background and (annotations.labels == 0).any():
+        raise BadIndexError(
+            "The label files have objects of class 0, which --classes-from calls the background. To renumber "
+            "them, name the files' own classes in a data.yaml or a classes.txt beside the label files."
+        )
+    annotations.names = dict(enumerate(given))
+
+
+def _first_to_share(matches: IntArray) -> list[int]:
+    """Return the positions of two equal `matches`, or none if all differ."""
+    shared = matches[np.bincount(matches)[matches] > 1]
+    return np.flatnonzero(matches == shared[0])[:2].tolist() if len(shared) else []
 
 
 def _file_names(folder: str, stores: StoreFactory) -> list[str]:
@@ -259,7 +292,7 @@ def _file_names(folder: str, stores: StoreFactory) -> list[str]:
     else:
         with stores.opened(folder) as store, contextlib.suppress(AccessError, UsageError, RestartListing):
             for page in itertools.islice(store.pages(lambda _: False), _MAX_LISTED_PAGES):
-                keys += [listed.key for listed in page if "/" not in listed.key]
+                keys += [listed.key for listed in page]
     return [key for key in keys if "/" not in key]
 
 
