@@ -178,8 +178,9 @@ class PairRule:
                 source, partners = archived
                 names = pc.utf8_slice_codeunits(partners["key"], len(folder) - len(source))
                 break
-        keys = samples.inner_names(objects) if samples else objects["key"]
-        matches = pc.index_in(self._template.fill(keys, objects), names)
+        spellings = samples.spellings(objects) if samples else [objects["key"]]
+        attempts = (pc.index_in(self._template.fill(keys, objects), names) for keys in spellings)
+        matches = min(attempts, key=lambda rows: rows.null_count)
         return FoundPartners(folder, source, partners, matches, SkipReason.ARCHIVED in folder_summary.skipped)
 
 

@@ -129,6 +129,11 @@ class ArchiveSamples:
         """Return each row's name inside its archive. A loose object has its key."""
         return pc.coalesce(self.members.columns["name"].take(objects[_MEMBER_ROW]), objects["key"])
 
+    def spellings(self, objects: Columns) -> list[pa.Array]:
+        """Return the ways to name the rows: as they would be unpacked, unless two would clash, and by key."""
+        names = self.inner_names(objects)
+        return [names, objects["key"]] if _are_distinct(names) else [objects["key"]]
+
     def _label_by_member(
         self, objects: Columns, extension: str, request: member_labels.LabellingOptions
     ) -> list[str]:

@@ -201,6 +201,15 @@ def test_members_may_have_loose_partners(tmp_path):
     )
 
 
+def test_namesakes_in_two_archives_do_not_share_a_loose_partner(tmp_path):
+    source = write(tmp_path, {"shards/a.tar": FLAT_IMAGES, "shards/b.tar": FLAT_IMAGES, **MASKS}) / "shards"
+    with pytest.raises(BadIndexError, match=mentions("No image has a partner", "masks/a.tar/0.png")):
+        build_index(source, pair="mask=masks/{path}.png")
+    write(tmp_path, files("masks/a.tar/", "a", "png") | files("masks/b.tar/", "b", "png"))
+    index = build_index(source, pair="mask=masks/{path}.png")
+    assert column(index, "mask_key") == ["a.tar/0.png", "a.tar/1.png", "b.tar/0.png", "b.tar/1.png"]
+
+
 def test_an_image_never_gets_the_partner_of_its_namesake_in_another_archive(tmp_path):
     write(tmp_path, {"a.tar": tar_of(IMAGES | MASKS), "b.tar": tar_of(IMAGES)})
     with pytest.warns(S3StreamWarning, match="2 with no partner"):
