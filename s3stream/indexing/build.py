@@ -211,8 +211,9 @@ def build_with_summary(
     if label_column is not None and not (labels or samples):
         raise UsageError(_NO_LABEL_FILE)
     if samples and output is not None:
-        _check_spares_archives(output, source, samples.members.keys_with_members(), stores)
-    if not len(objects["key"]) and update and update.keeps_archives:
+        archives = samples.members.keys_with_members() + (update.unscanned if update else [])
+        _check_spares_archives(output, source, archives, stores)
+    if not len(objects["key"]) and update and update.unscanned:
         return _saved(update.merge(None, summary), output, stores), summary
     if not len(objects["key"]):
         raise BadIndexError(_explain_empty_listing(given_source, summary))
@@ -277,9 +278,8 @@ def _like_earlier(options: BuildOptions, old: Index) -> tuple[BuildOptions, bool
     fields = JsonFields(options.json_columns).names if options.json_columns else []
     adds_fields = not set(fields).issubset(name.rstrip("_") for name in columns)
     adds_more = adds_fields or (options.sizes and not has_sizes) or (options.versions and not has_versions)
-    return options._replace(
-        sizes=options.sizes or has_sizes, versions=options.versions or has_versions
-    ), adds_more
+    options = options._replace(sizes=options.sizes or has_sizes, versions=options.versions or has_versions)
+    return options, adds_more
 
 
 def _given_classes(options: BuildOptions, old: Index | None, stores: StoreFactory) -> GivenClasses | None:

@@ -37,7 +37,7 @@ class Update:
             problem = f"The index in --update lists {table['source'][0]}, and not {source}"
             raise UsageError(printable(f"{problem}. To join indexes of two sources, use Index.concat."))
         self._known: set[tuple[object, ...]] = set()
-        self._unscanned: list[str] = []
+        self.unscanned: list[str] = []  # The keys of the archives whose rows are kept without a scan.
         if schema.has_members(table.column_names) and not rereads:
             roles = ["archive", "archive_size", "etag"]
             archives = table.select(roles).filter(self._is_here).group_by(roles).aggregate([])
@@ -62,12 +62,8 @@ class Update:
     def keeps(self, archive: ListedObject) -> bool:
         """Return whether an archive is unchanged, so that its rows are kept without a scan."""
         if is_known := bool(archive.etag) and (archive.key, archive.size, archive.etag) in self._known:
-            self._unscanned.append(archive.key)
+            self.unscanned.append(archive.key)
         return is_known
-
-    @property
-    def keeps_archives(self) -> bool:
-        return bool(self._unscanned)
 
     def lend_sizes(self, objects: Columns) -> None:
         """Give the unchanged `objects` the sizes that they had, so that their headers are not fetched."""
@@ -107,9 +103,9 @@ class Update:
         return pc.if_else(self._is_here, _identities(self._table, self._rereads), None)
 
     def _in_unscanned_archives(self) -> NDArray[np.bool_]:
-        if not self._unscanned:
+        if not self.unscanned:
             return np.zeros(len(self._table), bool)
-        return np.asarray(pc.is_in(self._table["archive"].cast(pa.string()), pa.array(self._unscanned)))
+        return np.asarray(pc.is_in(self._table["archive"].cast(pa.string()), pa.array(self.unscanned)))
 
     def _check_alike(self, fresh: pa.Table, before: pa.Table, now: pa.Table, summary: Summary) -> None:
         """Raise if the new rows seem to be labelled in another way. `before` and `now` are the same rows."""

@@ -158,6 +158,8 @@ def test_the_index_is_never_saved_over_the_images(s3, tmp_path):
         for source in (folder, f"{folder}train.parquet"):
             with pytest.raises(UsageError, match="overwrite"):
                 build_index(source, f"{folder}train.parquet")
+            with pytest.raises(UsageError, match="overwrite"):
+                build_index(source, f"{folder}train.parquet", update=build_index(source))
     assert (tmp_path / "train.parquet").read_bytes() == files["train.parquet"]
     for _ in range(2):
         assert len(build_index(tmp_path, tmp_path / "index.parquet")) == 12
