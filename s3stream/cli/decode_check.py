@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from s3stream.errors import BadSampleError, ChangedObjectError, MissingObjectError, S3StreamWarning, printable
@@ -51,8 +52,9 @@ def verify_copied_members(
 
 
 def _add_failure(report: CheckReport, rows: ObjectLocations, row: int, error: Exception) -> None:
-    report.add(_KINDS.get(type(error), "undecodable"), rows.source(row), rows.keys[row : row + 1])
-    report.causes[rows.url(row)] = str(error)
+    url = rows.url(row)
+    report.urls[_KINDS.get(type(error), "undecodable")].append(pa.array([url], pa.large_string()))
+    report.causes[url] = str(error)
     report.is_good[row] = False
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.servers.slow_s3 import StoredObject
 from s3stream import Index, build_index
+from tests.support.archives import zip_of
 from tests.support.data import SOURCE, cli_here, encode, picture, write
 
 
@@ -72,6 +73,13 @@ def test_check_finds_each_kind_of_bad_object_and_writes_the_good_rows(s3, run):
     }
     assert Index.open("clean").table["key"].to_pylist() == ["images/4.jpg", "images/6.jpg"]
     assert run("check", "clean", "--decode")[0] == 0
+
+
+def test_check_names_the_broken_member_of_a_single_archive(run, tmp_path):
+    write(tmp_path, {"pets.zip": zip_of({"cat/0.jpg": encode(picture()), "cat/1.jpg": b"broken"})})
+    build_index("pets.zip", "index")
+    code, output = run("check", "index", "--decode")
+    assert code == 1 and f"{tmp_path}/pets.zip/cat/1.jpg: " in output
 
 
 def test_a_copy_is_checked_by_size(s3, run, tmp_path):
