@@ -165,14 +165,14 @@ def warm(
 
 def _budget_for_warming(dir: Path, disk: str | None) -> int:
     if disk is not None:
-        size, problem = (
-            parse_budget(disk, "--disk"),
-            f"--disk {disk} holds nothing. Give a size such as 200GB.",
-        )
+        size = parse_budget(disk, "--disk")
+        problem = f"--disk {disk} holds nothing. Give a size such as 200GB."
     elif is_remote(dir):
-        size, problem = 0, f"{dir} is not on a local disk. Give another --dir, or a budget with --disk."
+        size = 0
+        problem = f"{dir} is not on a local disk. Give another --dir, or a budget with --disk."
     else:
-        size, problem = default_disk_budget(dir), f"The disk of {dir} is full. Give another --dir."
+        size = default_disk_budget(dir)
+        problem = f"The disk of {dir} is full. Give another --dir."
     if size < SMALLEST_BUDGET:
         raise UsageError(printable(problem))
     return size

@@ -34,10 +34,10 @@ def local_file(location: Location, stores: StoreFactory, subject: str) -> Iterat
             path = local_or_downloaded(location, stores, subject, cleanup)
         except (FileNotFoundError, NotADirectoryError, MissingObjectError, AccessError):
             # A bucket that may not be listed denies access to a key that does not exist.
-            if not _ARCHIVE_AND_MEMBER.fullmatch(os.fspath(location)):
+            if not (match := _ARCHIVE_AND_MEMBER.fullmatch(os.fspath(location))):
                 raise
             path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "member")
-            _extract_member(os.fspath(location), stores, path)
+            _extract_member(match[1], match[2], stores, path)
         yield path
 
 
@@ -61,11 +61,9 @@ def home_of(location: Location, stores: StoreFactory) -> str:
     return url[: url.rfind("/", 0, -1) + 1]
 
 
-def _extract_member(location: str, stores: StoreFactory, destination: Path) -> None:
-    """Copy the member that a location like `dogs.zip/labels.csv` names. Raise if there is none."""
-    if not (match := _ARCHIVE_AND_MEMBER.fullmatch(location)):
-        raise FileNotFoundError(location)
-    url, name = stores.source(match[1]).removesuffix("/"), match[2]
+def _extract_member(archive: str, name: str, stores: StoreFactory, destination: Path) -> None:
+    """Copy the member `name` of a tar or zip file. Raise if there is none."""
+    url = stores.source(archive).removesuffix("/")
     with (
         stores.file(url) as (store, key),
         RangedFile(store, store.stat(key), url, _READ_AHEAD_BYTES, threading.Event()) as file,
@@ -73,7 +71,7 @@ def _extract_member(location: str, stores: StoreFactory, destination: Path) -> N
         try:
             member, size = (_zip_member if url.lower().endswith(".zip") else _tar_member)(file, name)
             if size > MAX_FILE_BYTES:
-                raise BadIndexError(f"{printable(location)} has {size:,} bytes, but the limit is 32 GiB.")
+                raise BadIndexError(printable(f"{url}/{name} has {size:,} bytes, but the limit is 32 GiB."))
             with member, destination.open("wb") as copy:
                 shutil.copyfileobj(member, copy)
         except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:

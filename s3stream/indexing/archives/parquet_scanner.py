@@ -136,10 +136,8 @@ class _ParquetScanner:
             elif not suffix:
                 self._contents.summary.skip(SkipReason.NO_IMAGE_BYTES, name)
         self._locator.follow(None)
-        is_plain, length = (
-            all(offset is not None for _, _, _, offset, _ in found),
-            chunk.total_compressed_size,
-        )
+        is_plain = all(offset is not None for _, _, _, offset, _ in found)
+        length = chunk.total_compressed_size
         if not is_plain:  # A dictionary holds a repeated image once, so the footer's size may be too low.
             self._check_group(length, sum(size for _, _, size, _, _ in found))
         if not is_plain and _COMPRESSED_NOTE not in self._contents.summary.notes:
