@@ -1,21 +1,19 @@
 """The GPU's part of augmentation.py: how fast ResNet-50 trains, wherever its recipe runs."""
 
 import argparse
-import itertools
 import os
 import sys
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from statistics import median
 
 import torch
 from torchvision.transforms import v2
 
-from benchmarks.device.gpu import GpuJob
-from benchmarks.harness import bucket, photos, report, training
+from benchmarks.device.gpu import DaliLoader, GpuJob, resident_epoch, training_speed
+from benchmarks.harness import bucket, photos, report
 from benchmarks.harness.processes import interleaved, run_in_new_interpreter
-from s3stream import Cache, DataLoader, S3ImageDataset
+from s3stream import DataLoader, S3ImageDataset
 from s3stream.transforms import Normalize, PerImage, RandomResizedCrop
 
 FEEDS = {
@@ -45,8 +43,7 @@ def _our_loader(feed: str, job: GpuJob) -> DataLoader:
     elif feed == "kornia":
         options["batch_transform"] = _kornia_recipe()
     crop = RandomResizedCrop(224, flip=True, then=RESNET_RECIPE if feed == "workers" else None)
-    cache = Cache(ram=400_000 * len(S3ImageDataset(job.index)) + 10**7, dir=job.cache)
-    dataset = S3ImageDataset(job.index, crop, short_side=256, cache=cache)
+    dataset = S3ImageDataset(job.index, crop, short_side=256, cache=job.cache_in("ram"))
     return DataLoader(dataset, job.batch_size, shuffle=True, drop_last=True, device=job.device, **options)
 
 
@@ -58,10 +55,9 @@ def _kornia_recipe() -> Callable:
     return v2.Compose([Normalize(0, 1), *steps, normalize])
 
 
-def _dali_epoch(job: GpuJob) -> Callable[[], Iterable]:
+def dali_pipeline(job: GpuJob) -> object:
     from nvidia.dali import fn, pipeline_def, types
     from nvidia.dali.auto_aug.trivial_augment import trivial_augment_wide
-    from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
 
     threads = len(os.sched_getaffinity(0))
 
@@ -76,29 +72,27 @@ def _dali_epoch(job: GpuJob) -> Callable[[], Iterable]:
         images = fn.erase(images, anchor=corner, shape=sides, axis_names="HW", normalized=True)
         return fn.transpose(images, perm=[2, 0, 1]), labels.gpu()
 
-    options = {"reader_name": "files", "last_batch_policy": LastBatchPolicy.DROP, "auto_reset": True}
-    batches = DALIGenericIterator(pipeline(), ["images", "labels"], **options)
-    mix = device_recipe(classes=1000)["joint_transform"]
-    return lambda: (mix(NORMALIZE(batch["images"]), batch["labels"][:, 0].long()) for (batch,) in batches)
+    return pipeline()
+
+
+class _MixedDaliLoader(DaliLoader):
+    """Ends DALI's batches with the same steps in torch as ours."""
+
+    def __iter__(self) -> Iterator:
+        mix = device_recipe(classes=1000)["joint_transform"]
+        for images, labels in super().__iter__():
+            yield mix(NORMALIZE(images), labels)
 
 
 def images_per_second(feed: str, model: str, cores: list[int], job: GpuJob) -> float:
-    """Return the training speed on `cores`, after an untimed epoch that starts workers and fills caches."""
     os.sched_setaffinity(0, cores)
     torch.set_num_threads(1)
+    if feed == "dali":
+        return training_speed(_MixedDaliLoader(dali_pipeline(job)), model, job)
     if feed == "resident":
-        with _our_loader(feed, job) as loader:
-            epoch = ([next(iter(loader))] * len(loader)).copy
-    else:
-        epoch = _dali_epoch(job) if feed == "dali" else _our_loader(feed, job).__iter__
-    step = training.make_step(model, job.device, mixed_precision=True)
-    for epochs in (1, job.epochs):
-        started, count = time.perf_counter(), 0
-        for images, labels in itertools.chain.from_iterable(epoch() for _ in range(epochs)):
-            step(images, labels)
-            count += len(labels)
-        training.synchronize(job.device)
-    return count / (time.perf_counter() - started)
+        return training_speed(resident_epoch(_our_loader(feed, job)), model, job)
+    with _our_loader(feed, job) as loader:
+        return training_speed(loader, model, job)
 
 
 def compare(arguments: argparse.Namespace) -> dict[str, list[float]]:

@@ -193,14 +193,17 @@ def test_the_listing_benchmark_counts_requests(tmp_path):
     assert requests == 2 <= ours.requests and seconds > 0 and ours.peak_gb > 0
 
 
+def test_the_gpu_benchmark_judges_its_feeds_and_shows_a_failed_one():
+    rates = {"resident": [100], "ram": [94], "device": [91], "dali": [50], "tier": []}
+    runs = {("resnet50", feed): figures for feed, figures in rates.items()}
+    assert "| 0.91× | 1.82× |" in gpu.speed_table(runs) and "| FAILED |" in gpu.speed_table(runs)
+    assert "0.94× | MISSED" in gpu.target_table(runs) and "0.91× | met" in gpu.target_table(runs)
+
+
 def test_the_gpu_benchmark_runs_on_the_cpu(job):
     pytest.importorskip("torchcodec")
     gpu_job, cores = gpu.GpuJob(job.index, job.files, job.cache, "cpu", 4, 1), os.sched_getaffinity(0)
-    rates = {
-        ("few", "none", feed): gpu.images_per_second(feed, "none", cores, gpu_job)
-        for feed in ("cpu", "device", "crop", "tier")
-    }
-    assert "| ours, from the GPU tier |" in gpu.speed_table(rates) and "at least 4×" in gpu.target_table(
-        rates
-    )
+    feeds = "resident", "cpu", "device", "ram", "crop", "tier"
+    runs = {("none", feed): [gpu.images_per_second(feed, "none", cores, gpu_job)] for feed in feeds}
+    assert "at least 4×" in gpu.target_table(runs)
     assert gpu.mean_pixel_difference(list(class_folders(2).values()), "cpu") < 1.5
