@@ -62,11 +62,9 @@ _per_thread = _PerThread()
 
 @functools.cache
 def resampler_for(device: torch.device) -> Resample:
-    """Return the fastest function that crops and resizes images on `device`."""
+    """Return the fastest function that crops and resizes images on `device`, the CPU or a CUDA GPU."""
     if device.type == "cpu":
         return _resample_tensors_on_cpu
-    if device.type != "cuda":
-        return resample_with_torch
     try:
         # Not every build of torch comes with Triton.
         from s3stream.images.kernels.gpu import resample_with_triton

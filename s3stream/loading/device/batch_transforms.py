@@ -37,12 +37,7 @@ def check_transforms(dataset: Any, batch_transform: object, joint_transform: obj
         )
     if any(isinstance(step, PerImage) for step in nested_transforms(joint_transform)):
         raise UsageError("PerImage takes the images alone. Pass it as batch_transform, not joint_transform.")
-    steps = batch_transform if isinstance(batch_transform, list | tuple) else [batch_transform]
-    if names := [
-        name for step in steps for name in _torchvision_names(step) if name in _DRAWS_FOR_EACH_IMAGE
-    ]:
-        message = f"{names[0]} in batch_transform draws once for a whole batch. Wrap it in PerImage."
-        warnings.warn(message, S3StreamWarning, stacklevel=3)
+    _warn_of_shared_draws(batch_transform)
     if batch_transform is None or callable(batch_transform):
         return
     transforms = [part.dataset.transform for part in DatasetView(dataset).parts if part.reader]
@@ -54,6 +49,14 @@ def check_transforms(dataset: Any, batch_transform: object, joint_transform: obj
         )
     for count in counts:
         _check_one_for_each_view(batch_transform, count)
+
+
+def _warn_of_shared_draws(batch_transform: object) -> None:
+    steps = batch_transform if isinstance(batch_transform, list | tuple) else [batch_transform]
+    names = [name for step in steps for name in _torchvision_names(step) if name in _DRAWS_FOR_EACH_IMAGE]
+    if names:
+        message = f"{names[0]} in batch_transform draws once for a whole batch. Wrap it in PerImage."
+        warnings.warn(message, S3StreamWarning, stacklevel=4)
 
 
 def unpack(batch: Any) -> Any:

@@ -28,9 +28,7 @@ class DeviceRecipe(NamedTuple):
     """Whether a step would have changed a second photo in the target too."""
 
     def __call__(self, batch: Any) -> Any:
-        if self.refuses_photos and any(
-            _is_photo(part.value) for part in parts_of(self.layout.split(batch)[1])
-        ):
+        if self.refuses_photos and _has_photo(self.layout.split(batch)[1]):
             raise UsageError(
                 "On the device, the steps after the crop change only the image, and its target is a photo "
                 'too. Pass crop="cpu", or remove the steps that change colours.'
@@ -38,7 +36,9 @@ class DeviceRecipe(NamedTuple):
         with stage("batch_transform"):
             if self.layout.keys:
                 return batch | {self.layout.image_key: self.steps(batch[self.layout.image_key])}
-            return self.steps(batch) if self.layout.target is None else [self.steps(batch[0]), *batch[1:]]
+            if self.layout.target is None:
+                return self.steps(batch)
+            return [self.steps(batch[0]), *batch[1:]]
 
 
 def device_recipe(settings: Settings) -> DeviceRecipe | None:
@@ -75,5 +75,10 @@ def step_that_stays(spec: ReadSpec, has_geometry: bool) -> str:
     return ""
 
 
-def _is_photo(value: object) -> bool:
-    return isinstance(value, PartnerImage) or (getattr(value, "ndim", 0) == 4 and value.shape[1] == 3)  # type: ignore[attr-defined]
+def _has_photo(targets: Any) -> bool:
+    return any(_is_photo(part.value) for part in parts_of(targets))
+
+
+def _is_photo(value: Any) -> bool:
+    is_rgb_batch = getattr(value, "ndim", 0) == 4 and value.shape[1] == 3
+    return is_rgb_batch or isinstance(value, PartnerImage)

@@ -1,6 +1,5 @@
 """Decoding and cropping an `EncodedImages` on the device, and filling the GPU tier on the way."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -52,7 +51,6 @@ class DeviceStage(DeviceCopier):
         self.partitions = []
 
 
-@dataclasses.dataclass
 class _DeviceBatchCropper:
     """Crops one batch on the device, with one call of the resampler for each step and none for each image.
 
@@ -60,32 +58,42 @@ class _DeviceBatchCropper:
     fields that locate the source image are filled in.
     """
 
-    stage: DeviceStage
-    batch: EncodedImages
-    images: torch.Tensor
+    def __init__(self, stage: DeviceStage, batch: EncodedImages, images: torch.Tensor) -> None:
+        self.stage = stage
+        self.batch = batch
+        self.images = images
+        self._partitions = [
+            (partition, batch.descriptors["dataset"] == number)
+            for number, partition in enumerate(stage.partitions)
+            if partition
+        ]
+        self._is_cached = np.zeros(len(batch.descriptors), bool)
 
     def run(self, pixels: torch.Tensor) -> None:
         samples = self.batch.descriptors
-        self._partitions = [
-            (partition, samples["dataset"] == number)
-            for number, partition in enumerate(self.stage.partitions)
-            if partition
-        ]
-        self._is_cached = np.zeros(len(samples), bool)
         for partition, is_own in self._partitions:  # Some rows were cached after the worker looked.
             partition.use_on_current_stream()
             self._is_cached[is_own] = partition.holds(samples[is_own])
         was_cached = self._is_cached.copy()
-        positions = np.flatnonzero((samples["kind"] == PIXELS) & ~was_cached)
-        sent = samples[positions]
-        self._cache_or_crop(pixels, interleaved(sent["start"], sent["height"], sent["width"]), positions)
-        positions = np.flatnonzero((samples["kind"] == JPEG) & ~was_cached)
-        parts = (
-            np.cumsum(3 * (samples["stored_height"] * samples["stored_width"])[positions])
-            // MAX_DECODED_BYTES
-        )
+        self._take_pixels(pixels, np.flatnonzero((samples["kind"] == PIXELS) & ~was_cached))
+        self._take_jpegs(np.flatnonzero((samples["kind"] == JPEG) & ~was_cached))
+        self._crop_from_cache(was_cached)
+
+    def _take_pixels(self, pixels: torch.Tensor, positions: Integers) -> None:
+        samples = self.batch.descriptors[positions]
+        sources = interleaved(samples["start"], samples["height"], samples["width"])
+        self._cache_or_crop(pixels, sources, positions)
+
+    def _take_jpegs(self, positions: Integers) -> None:
+        samples = self.batch.descriptors[positions]
+        sizes = 3 * samples["stored_height"] * samples["stored_width"]
+        parts = np.cumsum(sizes) // MAX_DECODED_BYTES
         for part in np.unique(parts):
             self._decode(positions[parts == part])
+
+    def _crop_from_cache(self, was_cached: NDArray[np.bool_]) -> None:
+        """Crop the images that are in the GPU cache, and publish those that this batch has added."""
+        samples = self.batch.descriptors
         for partition, is_own in self._partitions:
             positions = np.flatnonzero(is_own & self._is_cached)
             cached = samples[positions]
@@ -128,14 +136,14 @@ class _DeviceBatchCropper:
             self._shrink(memory, sources[own], samples[own], partition.memory, starts)
             self._is_cached[positions[own]] = True
         is_left = ~self._is_cached[positions]
-        is_large = is_left & (
-            (sources["height"] != samples["height"]) | (sources["width"] != samples["width"])
-        )
+        has_other_size = (sources["height"] != samples["height"]) | (sources["width"] != samples["width"])
+        is_large = is_left & has_other_size
         self._crop(memory, sources[is_left & ~is_large], positions[is_left & ~is_large])
         if is_large.any():
             large = samples[is_large]
             sizes = 3 * large["height"] * large["width"]
-            shrunk, starts = memory.new_empty(int(sizes.sum())), np.cumsum(sizes) - sizes
+            starts = np.cumsum(sizes) - sizes
+            shrunk = memory.new_empty(int(sizes.sum()))
             self._shrink(memory, sources[is_large], large, shrunk, starts)
             self._crop(shrunk, planar(starts, large["height"], large["width"]), positions[is_large])
 
@@ -162,7 +170,8 @@ class _DeviceBatchCropper:
 
 def _upright(stored: Jobs, orientations: Integers) -> Jobs:
     """Return resampling jobs whose strides apply each image's EXIF orientation. No pixel is copied."""
-    sources, is_sideways = stored.copy(), orientations >= 5
+    sources = stored.copy()
+    is_sideways = orientations >= 5
     for first, second in (("height", "width"), ("row_stride", "column_stride")):
         sources[first][is_sideways] = stored[second][is_sideways]
         sources[second][is_sideways] = stored[first][is_sideways]
