@@ -3,10 +3,12 @@
 import io
 import socket
 import threading
+from datetime import datetime, timezone
 
 import botocore.session
 import fsspec
 import torch
+from botocore.credentials import RefreshableCredentials
 from PIL import Image
 from torch.utils.data import DataLoader, get_worker_info
 from torchvision import models
@@ -87,6 +89,16 @@ def test_collation_takes_our_way_of_stacking_or_falls_back_on_torchs():
     torch.testing.assert_close(internals.collate_with(samples, lambda _: None), expected)
 
 
+def test_a_collation_can_be_registered_and_is_told_from_torchs_own():
+    class Box:
+        pass
+
+    assert not internals.has_registered_collation("a caption")
+    internals.register_collation(Box, lambda boxes, **_: len(boxes))
+    assert internals.has_registered_collation(Box())
+    assert torch.utils.data.default_collate([Box(), Box()]) == 2
+
+
 def test_tensors_are_flattened():
     assert internals.flatten_tensors([torch.ones(2, 1), torch.zeros(1)]).tolist() == [1, 1, 0]
 
@@ -104,6 +116,12 @@ def test_botocore_keeps_its_mfa_prompt_where_we_set_it():
     before = dict(vars(provider := session.get_component("credential_provider").get_provider("assume-role")))
     internals.set_mfa_prompt(session, input)
     assert vars(provider).keys() == before.keys() and input in vars(provider).values()
+
+
+def test_botocore_keeps_the_expiry_where_we_read_it():
+    expiry = datetime(2100, 1, 1, tzinfo=timezone.utc)
+    credentials = RefreshableCredentials("key", "secret", "token", expiry, dict, "test")
+    assert internals.expiry_of(credentials) == expiry
 
 
 def test_fsspec_reads_urls():

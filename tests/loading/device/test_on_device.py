@@ -250,6 +250,7 @@ def test_repeated_rows_and_two_datasets_share_one_budget(s3, device):
 @needs_gpu
 def test_the_budget_is_taken_at_the_start_and_given_back(s3):
     dataset = dataset_of(s3, class_folders(4), CROP, short_side=40, cache=Cache(gpu="500MB"))
+    gc.collect()  # Earlier loaders must not give their memory back in the middle.
     before = torch.cuda.memory_allocated()
     loader = DataLoader(dataset, 2, num_workers=0, decode="cuda")
     assert next(iter(loader))[0].is_cuda
@@ -341,7 +342,8 @@ assert len(plain.unique()) > 150
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-def test_the_kernels_give_what_plain_torch_does():
-    """Without a real GPU, in Triton's interpreter."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def test_the_kernels_give_what_plain_torch_does(device, pytestconfig):
+    """On the CPU, they run in Triton's interpreter."""
+    if device == "cuda" and pytestconfig.pluginmanager.has_plugin("tests.support.simulated_cuda.plugin"):
+        pytest.skip("a simulated GPU runs no kernel")
     python(KERNEL, device, env={**os.environ, "TRITON_INTERPRET": str(int(device == "cpu"))})
