@@ -15,7 +15,7 @@ from s3stream.dataset.decoding import Wanted
 from s3stream.dataset.reader import SampleReader
 from s3stream.dataset.spec import Decoding, ReadSpec
 from s3stream.dataset.substitutes import Substitutes, note_as_read
-from s3stream.dataset.targets import keypoints, partners, sizes
+from s3stream.dataset.targets import following, partners, sizes
 from s3stream.dataset.targets.lookup import CROP_OFFSET, ORIGINAL_SIZE
 from s3stream.errors import BadSampleError
 from s3stream.images import CropGeometry, Pixels, pixels_of
@@ -58,8 +58,7 @@ def read_batch(
     # Only seeded samples can be made as their files arrive, and only our own steps work on several at once.
     is_one_by_one = seeds is None or spec.has_user_steps or not canvas.is_packed
     any_bucket = spec
-    has_keypoints = reader.objects is not None and reader.objects.has_keypoints
-    following = keypoints.kept_in_step if has_keypoints else contextlib.nullcontext
+    keeping_in_step = following.kept_in_step if reader.objects else contextlib.nullcontext
     for together in ([sample] for sample in samples) if is_one_by_one else [samples]:
         spec = reader.with_bucket(any_bucket, [sample.row for sample in together])
         for arrived in _read_files(spec, reader, together, canvas):
@@ -68,7 +67,7 @@ def read_batch(
             run = [sample for sample in arrived if not sample.error]
             if run and seeds and is_one_by_one:
                 seeds.seed_generators(seeds.values.item(run[0].position))
-            with stage("transform"), following():
+            with stage("transform"), keeping_in_step():
                 if run:
                     _crop_and_add_targets(spec, reader, run, canvas, None if is_one_by_one else seeds)
                 if run and is_one_by_one:

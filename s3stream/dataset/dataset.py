@@ -278,8 +278,8 @@ class S3ImageDataset(BatchedDataset):
     def __read_spec__(self) -> ReadSpec:
         """Return the steps of a sample, with the transforms as they are now."""
         reader = self._reader
-        partners.refuse_lone_crop(reader, self.transform)
         spec = ReadSpec.of(self, reader.images.decoding, reader.targets.layout, reader.beside)
+        partners.refuse_lone_crop(spec, reader, self.transform)
         if reader.images.caches_pixels and spec.crops and spec.crops[0].reduced_decode:
             raise UsageError(REDUCED_DECODE_ERROR)
         sizes.check(spec, reader)

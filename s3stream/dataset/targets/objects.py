@@ -46,7 +46,7 @@ class ObjectLookup:
         self._exif_transpose, self._with_masks, self._are_upright = exif_transpose, with_masks, are_upright
         names = [name for name in (*columns.TYPES, columns.IMAGE_ID) if name in index.table.column_names]
         self._columns = {name: schema.as_array(index.table[name]) for name in names}
-        self.has_keypoints = columns.KEYPOINTS in self._columns
+        self._has_keypoints = columns.KEYPOINTS in self._columns
         _tv_tensors()  # Forked workers then need not import it.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,7 +91,7 @@ class ObjectLookup:
             objects["area"] = self._tensor(columns.AREAS, row, np.float32) * float(scale[0] * scale[1])
         if self._with_masks:
             objects["masks"] = torch.from_numpy(self._masks(row, turn, annotated_shape, units, shape))
-        if self.has_keypoints:
+        if self._has_keypoints:
             points = self._points(row)
             places = turn.points(points[..., :2] * np.array(units, np.float32), full_shape) * scale[:2]
             objects["keypoints"] = torch.from_numpy(places)
@@ -100,15 +100,14 @@ class ObjectLookup:
             objects["boxes"] = tv_tensors.BoundingBoxes(objects["boxes"], format="XYXY", canvas_size=shape)
             if self._with_masks:
                 objects["masks"] = tv_tensors.Mask(objects["masks"])
-            if self.has_keypoints and can_mark_keypoints():
+            if self._has_keypoints and can_mark_keypoints():
                 objects["keypoints"] = tv_tensors.KeyPoints(objects["keypoints"], canvas_size=shape)
         return objects
 
     def check_counts(self, row: int, target: Any) -> None:
         """Warn if the user's steps have left a target with other numbers of boxes and of keypoints."""
-        if not (self.has_keypoints and isinstance(target, dict) and {"boxes", "keypoints"} <= target.keys()):
-            return
-        if len(target["boxes"]) != len(target["keypoints"]):
+        has_both = self._has_keypoints and isinstance(target, dict) and {"boxes", "keypoints"} <= set(target)
+        if has_both and len(target["boxes"]) != len(target["keypoints"]):
             advice = "Remove the same objects from `boxes`, `keypoints` and `visibility`."
             self._warn(row, "keypoints", f"has lost boxes or keypoints in `transforms`. {advice}")
 

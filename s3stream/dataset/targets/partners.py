@@ -66,8 +66,10 @@ def read(spec: ReadSpec, reader: SampleReader, run: list[Sample]) -> None:
             _add_objects(reader, sample)
 
 
-def refuse_lone_crop(reader: SampleReader, transform: object) -> None:
-    if isinstance(transform, Crop | MultiCrop) and reader.has_geometry:
+def refuse_lone_crop(spec: ReadSpec, reader: SampleReader, transform: object) -> None:
+    """Raise if `transform` is one of our crops, or begins with a `BucketCrop`, beside masks or boxes."""
+    is_crop = isinstance(transform, Crop | MultiCrop) or spec.buckets is not None
+    if is_crop and reader.has_geometry:
         raise UsageError(CROP_WITHOUT_BOXES if reader.objects else _CROP_WITHOUT_PARTNER)
 
 

@@ -8,11 +8,15 @@ import torch
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 from torchvision import tv_tensors
+from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
 from s3stream import BadIndexError, DataLoader, Index, S3ImageDataset, S3StreamWarning, build_index
 from tests.support.data import encode, mentions, write
 from tests.support.detection import coco_dataset
+
+# pycocotools' own use of numpy is deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 
 DOTS = [(30, 12), (80, 44), (12, 50)]
 """The x and y of a red, a green and a blue dot."""
@@ -118,7 +122,13 @@ def test_a_point_that_is_cropped_away_is_hidden(tmp_path, first, last):
 
 def index_of_three_objects(folder):
     annotations = [
-        {"image_id": 1, "category_id": 1, "bbox": [x, 30, 4, 4], "keypoints": [x, 31, visibility]}
+        {
+            "image_id": 1,
+            "category_id": x,
+            "bbox": [x, 30, 4, 4],
+            "keypoints": [x, 31, visibility],
+            "segmentation": [[x, 30, x + 4, 30, x + 4, 34, x, 34]],
+        }
         for x, visibility in ((2, 2), (40, 1), (50, 2))
     ]
     document = {"images": [{"id": 1, "file_name": "a.png"}], "annotations": annotations}
@@ -135,11 +145,24 @@ def test_a_removed_box_takes_its_keypoints_along(tmp_path, names, side, xs, visi
     assert target["visibility"][:, 0].tolist() == visibility
 
 
-def test_removed_keypoints_take_their_visibility_along_and_their_boxes_are_noticed(tmp_path):
-    transforms = v2.Compose([v2.CenterCrop(64), v2.SanitizeKeyPoints()])
-    dataset = S3ImageDataset(index_of_three_objects(tmp_path), target="objects", transforms=transforms)
+@pytest.mark.parametrize("labels_getter", [None, "default"])
+def test_removed_keypoints_take_their_objects_along(tmp_path, labels_getter):
+    transforms = v2.Compose([v2.CenterCrop(64), v2.SanitizeKeyPoints(labels_getter), v2.Pad(5)])
+    index = index_of_three_objects(tmp_path)
+    _, target = S3ImageDataset(index, target="objects", masks=True, transforms=transforms)[0]
+    assert target["boxes"][:, 0].tolist() == target["keypoints"][:, 0, 0].tolist() == [29, 39]
+    assert masks_to_boxes(target["masks"])[:, 0].tolist() == [29, 39]
+    assert target["labels"].tolist() == [40, 50]
+    assert target["visibility"].tolist() == [[1], [2]]
+
+
+def test_boxes_that_the_user_removes_without_their_keypoints_are_noticed(tmp_path):
+    def first_box(image, target):
+        return image, target | {"boxes": target["boxes"][:1]}
+
+    dataset = S3ImageDataset(index_of_three_objects(tmp_path), target="objects", transforms=first_box)
     with pytest.warns(S3StreamWarning, match=mentions("boxes", "keypoints")):
-        assert dataset[0][1]["visibility"].tolist() == [[1], [2]]
+        dataset[0]
 
 
 def test_preview_draws_the_marked_points(tmp_path):

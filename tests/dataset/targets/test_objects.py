@@ -21,7 +21,7 @@ from s3stream import (
     UsageError,
     build_index,
 )
-from s3stream.transforms import CenterCrop, MultiCrop
+from s3stream.transforms import BucketCrop, CenterCrop, MultiCrop
 from tests.support.data import encode, mentions, python, write
 from tests.support.detection import coco_dataset, coco_files, voc_files, yolo_files
 
@@ -74,6 +74,30 @@ def test_the_transforms_of_torchvision_give_the_same_result(coco):
         samples.append(dataset[2])
     assert torch.equal(samples[0][0], samples[1][0])
     assert_same_objects(samples[0][1], samples[1][1])
+
+
+def every_field(sample):
+    return [sample[1][name] for name in ("labels", "area", "iscrowd")]
+
+
+@pytest.mark.parametrize("first", [[], [v2.Identity()]], ids=["fast", "as they are"])
+@pytest.mark.parametrize("labels_getter", ["default", None, every_field])
+def test_a_removed_box_takes_every_field_along(coco, first, labels_getter):
+    def dataset(labels_getter):
+        cleaning = [v2.SanitizeBoundingBoxes(side, labels_getter=labels_getter) for side in (1, 8)]
+        transforms = v2.Compose([*first, v2.CenterCrop((48, 40)), *cleaning, v2.ToImage()])
+        return S3ImageDataset(coco[1], target="objects", masks=True, transforms=transforms)
+
+    [(_, targets)] = DataLoader(dataset(labels_getter), 6, num_workers=0)
+    for target, (_, expected) in zip(targets, dataset(every_field), strict=True):
+        assert_same_objects(target, expected)
+    assert 0 < sum(len(target["boxes"]) for target in targets) < 10
+
+
+def test_a_removed_box_takes_its_difficulty_along(tmp_path):
+    index = build_index(write(tmp_path, voc_files()) / "JPEGImages", boxes="Annotations/{stem}.xml")
+    _, target = S3ImageDataset(index, target="objects", transforms=v2.SanitizeBoundingBoxes(40))[0]
+    assert (target["boxes"].tolist(), target["difficult"].tolist()) == ([[5, 6, 64, 48]], [1])
 
 
 def test_voc_equals_torchvision(tmp_path):
@@ -206,6 +230,14 @@ def test_nothing_moves_an_image_without_its_objects_in_silence(coco):
     with pytest.raises(UsageError, match="Resizing"):
         dataset(transform=v2.Resize(8))[0]
     assert dataset(transform=v2.ToImage())[0][0].shape == (3, 88, 79)
+
+
+def test_buckets_are_refused_for_boxes_beside_an_array(tmp_path):
+    write(tmp_path, {"a.png": encode(Image.new("RGB", (80, 60)), "PNG"), "a.txt": b"0 0.5 0.5 0.2 0.2"})
+    np.save(tmp_path / "a.npy", np.zeros(3))
+    index = build_index(tmp_path, boxes="{stem}.txt", pair={"vector": "{stem}.npy"}, sizes=True)
+    with pytest.raises(UsageError, match=mentions("boxes", "v2", "transforms")):
+        S3ImageDataset(index, v2.Compose([BucketCrop([(8, 8)])]), target=["objects", "vector"])[0]
 
 
 def test_arguments_that_do_not_fit_the_index(coco, tmp_path):
