@@ -238,10 +238,11 @@ def _run_user_steps(spec: ReadSpec, reader: SampleReader, sample: Sample) -> Non
     else:
         image, target = apply(sample.image, sample.target, spec.transform, spec.target_transform, None)
         result = spec.levels(image), target
-    if type(result) is tuple and len(result) == 2:
-        if reader.objects:
-            reader.objects.check_counts(sample.row, result[1])
-        sample.image, sample.target = result
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    sample.image, sample.target = result if is_pair else (None, None)
+    if reader.objects:
+        reader.objects.check_counts(sample.row, sample.target)
+    if is_pair and type(result) is tuple:
         result = mark_views(sample.image), sample.target
     # What `transforms` returns is the item, whatever its form, unless that is to be a dict.
     is_item = spec.transforms is not None and not spec.layout.keys

@@ -393,6 +393,15 @@ def test_other_arguments_that_cannot_work_are_explained(s3, tmp_path):
     assert len(Records(images, [])) == 0
 
 
+def test_a_record_never_gets_an_image_that_has_missed_its_joint_transform(s3):
+    images = dataset_of(s3, {name(0): b"1"}, decoder=int, transforms=lambda image, label: [-image, label])
+    records = Records(images, [{"images": name(0)}])
+    assert records[0]["images"] == [-1]
+    images.transforms = lambda image, label: {"pixels": -image, "label": label}
+    with pytest.raises(UsageError, match=mentions("Records", "transforms")):
+        records[0]
+
+
 def upload_photos(s3, key, seeds):
     photos = [[encode(picture(seed))] for seed in seeds]
     pq.write_table(pa.table({"images": photos}), file := io.BytesIO())

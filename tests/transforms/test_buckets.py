@@ -211,6 +211,12 @@ def test_the_usual_sizes():
     assert len(bucket_sizes(1024, max_ratio=4)) > len(sizes) and bucket_sizes(64) == [(64, 64)]
 
 
+def test_original_size_from_the_gpu_tier_asks_for_sizes_before_the_first_epoch(index):
+    unsized = Index.from_table(index.table.drop_columns(["width", "height"]))
+    with pytest.raises(UsageError, match=mentions("original_size", "--sizes")):
+        S3ImageDataset(unsized, CenterCrop(8), target="original_size", short_side=8, cache=Cache(gpu="1MB"))
+
+
 def test_original_size_needs_no_buckets_and_gives_way_to_a_column(index):
     assert S3ImageDataset(index, target="original_size", short_side=8)[0][1].tolist() == [60, 100]
     own = Index.from_table(index.table.append_column("original_size", pa.array(np.arange(21))))

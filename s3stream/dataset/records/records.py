@@ -127,6 +127,8 @@ class Records(BatchedDataset):
                 if sample.error:
                     reader.bad_samples.record(row)
                     return sample.error
+                if sample.image is None and spec.transforms is not None:
+                    raise UsageError("For Records, `transforms` must return the image and the target.")
                 images.append(sample.image)
         return images
 

@@ -91,7 +91,7 @@ class TargetLookup:
         if schema.is_list(dtype) and _is_number(dtype.value_type) and not values.null_count:
             return lambda row: torch.tensor(values[row].values.to_numpy(zero_copy_only=False))
         if pa.types.is_temporal(dtype):  # torch cannot collate dates.
-            return lambda row: str(values[row].as_py() or "")
+            return lambda row: "" if (value := values[row].as_py()) is None else str(value)
         if pa.types.is_decimal(dtype) or (_is_number(dtype) and values.null_count):
             return lambda row: math.nan if (value := values[row].as_py()) is None else float(value)
         if pa.types.is_string(dtype) or pa.types.is_large_string(dtype):

@@ -19,6 +19,11 @@ def check(spec: ReadSpec, reader: SampleReader) -> None:
             "BucketCrop needs each image's size, which this index lacks. Build it with `s3stream index "
             "--sizes`, or with build_index(source, sizes=True)."
         )
+    if ORIGINAL_SIZE in reader.targets.measured and reader.gpu_cache and not reader.has_sizes:
+        raise UsageError(
+            f'With Cache(gpu=...), the target "{ORIGINAL_SIZE}" comes from the index, which has no sizes. '
+            "Build it with `s3stream index --sizes`, or with build_index(source, sizes=True)."
+        )
     if CROP_OFFSET in reader.targets.measured and not spec.buckets:
         raise UsageError(
             f'The target "{CROP_OFFSET}" needs a BucketCrop as the transform, or as its first step. For one '

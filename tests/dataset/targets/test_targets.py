@@ -277,3 +277,9 @@ def test_a_photo_can_have_an_array_as_its_mask(s3):
     s3.put({"images/0.jpg": encode(picture()), "masks/0.npy": file.getvalue()})
     image, array = S3ImageDataset(build_index(SOURCE, pair="mask=masks/{stem}.npy"), target="mask")[0]
     assert image.size == (64, 48) and np.array_equal(array, mask(0))
+
+
+def test_a_duration_of_zero_is_not_taken_for_an_empty_cell(s3):
+    table = dataset_of(s3, numbered(2)).index.table
+    index = Index.from_table(table.append_column("time", pa.array([0, None], pa.duration("s"))))
+    assert [time for _, time in S3ImageDataset(index, decoder=int, target="time")] == ["0:00:00", ""]
