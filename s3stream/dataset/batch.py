@@ -59,7 +59,8 @@ def read_batch(
     is_one_by_one = seeds is None or spec.has_user_steps or not canvas.is_packed
     any_bucket = spec
     keeping_in_step = following.kept_in_step if reader.objects else contextlib.nullcontext
-    for together in ([sample] for sample in samples) if is_one_by_one else [samples]:
+    groups = [[sample] for sample in samples] if is_one_by_one else [samples]
+    for together in groups:
         spec = reader.with_bucket(any_bucket, [sample.row for sample in together])
         for arrived in _read_files(spec, reader, together, canvas):
             if applies_on_error:

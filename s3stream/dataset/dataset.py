@@ -199,8 +199,10 @@ class S3ImageDataset(BatchedDataset):
             "mode": mode,
             "exif_transpose": exif_transpose,
             "value_range": value_range,
+            "short_side": short_side,
+            "on_error": on_error,
+            "max_bad": max_bad,
         }
-        arguments |= {"short_side": short_side, "on_error": on_error, "max_bad": max_bad}
         for name, value in arguments.items():
             vars(self).setdefault(name, value)
         self._reader = SampleReader(
@@ -235,11 +237,9 @@ class S3ImageDataset(BatchedDataset):
     @property
     def targets(self) -> NDArray[np.int64]:
         """Every row's label, read-only. With several labels for each image, it is a matrix of 0 and 1."""
-        return (
-            self._multi_hot
-            if schema.is_multilabel(self.index.table.schema)
-            else self._reader.images.rows.labels
-        )
+        if schema.is_multilabel(self.index.table.schema):
+            return self._multi_hot
+        return self._reader.images.rows.labels
 
     @targets.setter
     def targets(self, _: object) -> None:

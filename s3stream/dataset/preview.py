@@ -50,15 +50,17 @@ def label_names(dataset: Any, reader: SampleReader) -> Sequence[str]:
 
 def _cell(image: Any, target: Any, classes: Sequence[str]) -> Image.Image:
     objects = next(filter(_is_objects, target if isinstance(target, tuple | list) else [target]), None)
-    side, arrays = _SIDE if objects is None else _SIDE_WITH_BOXES, list(_pictures(image))
+    side = _SIDE if objects is None else _SIDE_WITH_BOXES
+    arrays = list(_pictures(image))
     if not arrays:
         raise UsageError(
             f"preview draws images, arrays and tensors, and a sample is a {type(image).__name__}."
         )
     pictures = [_thumbnail(array, side, is_mask=False) for array in arrays]
     if objects is not None:
-        _draw_boxes(pictures[0], objects, side / max(arrays[0].shape[:2]), classes)
-        _draw_keypoints(pictures[0], objects, side / max(arrays[0].shape[:2]))
+        scale = side / max(arrays[0].shape[:2])
+        _draw_boxes(pictures[0], objects, scale, classes)
+        _draw_keypoints(pictures[0], objects, scale)
     pictures += [_thumbnail(array, side, is_mask=True) for array in _pictures(target)]
     width = len(pictures) * side
     lines = textwrap.wrap(_as_ascii(_caption(target, classes)), width // _LETTER_WIDTH, max_lines=_MAX_LINES)
@@ -87,7 +89,8 @@ def _class_name(label: int, classes: Sequence[str]) -> str:
 def _draw_boxes(
     picture: Image.Image, objects: Mapping[str, Any], scale: float, classes: Sequence[str]
 ) -> None:
-    draw, boxes = ImageDraw.Draw(picture), objects["boxes"].numpy(force=True) * scale
+    draw = ImageDraw.Draw(picture)
+    boxes = objects["boxes"].numpy(force=True) * scale
     layout = getattr(getattr(objects["boxes"], "format", None), "name", "XYXY")  # A transform may change it.
     if layout == "CXCYWH":
         boxes[:, :2] -= boxes[:, 2:] / 2

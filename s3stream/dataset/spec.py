@@ -248,9 +248,8 @@ class ReadSpec(NamedTuple):
     def only_crops(self) -> bool:
         """Whether an image is decoded to RGB, cropped to one size and perhaps given `levels`, and no more."""
         is_plain = self.decoding.gives_plain_rgb and self.transform is None and self.transforms is None
-        return (
-            is_plain and bool(self.crops) and all(crop.then is None and all(crop.size) for crop in self.crops)
-        )
+        have_one_size = all(crop.then is None and all(crop.size) for crop in self.crops)
+        return is_plain and bool(self.crops) and have_one_size
 
     @property
     def has_user_steps(self) -> bool:

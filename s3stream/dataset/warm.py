@@ -78,9 +78,8 @@ class _Warmer(Dataset[Warmed]):
         with reader.batch(missing):
             # torch deals the chunks to its workers in turn, so this one comes to this worker next.
             reader.prefetch(self._missing_rows(chunk + self.workers, cache))
-            for run in (
-                column.read(missing) if column.caches_pixels else reader.read(missing, FileDecoder(len))
-            ):
+            runs = column.read(missing) if column.caches_pixels else reader.read(missing, FileDecoder(len))
+            for run in runs:
                 for number, value in run:
                     if isinstance(value, BadSampleError):
                         self.on_bad_row(missing[number])

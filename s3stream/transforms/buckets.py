@@ -114,9 +114,8 @@ def bucket_sizes(side: int, step: int = 64, max_ratio: float = 2) -> list[tuple[
         step: Every height and width is a multiple of this.
         max_ratio: The longer side is at most this many times the shorter.
     """
-    if not (
-        isinstance(side, Integral) and isinstance(step, Integral) and 0 < step <= side and max_ratio >= 1
-    ):
+    are_whole = isinstance(side, Integral) and isinstance(step, Integral)
+    if not (are_whole and 0 < step <= side and max_ratio >= 1):
         raise UsageError(
             "bucket_sizes needs whole numbers, a step from 1 to the side, and a max_ratio of at least 1. It "
             f"got side={side!r}, step={step!r} and max_ratio={max_ratio!r}."

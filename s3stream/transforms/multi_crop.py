@@ -31,9 +31,8 @@ class MultiCrop:
     """
 
     def __init__(self, crops: Sequence[Crop]) -> None:
-        if not (
-            isinstance(crops, Sequence) and crops and all(as_crop(crop) and all(crop.size) for crop in crops)
-        ):
+        are_crops = isinstance(crops, Sequence) and all(as_crop(crop) and all(crop.size) for crop in crops)
+        if not are_crops or not crops:
             raise UsageError(
                 "MultiCrop takes a list of s3stream.transforms' RandomResizedCrop or CenterCrop, not "
                 f"{crops!r}. Put further steps in the loader's batch_transform, inside PerImage."

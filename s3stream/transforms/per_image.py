@@ -24,8 +24,8 @@ class PerImage(torch.nn.Module):
 
     It runs on the batch's device, with a number of calls that does not grow with the batch, and it never
     waits for the GPU. It draws from torch's generators, but a seed does not give torchvision's draws.
-    A transform that it cannot apply to a whole batch
-    runs image by image, with a warning. In a dict, it changes only the images.
+    A transform that it cannot apply to a whole batch runs image by image, with a warning. In a dict, it
+    changes only the images.
 
     Args:
         transform: One of torchvision's `v2` transforms, or a `v2.Compose` of several.

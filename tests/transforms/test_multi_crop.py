@@ -2,12 +2,14 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
 from s3stream import Cache, DataLoader, GPUPrefetcher, S3ImageDataset, S3StreamError, S3StreamWarning
+from s3stream.dataset.canvas.views import ViewLayout, interleaved
 from s3stream.transforms import CenterCrop, MultiCrop, Normalize, RandomResizedCrop
 from tests.support.data import class_folders, dataset_of, encode, picture
 from tests.support.markers import needs_gpu, needs_torchcodec
@@ -85,18 +87,18 @@ def test_the_device_gives_the_same_views(s3, device, dataset_options, loader_opt
     assert bool(dataset.stats().gpu_hits) == isinstance(dataset_options.get("cache"), Cache)
 
 
-def test_each_image_is_decoded_once_and_the_device_resizes_once_for_each_size(s3):
+def test_each_image_is_decoded_once(s3):
     crops = MultiCrop([LARGE] * 2 + [SMALL] * 8)
     decoded = []
     epochs(dataset_of(s3, class_folders(4), crops, decoder=lambda _: decoded.append(1) or picture()))
     assert len(decoded) == 4
-    with DataLoader(
-        dataset_of(s3, class_folders(4), crops), 4, num_workers=0, device="cpu", crop="device"
-    ) as loader:
-        batches, calls = iter(loader), []
-        loader._runtime.pool.peek().copier.resample = lambda *arguments: calls.append(len(arguments[2]))
-        next(batches)
-    assert calls == [8, 32]
+
+
+def test_views_of_one_size_share_a_table_of_jobs():
+    layout = ViewLayout((LARGE.size,) * 2 + (SMALL.size,) * 8, ("bilinear",) * 10, is_list=True)
+    sources = interleaved(np.zeros(4, int), np.full(4, 48), np.full(4, 64))
+    tables = layout.jobs(sources, np.zeros((4, 10, 9), int), np.arange(4), 4)
+    assert [len(jobs) for jobs, _ in tables] == [8, 32]
 
 
 def test_a_bad_sample_is_replaced_in_every_view(s3):

@@ -98,10 +98,8 @@ class Records(BatchedDataset):
 
     def __repr__(self) -> str:
         fields = printable(abbreviate_list(self._records.rows.fields, 12))
-        text = (
-            f"{type(self).__name__}: {len(self):,} rows of {fields}\n{self._records.column}: {self._images!r}"
-        )
-        return text.replace("\n", "\n    ")
+        title = f"{type(self).__name__}: {len(self):,} rows of {fields}"
+        return f"{title}\n{self._records.column}: {self._images!r}".replace("\n", "\n    ")
 
     def _read_images(self, record: int) -> list[Any] | BadSampleError:
         rows = self._records.images_of(record)

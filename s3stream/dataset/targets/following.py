@@ -38,8 +38,7 @@ class _Follower:
             if objects and self._judged is not None:
                 _remove_alike(objects, self._judged, objects[field])
         elif name in steps.MOVES and name not in steps.FLIPS:
-            if objects := _objects_in(result, "keypoints", "visibility"):
-                _hide_outside(objects)
+            _hide_outside(_objects_in(result, "keypoints", "visibility"))
 
 
 def _objects_in(value: Any, *fields: str) -> dict[str, Any]:
@@ -80,6 +79,8 @@ def _coordinates(values: torch.Tensor) -> list[tuple[float, ...]]:
 
 def _hide_outside(objects: dict[str, Any]) -> None:
     """Mark the points that have left the image as hidden. Later padding must not bring them back."""
+    if not objects:
+        return
     points, visibility = objects["keypoints"], objects["visibility"]
     if not is_tv_tensor(points, "KeyPoints") or points.shape[:-1] != visibility.shape:
         return

@@ -36,9 +36,8 @@ class SampleLayout:
         if len(image_keys) != 1:
             raise UsageError(f'sample must be a dict in which one value is "image", {example}.')
         others = {key: name for key, name in sample.items() if name != IMAGE}
-        return cls(
-            others if len(others) > 1 else next(iter(others.values()), None), tuple(sample), image_keys[0]
-        )
+        looked_up = others if len(others) > 1 else next(iter(others.values()), None)
+        return cls(looked_up, tuple(sample), image_keys[0])
 
     def is_like(self, other: "SampleLayout") -> bool:
         """Return whether both layouts give items of one shape, whatever targets they look up."""

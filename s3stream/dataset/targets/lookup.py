@@ -32,18 +32,11 @@ class TargetLookup:
         measured = [
             name for name in (ORIGINAL_SIZE, CROP_OFFSET) if name not in (*table.column_names, *pairs)
         ]
+        known = [*pairs, *objects, "row", *measured, *dict.fromkeys(table.column_names)]
         for name in names:
-            if not isinstance(name, str) or name not in (
-                *table.column_names,
-                *pairs,
-                *objects,
-                *measured,
-                "row",
-            ):
+            if not isinstance(name, str) or name not in known:
                 advice = " For boxes, build the index with --boxes." if name == OBJECTS else ""
-                choices = abbreviate_list(
-                    [*pairs, *objects, "row", *measured, *dict.fromkeys(table.column_names)], 60
-                )
+                choices = abbreviate_list(known, 60)
                 raise UsageError(
                     f"The index has no target {name!r}. Give one, or a list, of: {choices}.{advice}"
                 )

@@ -103,9 +103,8 @@ def _known_classes(libraries: tuple[ModuleType | None, ...]) -> dict[type, tuple
 
 
 def _is_plain_preset(preset: Any) -> bool:
-    return vars(preset).keys() <= _OF_EVERY_MODULE.union(_PRESET_ATTRIBUTES) and not internals.has_hooks(
-        preset
-    )
+    has_usual_attributes = vars(preset).keys() <= _OF_EVERY_MODULE.union(_PRESET_ATTRIBUTES)
+    return has_usual_attributes and not internals.has_hooks(preset)
 
 
 @functools.lru_cache(maxsize=16)

@@ -132,9 +132,8 @@ def stack(
     """Return HWC images of one shape as an NCHW batch in memory from `allocate`, through any table."""
     height, width, channels = images[0].shape
     dtype = table.values.dtype if table else torch.uint8
-    batch = (
-        allocate(len(images) * images[0].size * dtype.itemsize).view(dtype).view(-1, channels, height, width)
-    )
+    memory = allocate(len(images) * images[0].size * dtype.itemsize)
+    batch = memory.view(dtype).view(-1, channels, height, width)
     for pixels, out in zip(images, as_bits(batch), strict=True):
         look_up(pixels, table.bits if table else None, out)
     return batch

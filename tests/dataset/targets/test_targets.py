@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -14,7 +15,7 @@ from torchvision.transforms import v2
 
 from s3stream import Cache, DataLoader, Index, S3ImageDataset, S3StreamError, S3StreamWarning, build_index
 from s3stream.transforms import CenterCrop
-from tests.support.data import SOURCE, cli_here, encode, mentions, picture
+from tests.support.data import SOURCE, cli_here, dataset_of, encode, mentions, numbered, picture
 
 MASK_VALUES = [0, 7, 255]
 
