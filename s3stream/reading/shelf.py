@@ -30,6 +30,8 @@ log = logging.getLogger("s3stream")
 KEPT_BYTES = 256 << 20
 """Each worker adds this much room for pieces that no plan accounts for."""
 _KEPT_PIECES = 3
+_KEPT_SHARE = 0.25
+"""That room is at most this share of the folder's free space, which other ranks and torch need too."""
 _MAX_RESERVED_BYTES = 2 << 30
 _BYTES_BETWEEN_TRIMS = 64 << 20
 _POLL_SECONDS, _POLL_SECONDS_PER_PIECE = 0.003, 0.0001
@@ -258,12 +260,15 @@ class Shelf:
         return True
 
     def _trim_private(self) -> None:
-        while self._private_bytes > self._limit(workers=1):
+        while self._private_bytes > self._limit(KEPT_BYTES):
             self._private_bytes -= len(self._private.popitem(last=False)[1].contents)
 
-    def _limit(self, workers: int) -> int:
+    def _limit_of(self, folder: ShelfFolder) -> int:
+        return self._limit(min(self._workers * KEPT_BYTES, int(_KEPT_SHARE * folder.free_bytes)))
+
+    def _limit(self, kept_bytes: int) -> int:
         reserved = min(sum(self._reserved.values()), _MAX_RESERVED_BYTES)
-        return max(workers * KEPT_BYTES, _KEPT_PIECES * self._largest) + reserved
+        return max(kept_bytes, _KEPT_PIECES * self._largest) + reserved
 
     # These methods take the lock themselves. They hold it through no download and no unpacking.
 
@@ -334,7 +339,7 @@ class Shelf:
             self._release(order)
             self._largest = max(self._largest, size)
             is_delivered = self._deliver(order)
-            limit = self._limit(self._workers)
+            limit = self._limit_of(folder)
         self._untrimmed_bytes += size
         if self._untrimmed_bytes > _BYTES_BETWEEN_TRIMS:
             self._untrimmed_bytes = 0
@@ -351,7 +356,7 @@ class Shelf:
                 has_news.clear()
                 claimed = [name for name, order in self._orders.items() if order.has_claim]
                 awaited = sum(order.is_elsewhere for order in self._orders.values())
-                limit = self._limit(self._workers)
+                limit = self._limit_of(folder)
             if awaited:
                 time.sleep(_POLL_SECONDS + _POLL_SECONDS_PER_PIECE * awaited)
                 self._collect(folder)

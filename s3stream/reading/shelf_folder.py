@@ -6,6 +6,8 @@ fetching it. Nothing is locked, so a worker may die at any point.
 """
 
 import contextlib
+import errno
+import io
 import os
 import secrets
 import shutil
@@ -14,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 ReadAt = Callable[[int, int], bytes]
 """Returns the bytes of a piece at an offset and of a length."""
@@ -26,8 +28,30 @@ IDLE_SECONDS = 300.0
 _ABANDONED_SECONDS = 3600.0
 _RESERVE_BYTES = 1 << 30  # torch's workers die of a bus error if they find /dev/shm full.
 _MEASURE_SECONDS = 0.1
+_BYTES_BETWEEN_MEASURES = 4 << 20
 _HEADER_BYTES = 8
 _FOR_TAKING = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+
+class _SparingFile(io.FileIO):
+    """A new file that stops growing before it takes the reserve.
+
+    A piece may unpack to far more than was downloaded, and other processes fill the same space meanwhile.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path, "x")
+        self._folder = os.path.dirname(path)
+        self._allowance = _BYTES_BETWEEN_MEASURES
+
+    def write(self, data: Any) -> int:
+        if not self._allowance:
+            if shutil.disk_usage(self._folder).free < _RESERVE_BYTES + _BYTES_BETWEEN_MEASURES:
+                raise OSError(errno.ENOSPC, "under 1 GiB would stay free")
+            self._allowance = _BYTES_BETWEEN_MEASURES
+        written = super().write(memoryview(data)[: self._allowance])
+        self._allowance -= written
+        return written
 
 
 class ShelfFolder:
@@ -37,15 +61,16 @@ class ShelfFolder:
         self.path = parent / f"shelf-{loader}"
         self._prefix = f"{self.path}{os.sep}"
         self._is_private = False
-        self._free_bytes = self._measure_room()
+        self.free_bytes = self._measure_room()
+        """As `has_room` last measured it."""
         self._measured_at = time.monotonic()
         _remove_abandoned(parent.parent)
 
     def has_room(self, size: int) -> bool:
         if time.monotonic() > self._measured_at + _MEASURE_SECONDS:
             self._measured_at = time.monotonic()
-            self._free_bytes = self._measure_room()
-        return self._free_bytes > size + _RESERVE_BYTES
+            self.free_bytes = self._measure_room()
+        return self.free_bytes > size + _RESERVE_BYTES
 
     def claim(self, name: str) -> bool:
         """Tell the others that this process fetches a piece. Return False if one has or fetches it already.
@@ -86,7 +111,7 @@ class ShelfFolder:
         """Store a piece, and return its size. `write` returns how many parts will be taken from it."""
         temporary = f"{self._prefix}{name}.{secrets.token_hex(8)}"
         try:
-            with self._create(temporary) as file:
+            with io.BufferedWriter(self._create(temporary)) as file:
                 file.seek(_HEADER_BYTES)
                 uses = write(file)
                 size = file.seek(0, os.SEEK_END)
@@ -142,12 +167,12 @@ class ShelfFolder:
             return shutil.disk_usage(self.path.parent).free if self._is_private else 0
         return 0
 
-    def _create(self, path: str) -> BinaryIO:
+    def _create(self, path: str) -> _SparingFile:
         try:
-            return open(path, "xb")
+            return _SparingFile(path)
         except FileNotFoundError:  # This is the first file, or a worker that ended has removed the folder.
             self.path.mkdir(exist_ok=True)
-            return open(path, "xb")
+            return _SparingFile(path)
 
 
 def _read_at(descriptor: int, offset: int, length: int) -> bytes:

@@ -343,3 +343,54 @@ def test_a_folder_that_others_can_write_is_not_trusted(folder):
     piece.downloads[0].complete(b"hello", None)
     assert part.result(30) == b"ell"
     shelf.close()
+
+
+FILL_A_SHELF = """
+import shutil, sys
+from pathlib import Path
+from s3stream.reading.shelf import Part, Shelf
+from s3stream.reading.shelf_folder import ShelfFolder
+from s3stream.store import LightFuture
+
+mount, count, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+free = []
+
+class Packed:
+    size, is_shared = 5, True
+
+    def download(self):
+        future = LightFuture()
+        future.complete(b"hello", None)
+        return future
+
+    def write(self, data, file):
+        try:
+            file.write(data.ljust(size))
+        finally:
+            free.append(shutil.disk_usage(mount).free)
+        return 2
+
+shelf = Shelf(ShelfFolder(mount / "s3stream-test", "loader"), workers=16)
+for number in range(count):
+    piece, part = Packed(), Part(lambda read_at: read_at(1, 3))
+    piece.name = str(number)
+    shelf.take(piece, [part])
+    assert part.result(60) == b"ell"
+print(min(free))
+"""
+
+
+def least_free_mib(mount, mount_mib, pieces, piece_mib):
+    """Shelve tiny downloads that unpack to `piece_mib` and are never used up. Return the least room left."""
+    stdout, _ = with_small_mount(
+        mount, f"size={mount_mib}m", FILL_A_SHELF, mount, str(pieces), str(piece_mib << 20)
+    )
+    return int(stdout) >> 20
+
+
+def test_a_piece_that_unpacks_beyond_the_free_room_leaves_torch_its_share(tmp_path):
+    assert least_free_mib(tmp_path, mount_mib=1040, pieces=1, piece_mib=64) > 1010
+
+
+def test_pieces_that_no_plan_needs_take_only_a_part_of_the_free_room(tmp_path):
+    assert least_free_mib(tmp_path, mount_mib=1536, pieces=128, piece_mib=4) > 1100
