@@ -16,4 +16,4 @@ __all__ = [
     "EntryBody",
     "PixelForm",
     "resolve_budgets",
-]  # fmt: skip
+]

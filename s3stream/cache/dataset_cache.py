@@ -27,8 +27,6 @@ SMALLEST_BUDGET = 32 << 10  # An empty tier's own files take half of it.
 class DatasetCache:
     """One dataset's picklable handle on the cache. Each process opens its own `CacheSession` from it."""
 
-    _has_default_dir = False
-
     def __init__(
         self,
         cache: Cache,
@@ -79,7 +77,8 @@ class DatasetCache:
         attributes, is_for_child = state
         vars(self).update(attributes)
         if not is_for_child:  # This may be another machine, with another home folder and less memory.
-            cache, dir = self._cache, resolve_dir(None) if self._has_default_dir else self._cache.dir
+            cache = self._cache
+            dir = resolve_dir(None) if self._has_default_dir else cache.dir
             ram = _check_budgets(Cache(ram=cache.ram, dir=dir))[0]
             ram = ram if ram >= SMALLEST_BUDGET else 0
             self._cache = Cache(ram=ram, disk=cache.disk, dir=dir, store=cache.store)
@@ -150,10 +149,11 @@ def used_bytes_of(tier: CacheTierFolder) -> int:
 
 def _check_budgets(cache: Cache) -> tuple[int, str | None]:
     """Return the RAM budget that fits this machine, and the warning that the user's budgets need, if any."""
-    ceiling, limit = (
-        capacity.ram_ceiling(used_bytes_of(CacheTierFolder.in_ram(cache.dir)), 0.8) if cache.ram else (0, "")
-    )
-    budgets, warning = [budget for budget in (cache.ram, cache.disk, cache.gpu) if budget], None
+    ceiling, limit = 0, ""
+    if cache.ram:
+        ceiling, limit = capacity.ram_ceiling(used_bytes_of(CacheTierFolder.in_ram(cache.dir)), 0.8)
+    budgets = [budget for budget in (cache.ram, cache.disk, cache.gpu) if budget]
+    warning = None
     if not budgets:
         warning = "The Cache has no budget, so nothing is cached. Give it ram= or disk=, or pass cache=None."
     elif min(budgets) < SMALLEST_BUDGET:

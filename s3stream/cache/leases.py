@@ -42,12 +42,10 @@ class CacheLease:
 
 
 def parse_file_name(name: str) -> CacheLeaseInfo | None:
-    match = _FILE_NAME.fullmatch(name)
-    return (
-        CacheLeaseInfo(match[1], int(match[2]), CacheSpaceNeeded(int(match[3]), int(match[4])))
-        if match
-        else None
-    )
+    if not (match := _FILE_NAME.fullmatch(name)):
+        return None
+    manifest_name, budget, size, rows = match.groups()
+    return CacheLeaseInfo(manifest_name, int(budget), CacheSpaceNeeded(int(size), int(rows)))
 
 
 def remove_if_stale(path: Path) -> bool:

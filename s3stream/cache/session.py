@@ -106,7 +106,11 @@ class CacheSession:
         self._counters.add("ram_hits" if (hit.tier or self.tiers[0]).is_ram else "disk_hits")
         if hit.tier and (hit.needs_repair or self._should_copy(keys, hit.tier, hit.is_pixels)):
             body = bytes(hit.body)
-            pixels, data = (EntryBody(body), None) if hit.is_pixels else (serialize and serialize(), body)
+            pixels: EntryBody | None
+            if hit.is_pixels:
+                pixels, data = EntryBody(body), None
+            else:
+                pixels, data = serialize and serialize(), body
             self._enqueue(CacheWriteRequest(keys, pixels, data, overwrite=hit.needs_repair))
 
     def add(self, keys: CacheKey, data: bytes, serialize: PixelSerializer | None) -> None:

@@ -49,9 +49,8 @@ class CacheTierWriter:
     ) -> None:
         self.folder, self._dataset, self._warn = folder, dataset, warn
         self.is_ram = False
-        self.backing: CacheTierFolder | None = (
-            None  # The tier below. What that holds is a redundant copy here.
-        )
+        self.backing: CacheTierFolder | None = None
+        """The tier below. What that holds is a redundant copy here."""
         self.headroom = policy.headroom(budget, [dataset.space])  # As last seen under the lock.
         self.last_rejection = -math.inf  # The time at which a write last failed or found no room.
         self.lease: CacheLease | None = None
@@ -144,7 +143,8 @@ class CacheTierWriter:
             while metadata.uncounted_shards and time.monotonic() < deadline:
                 metadata.recount(metadata.uncounted_shards.pop())
             return [], 0
-        limit, admitted, rejected = self._update_limit(metadata), [], 0
+        limit = self._update_limit(metadata)
+        admitted, rejected = [], 0
         # If the lock's file is deleted, two processes can hold the lock. A small quota keeps that harmless.
         quota = limit // 50
         while waiting and quota >= 0 and time.monotonic() < deadline:
@@ -188,7 +188,8 @@ class CacheTierWriter:
         if self._has_reusable_file(metadata, key.name, body.size + entry.TRAILER_BYTES):
             return "exists"
         needed, budget = metadata.space_for(key.name, body.size), metadata.budget
-        fits, is_evicting_copies = metadata.used_bytes + needed <= limit, metadata.eviction.is_evicting_copies
+        fits = metadata.used_bytes + needed <= limit
+        is_evicting_copies = metadata.eviction.is_evicting_copies
         is_copy = (is_evicting_copies or not fits) and self._is_redundant(key.name)
         if needed + EMPTY_TIER_BYTES > budget:
             problem = f"has a budget of {format_size(budget)}, and skips an entry of {format_size(needed)}"

@@ -297,9 +297,7 @@ class _Exchange:
         failure = special or statuses.failure_for(refusal)
         if self._service.options.anonymous and refusal.status in (401, 403):
             if failure.error_type is not MissingObjectError:
-                failure.remedy = (
-                    "Check its name. Unless it is public, drop --no-sign-request or anonymous=True"
-                )
+                failure.remedy = _IF_ANONYMOUS
                 failure.max_attempts = 1
         elif self._credentials and (failure.kind == "credentials" or refusal.status == 401):
             # The Hub may call a dataset missing or gated when only the token has expired.

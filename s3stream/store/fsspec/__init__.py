@@ -1,1 +1,1 @@
-"""The store for everything that fsspec can read: local folders, mounts, gs://, az:// and more."""
+"""The store for what only fsspec can read: local folders, mounts, sftp:// and more."""

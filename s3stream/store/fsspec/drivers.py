@@ -23,6 +23,7 @@ USE_SPAWN = 'Give the DataLoader multiprocessing_context="spawn"'
 _ETAG_FIELDS = ("ETag", "etag", "sha256", "blob_id")
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "Last-Modified", "modify", "created")
 _HASH = re.compile("[0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}")
+_HASH_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256"}
 
 
 def filesystem_for(url: str) -> Any:
@@ -134,17 +135,15 @@ def _check_version(filesystem: Any, path: str, ref: ObjectRef) -> None:
     info = fresh_info(filesystem, path)
     version = version_of(info)
     check_size(ref, info["size"])
-    if _field_of(version) == _field_of(
-        ref.etag
-    ):  # A driver's listing and its `info` may report other fields.
+    # A driver's listing and its `info` may report other fields.
+    if _field_of(version) == _field_of(ref.etag):
         check_version(clean_etag(ref.etag), version)
 
 
 def _hash_like(version: str, body: bytes) -> str:
     """Return the body's MD5, git blob id or SHA-256, whichever is as long as `version`."""
-    name, header = {32: ("md5", b""), 40: ("sha1", b"blob %d\0" % len(body)), 64: ("sha256", b"")}[
-        len(version)
-    ]
+    name = _HASH_BY_LENGTH[len(version)]
+    header = b"blob %d\0" % len(body) if name == "sha1" else b""
     return hashlib.new(name, header + body, usedforsecurity=False).hexdigest()
 
 

@@ -38,6 +38,5 @@ def identity_of(filesystem: Any, is_from_url: bool) -> str | None:
 
 
 def _hash(values: list[Any]) -> str:
-    return (
-        hashlib.sha256(json.dumps(values, sort_keys=True, default=os.fspath).encode()).hexdigest()[:32] + " "
-    )
+    text = json.dumps(values, sort_keys=True, default=os.fspath)
+    return hashlib.sha256(text.encode()).hexdigest()[:32] + " "
