@@ -62,10 +62,10 @@ bench-ladder: .tools/simd
 $(addprefix bench-,loading worker_cpu sweeps ladder patches archives verdicts listing decoders augmentation clouds concurrency detection records): bench-%: $(VENV)/.bench
 	$(BIN)/python -m $(subst /,.,$(basename $(wildcard benchmarks/*/$*.py))) $(ARGS)
 
-gpu: $(VENV)/.test
+gpu: $(VENV)/.test .tools/dali
 	$(BIN)/python -c 'import torch; torch.cuda.init()'
-	$(BIN)/pytest $(filter-out tests/simulated_gpu/%,$(GPU_TESTS)); \
-	tests=$$?; $(BIN)/python -m benchmarks.device.gpu $(ARGS) && exit $$tests
+	$(BIN)/pytest -m gpu $(filter-out tests/simulated_gpu/%,$(GPU_TESTS)); \
+	tests=$$?; .tools/dali/bin/python -m benchmarks.device.gpu $(ARGS) && exit $$tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
