@@ -43,7 +43,7 @@ def join_tables(tables: list[pa.Table], keeps_first_labels: bool = False) -> pa.
     except pa.ArrowException as error:
         cause = printable(str(error)[:200])
         raise UsageError(f"The indexes' columns differ ({cause}). Convert or drop that column.") from None
-    return schema.with_classes(joined, classes)
+    return schema.with_classes(joined, classes, _joined_ids(tables, classes))
 
 
 def without_overlap(joined: pa.Table, parts: list[pa.Table]) -> pa.Table:
@@ -90,6 +90,14 @@ def _joined_classes(tables: list[pa.Table], keeps_first_labels: bool) -> Sequenc
     if are_sorted and not keeps_first_labels and _kind_of(tables[0]) != "boxes":
         return sorted(set(names))
     return list(dict.fromkeys([*lists[0], *names]))
+
+
+def _joined_ids(tables: list[pa.Table], classes: Sequence[str]) -> list[int]:
+    """Return the first ids that belong to classes which have kept their labels."""
+    for table in tables:
+        if (ids := schema.class_ids(table)) and _starts_with(classes, schema.class_names(table)):
+            return ids
+    return []
 
 
 def _starts_with(classes: Sequence[str], first: Sequence[str]) -> bool:

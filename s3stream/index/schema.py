@@ -1,6 +1,7 @@
 """The index's columns, their Arrow types, and its metadata. docs/index-format.md describes them."""
 
 import json
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -145,8 +146,10 @@ def refuse_rows(is_wrong: pa.ChunkedArray, problem: str, subject: str) -> None:
         raise BadIndexError(f"{subject}: row {row} has {printable(problem)}. Fix or drop that row.")
 
 
-def with_classes(table: pa.Table, classes: Sequence[str], earlier: Sequence[str] = ()) -> pa.Table:
-    """Return `table` with the format version, the class list and its `earlier` versions as its metadata."""
+def with_classes(
+    table: pa.Table, classes: Sequence[str], ids: Sequence[int] = (), earlier: Sequence[str] = ()
+) -> pa.Table:
+    """Return `table` with the format version and these fields of `Metadata` as its metadata."""
     names = table.column_names
     member_keys = [
         pair_column(pair, "key")
@@ -157,6 +160,8 @@ def with_classes(table: pa.Table, classes: Sequence[str], earlier: Sequence[str]
     metadata: dict[str, Any] = {"version": 1, "classes": classes}
     if isinstance(classes, NumberedClasses):
         metadata |= {"classes": [], "numbered_classes": vars(classes)}
+    if list(ids) != list(range(len(ids))):
+        metadata["class_ids"] = list(ids)
     if earlier:
         metadata["earlier"] = list(dict.fromkeys(earlier))
     if member_keys:
@@ -168,6 +173,7 @@ class Metadata(NamedTuple):
     """What an index's metadata says. Other tools may have dropped it, or left it out of date."""
 
     classes: Sequence[str] | None
+    ids: list[int]  # The numbers that label files have for the first classes, if those are not their labels.
     members: list[str]  # The key columns, such as `key` and `mask_key`, that name archive members.
     earlier: list[str]  # The fingerprints of the indexes that `--update` has grown into this one.
 
@@ -175,7 +181,7 @@ class Metadata(NamedTuple):
 def read_metadata(schema: pa.Schema, subject: str) -> Metadata:
     """Parse an index's metadata. Raise if it is damaged or too new."""
     if (text := (schema.metadata or {}).get(_METADATA_KEY)) is None:
-        return Metadata(None, [], [])
+        return Metadata(None, [], [], [])
     try:
         metadata = json.loads(text)
         if metadata["version"] > VERSION:
@@ -191,7 +197,9 @@ def read_metadata(schema: pa.Schema, subject: str) -> Metadata:
             classes = NumberedClasses(
                 length, prefix, dict(zip(map(int, numbered["names"]), names, strict=True))
             )
-        return Metadata(classes, _texts(metadata.get("members", [])), _texts(metadata.get("earlier", [])))
+        ids = list(map(operator.index, metadata.get("class_ids", [])))
+        members = _texts(metadata.get("members", []))
+        return Metadata(classes, ids, members, _texts(metadata.get("earlier", [])))
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
         message = f"{subject} is damaged: its metadata is unreadable. Build it again with `s3stream index`."
         raise BadIndexError(message) from None
@@ -200,6 +208,10 @@ def read_metadata(schema: pa.Schema, subject: str) -> Metadata:
 def class_names(table: pa.Table) -> Sequence[str]:
     """Return a validated index's class names. Unlike `Index.classes`, this need not build a list."""
     return read_metadata(table.schema, "The index").classes or []
+
+
+def class_ids(table: pa.Table) -> list[int]:
+    return read_metadata(table.schema, "The index").ids
 
 
 def earlier_versions(table: pa.Table) -> list[str]:

@@ -61,7 +61,8 @@ def validate(table: pa.Table, subject: str) -> ValidTable:
     refuse_rows(pc.less(labels, UNLABELLED), "a label below -1", subject)
     refuse_rows(pc.greater_equal(labels, MAX_CLASSES), f"a label of {MAX_CLASSES:,} or more", subject)
     classes, warning = _find_classes(table, metadata.classes, subject)
-    return ValidTable(schema.with_classes(table, classes, metadata.earlier), warning)
+    ids = metadata.ids[: len(classes)] if classes == metadata.classes else []
+    return ValidTable(schema.with_classes(table, classes, ids, metadata.earlier), warning)
 
 
 def _validate_column(table: pa.Table, name: str, role: str, dtype: pa.DataType, subject: str) -> pa.Array:

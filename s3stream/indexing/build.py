@@ -175,6 +175,7 @@ def build_with_summary(
     if old is not None:
         options, adds_columns = _like_earlier(options, old)
     classes = _given_classes(options, old, stores)
+    class_ids = classes.ids if classes else []
     label_column = options.label_options.label_column
     if options.labels is None and options.label_options != LabelFileOptions(label_column=label_column):
         raise UsageError(_NO_LABEL_FILE)
@@ -264,7 +265,7 @@ def build_with_summary(
 
     objects["source"] = schema.constant_column(source, len(objects["key"]))
     table = pa.table({name: objects[name] for name in (*schema.COLUMNS, *objects)})
-    table = schema.with_classes(table, class_names)
+    table = schema.with_classes(table, class_names, class_ids)
     if update:
         table = update.merge(Index.from_table(table).table, summary)
     return _saved(table, output, stores), summary
@@ -288,7 +289,7 @@ def _given_classes(options: BuildOptions, old: Index | None, stores: StoreFactor
         classes = _classes_of(options.classes_from, stores)
         classes.may_grow = options.append_classes
     elif old is not None:
-        classes = GivenClasses(classes_to_keep(old))
+        classes = GivenClasses(classes_to_keep(old), schema.class_ids(old.table))
         classes.may_grow = True
     elif options.append_classes:
         raise UsageError("--append-classes adds to the classes of --classes-from. Pass that too.")
@@ -378,8 +379,9 @@ def _classes_of(index: Index | Location, stores: StoreFactory) -> GivenClasses:
             return read_class_list(index, stores)
         if str(index).lower().endswith(YAML_EXTENSIONS):
             return YamlClasses(os.fspath(index), stores)
-    if classes := _as_index(index, stores).classes:
-        return GivenClasses(classes)
+    index = _as_index(index, stores)
+    if index.classes:
+        return GivenClasses(index.classes, schema.class_ids(index.table))
     raise UsageError("The index in --classes-from has no classes. Pass the index of the training set.")
 
 

@@ -97,7 +97,9 @@ class Update:
                 f"{old['key'][int(is_kept.argmin())]}, have changed or are gone, so later rows have moved up."
             )
         earlier = [*schema.earlier_versions(old), ObjectLocations(self._old).fingerprint()]
-        return schema.with_classes(joined.take(rows), schema.class_names(joined), earlier)
+        return schema.with_classes(
+            joined.take(rows), schema.class_names(joined), schema.class_ids(joined), earlier
+        )
 
     def _identities(self) -> pa.Array:
         return pc.if_else(self._is_here, _identities(self._table, self._rereads), None)

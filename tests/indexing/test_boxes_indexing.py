@@ -143,6 +143,8 @@ def test_a_yolo_label_means_the_class_with_that_number_in_a_list(tmp_path):
     changes = {"data.yaml": None, "names.txt": b"1 cat\n2 dog\n", "labels/train/a.txt": b"2 .5 .5 1 1"}
     index = index_yolo(tmp_path, changes, classes_from=tmp_path / "names.txt")
     assert column(index, "object_class_names")[:2] == [["dog"], ["cat"]]
+    again = index_yolo(tmp_path, changes, classes_from=index)
+    assert column(again, "object_class_names")[:2] == [["dog"], ["cat"]]
 
 
 @pytest.mark.parametrize(

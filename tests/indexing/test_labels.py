@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from s3stream import S3StreamError, S3StreamWarning, build_index
+from s3stream import Index, S3StreamError, S3StreamWarning, build_index
 from tests.indexing.label_files import KEYS, index_builder, rows, workbook  # noqa: F401
 
 NAMES = ["pug", "collie", "pug", "shih tzu"]
@@ -323,3 +323,24 @@ def test_a_boolean_column_selects_rows_but_ones_and_zeros_are_refused(index):
 def test_the_label_file_is_not_overwritten(index, tmp_path):
     with pytest.raises(S3StreamError, match="would overwrite"):
         index(text(), output=tmp_path / "labels")
+
+
+def test_a_class_named_none_keeps_its_number_in_a_split_that_lacks_it(index):
+    with pytest.warns(S3StreamWarning, match="rows with no object"):
+        built = index("id,label\n007,dent\n7,none\nx1,rust\n", ["007.jpg", "x1.jpg"])
+    assert (built.classes, built.table["label"].to_pylist()) == (["dent", "none", "rust"], [0, 2])
+
+
+@pytest.mark.parametrize("ids", [(1, 2, 3), (0, 2, 1), (2, 1, 90)])
+def test_an_index_remembers_what_the_numbers_of_its_class_list_mean(index, tmp_path, ids):
+    (tmp_path / "classes.txt").write_text("{} wren\n{} crow\n{} owl\n".format(*ids))
+    labels = "id,label\n007,{}\nx1,{}\n".format(*ids)
+    (tmp_path / "labels.csv").write_text(labels)
+    keys = ["007.jpg", "x1.jpg"]
+    index(labels, keys, classes_from=tmp_path / "classes.txt").save(tmp_path / "train.parquet")
+    train = Index.open(tmp_path / "train.parquet")
+    parts = train.select([0]), train.select([1])
+    updated = build_index(f"memory://{tmp_path.name}/train", labels=tmp_path / "labels.csv", update=train)
+    for earlier in (train, parts[0], Index.concat(parts), updated):
+        assert index(labels, keys, classes_from=earlier).table["class_name"].to_pylist() == ["wren", "crow"]
+    assert updated.table["class_name"].to_pylist() == ["wren", "crow"]

@@ -26,7 +26,7 @@ from s3stream.indexing.boxes.coco import CocoObjects
 from s3stream.indexing.boxes.files import read_file, read_files, read_first
 from s3stream.indexing.coco import CocoFile
 from s3stream.indexing.inventory import Inventory
-from s3stream.indexing.labels.class_list import ClassList, GivenClasses
+from s3stream.indexing.labels.class_list import ClassList, GivenClasses, ids_of
 from s3stream.indexing.labels.table import normalise_name
 from s3stream.indexing.listing import Columns, take_rows
 from s3stream.indexing.pairs import FoundPartners, PairRule
@@ -264,9 +264,9 @@ def _shares_a_name(given: list[str], names: Iterable[str]) -> bool:
 
 def _name_numbers(annotations: Annotations, given: list[str]) -> None:
     """Name YOLO's numbers by --classes-from, if nothing else says which of its classes they mean."""
-    numbers = list(map(int, given.ids)) if isinstance(given, ClassList) else []
-    if numbers and numbers != list(range(len(given))):
-        annotations.names = dict(zip(numbers, given, strict=True))
+    numbers = ids_of(given)
+    if numbers and numbers != list(range(len(numbers))):
+        annotations.names = dict(zip(numbers, given, strict=False))
         annotations.renumber(given)
         return
     starts_with_background = not isinstance(given, YamlClasses) and normalise_name(given[0]) == "background"

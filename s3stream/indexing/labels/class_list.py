@@ -37,6 +37,11 @@ class GivenClasses(list[str]):
     may_grow = False
     """Whether classes that it lacks are added at its end, rather than refused."""
 
+    def __init__(self, names: Iterable[str], ids: Sequence[int] = ()) -> None:
+        super().__init__(names)
+        self.ids = list(ids)
+        """The numbers that a class list has given the first classes. Labels that are numbers mean those."""
+
 
 class ClassList(GivenClasses):
     """The class names in a file. As a list, it holds the likeliest ones, which labels that are numbers get.
@@ -47,8 +52,8 @@ class ClassList(GivenClasses):
     def __init__(self, splits: list[_Rows], subject: str) -> None:
         """`splits` holds each way to split the file's lines into fields, the likeliest first."""
         self.subject = subject
-        self.ids: list[str] = []  # The number that the file gives each class, if it gives one.
         self.candidates: list[list[str]] = []
+        given_ids: list[str] = []
         for rows in splits:
             columns = [list(column) for column in zip(*rows, strict=False) if all(column)]
             if len(columns) > 1 and (ids := next(filter(_are_ids, columns), None)):
@@ -57,11 +62,12 @@ class ClassList(GivenClasses):
                     order = np.argsort(list(map(int, ids)))
                     ids, *columns = ([column[i] for i in order] for column in (ids, *columns))
                 if rows is splits[0]:
-                    self.ids = ids
+                    given_ids = ids
             self.candidates += sorted(columns, key=_are_ids)
         if not self.candidates:
             raise BadIndexError(f"{subject} has no name for some classes. Write one name on each line.")
-        super().__init__(distinguish_names(self.candidates[0], self.ids or range(len(splits[0]))))
+        names = distinguish_names(self.candidates[0], given_ids or range(len(splits[0])))
+        super().__init__(names, list(map(int, given_ids)))
 
 
 def fit_classes(classes: list[str], names: set[str]) -> list[str]:
@@ -86,6 +92,10 @@ def refuse_unknown_classes(unknown: set[str]) -> None:
 
 def may_grow(classes: list[str]) -> bool:
     return isinstance(classes, GivenClasses) and classes.may_grow
+
+
+def ids_of(classes: list[str] | None) -> list[int]:
+    return classes.ids if isinstance(classes, GivenClasses) else []
 
 
 def _best_field(classes: ClassList, names: set[str]) -> list[str]:

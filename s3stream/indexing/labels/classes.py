@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from s3stream.errors import BadIndexError, printable
 from s3stream.index.class_names import NumberedClasses, shortest_form
 from s3stream.index.schema import MAX_CLASSES, UNLABELLED
-from s3stream.indexing.labels.class_list import ClassList, fit_classes, may_grow, refuse_unknown_classes
+from s3stream.indexing.labels.class_list import fit_classes, ids_of, may_grow, refuse_unknown_classes
 from s3stream.indexing.labels.column_roles import name_in_index
 from s3stream.indexing.labels.table import MISSING_MARKERS
 from s3stream.indexing.summary import Summary
@@ -21,7 +21,7 @@ EMPTY_LABELS = ("", "#N/A")
 # `3.0` is a whole number, but `1.000` and `1,000` may mean a thousand, so they do not match.
 _INTEGER = re.compile(r"([-+]?\d{1,30})(?:[.,](?:0{0,2}|0{4,}))?", re.ASCII)
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?", re.ASCII)
-_UNLIKELY_CLASSES = set(MISSING_MARKERS) - {"none"}
+UNLIKELY_CLASSES = set(MISSING_MARKERS) - {"none"}
 
 _Encoding = tuple[dict[str, int], list[str]]  # Each label's class number, and the class names.
 
@@ -76,9 +76,10 @@ class LabelEncoder:
                 result = f"there are {count:,} classes, most of them empty"
                 self.warn(f"The label {self._quote(highest)} keeps its value, so {result}.")
             return integers, shortest_form(NumberedClasses(count), len(integers))  # type: ignore[return-value]
-        ids = classes.ids if isinstance(classes, ClassList) and classes.ids else classes
-        if all(map(_INTEGER.fullmatch, ids)):  # Folders named 0, 1, 10, 2 are numbered in that order.
-            numbers = {int(re.split("[.,]", name)[0]): number for number, name in enumerate(ids)}
+        ids = ids_of(classes)
+        if ids or all(map(_INTEGER.fullmatch, classes)):  # Folders named 0, 1, 10, 2 have that order.
+            matches = map(_INTEGER.fullmatch, [*map(str, ids), *classes[len(ids) :]])
+            numbers = {int(match[1]): number for number, match in enumerate(matches) if match}
             numbers.setdefault(UNLABELLED, UNLABELLED)
             unknown = {text for text, value in integers.items() if value not in numbers}
             if may_grow(classes):
@@ -112,7 +113,7 @@ class LabelEncoder:
                 f"The labels are numbers, except for {self._quote(words[0])}, so all are {result}.",
                 "Fix that cell.",
             )
-        elif markers := [word for word in words if word.lower() in _UNLIKELY_CLASSES]:
+        elif markers := [word for word in words if word.lower() in UNLIKELY_CLASSES]:
             advice = "If it means that there is no label, empty that cell."
             self.doubt(f"The label {self._quote(markers[0])} is treated as a class.", advice)
         first_spellings: dict[str, str] = {}

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
 from s3stream.index.schema import MAX_CLASSES, IntArray
-from s3stream.indexing.labels.classes import LabelEncoder
+from s3stream.indexing.labels.classes import UNLIKELY_CLASSES, LabelEncoder
 from s3stream.indexing.labels.column_roles import IMAGENET_LABELS, LABEL_NAMES, name_in_index
-from s3stream.indexing.labels.table import MISSING_MARKERS, LabelTable, as_text, normalise_name
+from s3stream.indexing.labels.table import LabelTable, as_text, normalise_name
 from s3stream.indexing.listing import Columns
 from s3stream.indexing.summary import Summary, abbreviate_list, quote
 
@@ -118,7 +118,7 @@ class LabelColumn:
     ) -> tuple[pa.Array, list[str]]:
         """Number the classes of rows with no image too, so that all splits of a file get the same labels."""
         others = set(pc.unique(all_texts).to_pylist()).difference(classes)
-        absent = sorted(text for text in others if text.lower() not in MISSING_MARKERS)
+        absent = sorted(text for text in others if text.lower() not in UNLIKELY_CLASSES)
         if not absent:
             return labels, classes
         self.summary.notes.append(("labels", f"these classes have no image here: {abbreviate_list(absent)}"))
