@@ -1,6 +1,5 @@
 """A position within an epoch, and the batches of our own order from any such position on."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from torch.utils.data import BatchSampler
 
 from s3stream.loading.order.grouped_order import GroupedOrder, Leg, Plan
 from s3stream.loading.order.groups import Grouping
-from s3stream.loading.order.sample_order import CHUNK_POSITIONS, Nodes
+from s3stream.loading.order.sample_order import CHUNK_POSITIONS, Nodes, SampleOrder
 from s3stream.loading.order.sampler import Sampler, epoch_order
 from s3stream.loading.order.shuffling import key_of
 from s3stream.loading.order.weighted_order import WeightedOrder
@@ -33,7 +32,7 @@ class Position(NamedTuple):
     next_batch: str = ""
     """A digest of the next batch of a user's sampler, by which a resume checks that it is in step."""
     is_finished: bool = False
-    """Whether a user's sampler has given its last batch."""
+    """Whether a user's sampler or a grouped order has given this rank's last batch."""
     cycle: int = 0
     """Which pass this is, of an epoch that has several."""
     first: int = 0
@@ -119,9 +118,12 @@ class OwnBatches:
     def makes_a_step(self, rows: int) -> bool:
         """Return whether this many rows at the end of an epoch give another batch, or are all dropped."""
         size, drop_last = self._current_batching()
-        share = rows / self.sampler.num_replicas
-        own_rows = math.floor(share) if self.sampler.drop_last else math.ceil(share)
+        own_rows = len(self.sampler.order()._replace(length=max(rows, 0)).positions())
         return own_rows >= (size if drop_last else 1)
+
+    def is_batched_as(self, leg: Leg) -> bool:
+        """Return whether a grouped order would go on with the batches of this leg."""
+        return leg == _leg(self.sampler.order(), *self._current_batching())._replace(start=leg.start)
 
     def varied(self, start: Position, number: int) -> Position:
         """Return a start that loses nothing after `start`, with another first batch for each number."""
@@ -202,9 +204,9 @@ class _GroupCutter:
     """Deals out the batches of a grouped order, of which each rank takes every nth."""
 
     def __init__(self, sampler: Sampler, grouped: GroupedOrder, size: int, drop_last: bool) -> None:
-        self._order = order = sampler.order()
+        self._order = sampler.order()
         self._grouped = grouped
-        self._leg = Leg(0, size, order.num_replicas if order.pad else 1, drop_last or order.drop_last)
+        self._leg = _leg(self._order, size, drop_last)
 
     def count(self, start: Position) -> int:
         """Return how many batches this rank has from `start` on."""
@@ -239,12 +241,21 @@ class _GroupCutter:
         return self._grouped.plan(self._legs(start), self._key(start))
 
     def _own_batches(self, plan: Plan, start: Position) -> range:
+        if start.is_finished:
+            return range(0)
         first = plan.batches_before(start.done) + self._order.rank
         return range(first, len(plan.lengths), self._order.num_replicas)
 
     def _before(self, batch: int, plan: Plan, start: Position) -> Position:
         done = plan.bounds.item(min(batch, len(plan.lengths)))
-        return start._replace(done=done, legs=self._legs(start) if done else ())
+        if not done:
+            return start._replace(done=0, legs=())
+        is_finished = batch + self._order.rank >= len(plan.lengths)
+        return start._replace(done=done, legs=self._legs(start), is_finished=is_finished)
+
+
+def _leg(order: SampleOrder, size: int, drop_last: bool) -> Leg:
+    return Leg(0, size, order.num_replicas if order.pad else 1, drop_last or order.drop_last)
 
 
 def _with_one_early(

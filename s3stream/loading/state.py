@@ -82,6 +82,8 @@ def save(state: State, batches: Batches) -> dict[str, Any]:
         saved["nodes"] = list(position.nodes)
     if position.legs:
         saved["legs"] = [list(map(int, leg)) for leg in position.legs]
+    if position.is_finished:
+        saved["finished"] = True
     if position.done and batches.unpadded_shard:
         saved["shard"] = batches.unpadded_shard
     return saved
@@ -122,7 +124,7 @@ def load(saved: object, dataset: Any, batches: Batches, present: Identity, is_se
 def _is_between_epochs(saved: Mapping[str, Any], batches: Batches) -> bool:
     if saved["order"] == "custom":
         return bool(saved["finished"] or not saved["batches"])
-    if not saved["done"]:
+    if not saved["done"] or saved.get("finished"):
         return True
     if "groups" in saved or not isinstance(batches, OwnBatches):
         return False
@@ -194,8 +196,18 @@ def _load_own_progress(saved: Mapping[str, Any], batches: OwnBatches) -> Positio
             'rank was ahead of this one. To repeat the epoch instead, set the state\'s "done" to 0.'
         )
         warnings.warn(message, S3StreamWarning, stacklevel=5)
-    legs = tuple(map(Leg._make, saved.get("legs", ()))) if saved["done"] else ()
-    return Position(saved["epoch"], saved["done"], tuple(saved.get("nodes", ())), legs=legs)
+    position = Position(saved["epoch"], saved["done"], tuple(saved.get("nodes", ())))
+    if not saved["done"] or "legs" not in saved:
+        return position
+    legs = tuple(map(Leg._make, saved["legs"]))
+    is_finished = bool(saved.get("finished"))
+    if "shard" in saved and not is_finished and not batches.is_batched_as(legs[-1]):
+        raise UsageError(
+            "With Sampler(pad=False) the ranks can be at different steps, so regrouping the rest of the "
+            f"epoch would lose rows. Keep the batch size of {legs[-1].batch_size}, pad and drop_last, or set "
+            'the state\'s "done" to 0 to repeat the epoch.'
+        )
+    return position._replace(legs=legs, is_finished=is_finished)
 
 
 def _load_user_progress(saved: Mapping[str, Any], batches: UserBatches) -> Position:
@@ -229,6 +241,7 @@ def _is_well_formed(state: Mapping[str, Any]) -> bool:
     nodes = state.get("nodes", [])
     shard = state.get("shard", [0, 1])
     counts = state.get("cycle", 0), state.get("requested", 0)
+    needs_legs = state.get("done") and ("groups" in state or "legs" in state)
     return (
         all(isinstance(state.get(name), kind) for name, kind in fields.items())
         and all(state[name] >= 0 for name in fields.keys() & {"done", "batches"})
@@ -236,7 +249,7 @@ def _is_well_formed(state: Mapping[str, Any]) -> bool:
         and isinstance(shard, list)
         and len(shard) == 2
         and all(isinstance(number, int) for number in (*nodes, *shard, *counts))
-        and ("groups" not in state or not state.get("done") or _are_legs(state.get("legs")))
+        and (not needs_legs or _are_legs(state.get("legs")))
     )
 
 

@@ -340,6 +340,32 @@ def test_a_state_from_the_last_batch_carries_over_although_rows_were_dropped(gro
     assert (len(epoch(resumed)), resumed.epoch, len(epoch(resumed))) == (0, 1, 20)
 
 
+@pytest.mark.parametrize(
+    ("sharding", "options"),
+    [
+        ({}, {"batch_by": "label"}),
+        ({}, {"batch_by": "label", "drop_last": True}),
+        ({}, {"per_class": 3}),
+        ({"num_replicas": 2, "rank": 1, "pad": False}, {"batch_by": "label"}),
+        ({"num_replicas": 5, "rank": 4, "pad": False}, {}),
+    ],
+)
+def test_a_state_from_the_last_batch_carries_over_with_groups_or_without_padding(grown, sharding, options):
+    def make(index):
+        sampler = Sampler(dataset := keys_of(index), seed=3, **sharding)
+        return DataLoader(dataset, 3, sampler=sampler, num_workers=0, **options)
+
+    loader, resumed, expected = make(grown[0]), make(grown[1]), make(grown[1])
+    *within, at_last_batch = [loader.state_dict() for _ in loader]
+    for state in within:
+        with pytest.raises(UsageError, match="between epochs"):
+            resumed.load_state_dict(state)
+    resumed.load_state_dict(at_last_batch)
+    resumed.load_state_dict(json.loads(json.dumps(resumed.state_dict())))
+    expected.set_epoch(1)
+    assert epoch(resumed) == [] and epoch(resumed) == epoch(expected)
+
+
 def test_a_state_carries_over_with_torchs_sampler_but_not_to_another_index(grown, tmp_path):
     def make(index):
         dataset = keys_of(index)

@@ -164,6 +164,28 @@ def test_each_row_still_comes_once_after_other_batch_sizes_and_ranks(sizes, legs
     assert all(len(set(dataset.targets[batch])) == 1 for batch in batches)
 
 
+def test_unpadded_ranks_at_different_steps_resume_only_with_their_batch_size():
+    dataset = Labelled([9, 17, 4, 11])
+
+    def rank(number, batch_size, state=None):
+        loader = job(dataset, batch_size, 2, pad=False, batch_by=dataset.targets)[number]
+        loader.load_state_dict(state or loader.state_dict())
+        return loader
+
+    seen = []
+    for number, steps in enumerate([2, 4]):
+        seen += batches_of([loader := rank(number, 4)], steps)
+        with pytest.raises(UsageError, match=mentions("pad=False", "batch size", 4)):
+            rank(number, 3, loader.state_dict())
+        seen += batches_of([rank(number, 4, loader.state_dict())])
+    assert sorted(flat(seen)) == list(range(len(dataset)))
+
+    for number in range(2):
+        loader = rank(number, 5)  # Rank 0 has one batch more.
+        at_last_batch = [loader.state_dict() for _ in loader][-1]
+        assert batches_of([rank(number, 1, at_last_batch)]) == []
+
+
 def test_looks_lose_no_row_and_a_loop_sees_changed_groups():
     groups = np.arange(40) % 4
     loader = DataLoader(range(40), 5, shuffle=True, batch_by=groups, num_workers=0)
