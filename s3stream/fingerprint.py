@@ -9,6 +9,7 @@ import copyreg
 import ctypes
 import dis
 import functools
+import importlib.util
 import io
 import logging
 import multiprocessing.managers
@@ -23,11 +24,12 @@ import sys
 import sysconfig
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import (
     CellType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
@@ -57,6 +59,16 @@ _PLUMBING = (
 )
 _ATOMS = (int, float, str, bool, type(None))
 _CTYPES = ctypes.c_int.__mro__[-2]  # The base class of all ctypes values has no public name.
+# Any other installed package may be the user's own. These are too large to look into before each loop.
+_COMMON_LIBRARIES = {
+    *("torch", "torchvision", "torchaudio", "torchcodec", "timm", "kornia", "albumentations", "monai"),
+    *("transformers", "tokenizers", "datasets", "accelerate", "lightning", "pytorch_lightning"),
+    *("numpy", "scipy", "numba", "pandas", "polars", "pyarrow", "sklearn", "skimage", "PIL", "cv2"),
+    *("boto3", "botocore", "fsspec", "s3fs"),
+}
+
+_IsOpaque = Callable[[str | None], bool]
+"""Says of a module's name whether its functions and classes are only named, and not looked into."""
 
 
 class CodeDigest(NamedTuple):
@@ -79,7 +91,7 @@ def fingerprint(value: object) -> str | None:
     environment = dict(os.environ), ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
     sink = _HashingFile(MAX_BYTES)
     try:
-        _StatePickler(sink).dump((value, environment, torch.get_default_dtype()))
+        _StatePickler(sink, _is_common_library).dump((value, environment, torch.get_default_dtype()))
     except Exception:  # A user's `__reduce__` can raise anything.
         return None
     return sink.hash.hexdigest()
@@ -88,10 +100,11 @@ def fingerprint(value: object) -> str | None:
 def code_digest(function: object) -> CodeDigest:
     """Return a hash of a function and all that it reads, which is the same in every run of a program.
 
-    Of an object that cannot be pickled, or that has a `__fingerprint__`, only the type counts.
+    Of an object that cannot be pickled, or that has a `__fingerprint__`, only the type counts. Installed
+    code is only named, as what it keeps in its variables differs between runs.
     """
     sink = _HashingFile(sys.maxsize)
-    _PortablePickler(sink).dump(function)
+    _PortablePickler(sink, _is_library).dump(function)
     return CodeDigest(sink.hash.hexdigest(), sink.size)
 
 
@@ -127,13 +140,14 @@ def _reduced_to(description: object) -> tuple[Any, ...]:
 
 
 class _StatePickler(pickle.Pickler):
-    def __init__(self, sink: _HashingFile) -> None:
+    def __init__(self, sink: _HashingFile, is_opaque: _IsOpaque) -> None:
         super().__init__(sink, protocol=5)
+        self._is_opaque = is_opaque
 
     def reducer_override(self, value: Any) -> Any:
         if value is _Described:
             return NotImplemented
-        description = _describe(value)
+        description = _describe(value, self._is_opaque)
         if description is None:
             description = _reduce(value)
         return _reduced_to(description)
@@ -141,7 +155,7 @@ class _StatePickler(pickle.Pickler):
 
 class _Finder(_StatePickler):
     def __init__(self, kinds: tuple[type, ...]) -> None:
-        super().__init__(_HashingFile(sys.maxsize))
+        super().__init__(_HashingFile(sys.maxsize), _is_common_library)
         self._kinds = kinds
         self.found: list[Any] = []
 
@@ -182,27 +196,27 @@ def _reduce(value: Any) -> object:
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
 
-def _describe(value: Any) -> object:
+def _describe(value: Any, is_opaque: _IsOpaque) -> object:
     """Return what stands for `value`, or None if its own way of pickling says enough."""
     kind = type(value)
     if hook := getattr(kind, "__fingerprint__", None):
         return [hook(value)]
     if kind is FunctionType:
-        return _describe_function(value)
+        return _describe_function(value, is_opaque)
     if kind is CodeType:
         return value.co_code, value.co_consts, value.co_names, value.co_varnames
     if isinstance(value, type):
-        return _describe_class(value)
+        return _describe_class(value, is_opaque)
     if isinstance(value, ModuleType):
-        return _describe_module(value)
+        return _describe_module(value, is_opaque)
     if isinstance(value, _PLUMBING) or _is_global_generator(value):
         return kind.__name__
     return _describe_wrapper(value) or _describe_memory(value)
 
 
-def _describe_module(module: ModuleType) -> object:
+def _describe_module(module: ModuleType, is_opaque: _IsOpaque) -> object:
     """Any variable of a user's module that is passed around may be read, as with `self.config.SIZE`."""
-    if _is_library(module.__name__):
+    if is_opaque(module.__name__):
         return module.__name__
     variables = {name: value for name, value in vars(module).items() if not name.startswith("__")}
     return module.__name__, _with_module_names(variables)
@@ -212,27 +226,30 @@ def _with_module_names(variables: dict[str, object]) -> dict[str, object]:
     return {name: each.__name__ if isinstance(each, ModuleType) else each for name, each in variables.items()}
 
 
-def _describe_function(function: FunctionType) -> object:
+def _describe_function(function: FunctionType, is_opaque: _IsOpaque) -> object:
     closure = [_contents(cell) for cell in function.__closure__ or ()]
     defaults = function.__defaults__, function.__kwdefaults__
-    if _is_library(function.__globals__.get("__name__")):
+    if is_opaque(function.__globals__.get("__name__")):
         # A function that a library has made for the caller keeps the caller's arguments in its closure.
         is_made_for_caller = "<locals>" in function.__qualname__
         wrapped = vars(function).get("__wrapped__")
         return _name_of(function), wrapped, (closure, defaults) if is_made_for_caller else None
-    return function.__code__, closure, defaults, vars(function), _globals_read(function)
+    return function.__code__, closure, defaults, vars(function), _globals_read(function, is_opaque)
 
 
-def _globals_read(function: FunctionType) -> dict[str, object]:
+def _globals_read(function: FunctionType, is_opaque: _IsOpaque) -> dict[str, object]:
     """Return the global variables that a function names, and the attributes it names of users' modules."""
     global_names, all_names = _names_in(function.__code__)
     found = {name: function.__globals__[name] for name in global_names if name in function.__globals__}
     pending = list(found.items())
-    pending += [(name, sys.modules.get(name)) for name in _imports_in(function.__code__)]
+    for name in _imports_in(function.__code__):
+        with contextlib.suppress(ImportError):  # The function would fail, if it came that far.
+            full_name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+            pending.append((name, sys.modules.get(full_name)))
     seen = set()
     while pending:
         path, module = pending.pop()
-        if isinstance(module, ModuleType) and module not in seen and not _is_library(module.__name__):
+        if isinstance(module, ModuleType) and module not in seen and not is_opaque(module.__name__):
             seen.add(module)
             attributes = {f"{path}.{name}": vars(module)[name] for name in all_names if name in vars(module)}
             found |= attributes
@@ -242,8 +259,13 @@ def _globals_read(function: FunctionType) -> dict[str, object]:
 
 @functools.lru_cache(maxsize=4096)
 def _imports_in(code: CodeType) -> list[str]:
-    """Return the modules that code imports, nested functions included."""
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    """Return the modules that code imports, nested functions included. Relative names keep their dots."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    names = []
+    for number, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            level = steps[number - 2].argval  # It is loaded first, and then the names to import.
+            names.append("." * level + step.argval)
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return names + [name for each in inner for name in _imports_in(each)]
 
@@ -262,8 +284,8 @@ def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
     return sorted(global_names), sorted(all_names)
 
 
-def _describe_class(kind: type) -> object:
-    if _is_library(kind.__module__):
+def _describe_class(kind: type, is_opaque: _IsOpaque) -> object:
+    if is_opaque(kind.__module__):
         return _name_of(kind)
     attributes = {name: value for name, value in vars(kind).items() if not _is_bookkeeping(name, value)}
     return kind.__name__, kind.__bases__, attributes
@@ -288,7 +310,7 @@ def _describe_wrapper(value: Any) -> object:
         return [value()]
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
-    if isinstance(value, MemberDescriptorType):
+    if isinstance(value, MemberDescriptorType | GetSetDescriptorType):
         return value.__name__
     return None
 
@@ -323,14 +345,22 @@ def _is_global_generator(value: object) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_library(module_name: str | None) -> bool:
-    """Return whether a module is installed, and so is not edited or set up by the program that runs."""
+    """Return whether a module is installed."""
     if module_name is None or module_name in ("__main__", "__mp_main__"):
         return False
     package = module_name.partition(".")[0]
-    if package == "s3stream" or package in sys.stdlib_module_names:
-        return True
     path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return path.startswith(_library_folders())
+    return _is_ours_or_standard(package) or path.startswith(_library_folders())
+
+
+def _is_common_library(module_name: str | None) -> bool:
+    """Return whether a module is known not to be edited or set up by the program that runs."""
+    package = (module_name or "").partition(".")[0]
+    return (package in _COMMON_LIBRARIES or _is_ours_or_standard(package)) and _is_library(module_name)
+
+
+def _is_ours_or_standard(package: str) -> bool:
+    return package == "s3stream" or package in sys.stdlib_module_names
 
 
 @functools.cache

@@ -1,11 +1,15 @@
 """A fingerprint changes with all that a function or an object reads, and with nothing else."""
 
 import dataclasses
+import importlib
 import multiprocessing
 import random
 import re
+import sys
+import sysconfig
 import threading
 import types
+import uuid
 
 import numpy as np
 import pytest
@@ -13,8 +17,8 @@ import torch
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from s3stream.fingerprint import MAX_BYTES, code_digest, fingerprint
-from tests.support.data import python
+from s3stream.fingerprint import MAX_BYTES, code_digest, fingerprint, reachable
+from tests.support.data import python, write
 
 PROGRAM = """
 import dataclasses, enum, functools, random
@@ -38,6 +42,45 @@ def helper(x, power=3):
 table, weights = np.arange(4), torch.ones(3)
 step = functools.partial(Step())
 """
+
+CONFIG = """
+import random, types
+settings = types.SimpleNamespace(size=32, generator=random.Random(0))
+"""
+PACKAGE = """
+from . import config
+from .config import settings
+def by_module():
+    return config.settings.size
+def by_name():
+    return settings.size
+class Step:
+    def __call__(self):
+        return by_name()
+def imports_module():
+    from . import config
+    return config.settings.size
+def imports_name():
+    from .config import settings
+    return settings.size
+"""
+
+
+@pytest.fixture
+def users_package(tmp_path, monkeypatch):
+    """Imports a new package. An installed one says that it lies in site-packages."""
+    name = f"project_{uuid.uuid4().hex}"
+    write(tmp_path, {f"{name}/__init__.py": PACKAGE.encode(), f"{name}/config.py": CONFIG.encode()})
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def load(is_installed):
+        package = importlib.import_module(name)
+        if is_installed:
+            package.__file__ = f"{sysconfig.get_path('purelib')}/{name}/__init__.py"
+        return package
+
+    yield load
+    del sys.modules[name], sys.modules[f"{name}.config"]
 
 
 def program(text=PROGRAM):
@@ -127,3 +170,15 @@ def test_a_setting_in_a_users_module_counts_however_it_is_reached(tmp_path, monk
     assert None not in before and before == list(map(fingerprint, holders))
     training_config.SIZE = 48
     assert set(before).isdisjoint(map(fingerprint, holders))
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+@pytest.mark.parametrize("reader", ["by_module", "by_name", "Step()", "imports_module", "imports_name"])
+def test_a_setting_in_a_users_package_counts_even_if_it_is_installed(users_package, is_installed, reader):
+    package = users_package(is_installed)
+    holder = eval(reader, vars(package))
+    before = fingerprint(holder)
+    assert before is not None and fingerprint(holder) == before
+    assert reachable(holder, (random.Random,)) == [package.config.settings.generator]
+    package.config.settings.size = 48
+    assert fingerprint(holder) not in (None, before)
