@@ -1,6 +1,6 @@
 """Caps on the launches and the waits of each path. In a batch of 64, a call for each image would show."""
 
-import logging
+import queue
 import re
 import runpy
 
@@ -10,9 +10,11 @@ from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 from s3stream import Cache, DataLoader, GPUPrefetcher
-from s3stream.loading.device.copier import MAX_QUEUED_STEPS
-from s3stream.loading.workers import pool
+from s3stream.loading.device.copier import MAX_QUEUED_STEPS, DeviceCopier
+from s3stream.loading.workers.receiver import Receiver
+from s3stream.loading.workers.worker import BatchResult
 from s3stream.transforms import MultiCrop, Normalize, PerImage, RandomResizedCrop
+from tests.conftest import wait_until
 from tests.support.data import ROOT, class_folders, dataset_of, encode, mentions, picture
 from tests.support.markers import needs_gpu
 from tests.support.simulated_cuda import host_memory, log, streams
@@ -129,16 +131,16 @@ def test_a_worker_pins_no_more_than_the_limits_say_and_gives_it_back():
     assert sum(host_memory.registered.values()) == before
 
 
-def test_a_long_wait_for_the_gpu_is_not_blamed_on_a_worker(monkeypatch, caplog, request):
-    def respond_again(record):
-        if "pid" not in record.getMessage():  # The worker may be slow to start.
-            streams.is_responding.set()
-        return True
-
-    monkeypatch.setattr(pool, "_SECONDS_BETWEEN_WARNINGS", 1)
-    monkeypatch.setattr(logging.getLogger("s3stream"), "filters", [respond_again])
+def test_a_long_wait_for_the_gpu_is_not_blamed_on_a_worker(request):
+    delivered = queue.SimpleQueue()
+    receiver = Receiver(iter(delivered.get, None), DeviceCopier(torch.device("cuda")))
     request.addfinalizer(streams.is_responding.set)
+    assert "pid 77" in receiver.blame(77)
+    batch = torch.ones(40_000).pin_memory()
     streams.is_responding.clear()
-    with DataLoader([torch.ones(40_000)], num_workers=1, device="cuda") as loader:
-        next(iter(loader))
-    assert re.search(mentions("waited", "cuda:0", "busy"), caplog.messages[-1])
+    delivered.put(BatchResult(batch))
+    wait_until(lambda: "pid" not in receiver.blame(77))
+    assert re.search(mentions("cuda:0", "busy"), receiver.blame(77))
+    streams.is_responding.set()
+    delivered.put(None)
+    assert receiver.join(60) and "pid 77" in receiver.blame(77)

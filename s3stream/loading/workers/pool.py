@@ -136,23 +136,11 @@ class WorkerPool:
         seconds = 0
         while (result := receiver.take(1)) is None:
             self._raise_if_broken()
-            if (seconds := seconds + 1) % _SECONDS_BETWEEN_WARNINGS == 0:
-                log.warning(
-                    "The training loop has waited %d s for %s", seconds, self._blame(receiver, schedule)
-                )
+            seconds += 1
+            if seconds % _SECONDS_BETWEEN_WARNINGS == 0:
+                worker = internals.worker_processes(self._results)[schedule.upcoming_worker]
+                log.warning("The training loop has waited %d s for %s", seconds, receiver.blame(worker.pid))
         return result
-
-    def _blame(self, receiver: Receiver, schedule: Schedule) -> str:
-        if self.copier and receiver.is_sending:
-            return (
-                f"{self.copier.device} to copy, decode or crop a batch that its worker has delivered. The "
-                "device is busy, or stuck in a kernel or a collective call."
-            )
-        worker = internals.worker_processes(self._results)[schedule.upcoming_worker]
-        return (
-            f"a batch from the worker with the pid {worker.pid}. If that worker logs no trouble with the "
-            "store, it is slow or stuck in the dataset, a transform or collate_fn."
-        )
 
     def _close(self) -> None:
         self.cancel()

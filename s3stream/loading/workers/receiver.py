@@ -5,6 +5,8 @@ import queue
 import threading
 from collections.abc import Iterator
 
+import torch
+
 from s3stream.errors import S3StreamError
 from s3stream.loading.device.copier import DeviceCopier
 from s3stream.loading.workers.messages import LostMessage
@@ -22,8 +24,8 @@ class Receiver:
         self._ready: queue.SimpleQueue[tuple[BatchResult | None, BaseException | None]] = queue.SimpleQueue()
         self._free_places = threading.Semaphore(READY_BATCHES)
         self._is_stopped = False
-        self.is_sending = False
-        """Whether the thread is waiting for the device, rather than for a worker."""
+        self._sending_to: torch.device | None = None
+        """The device that the thread is waiting for. It is None while it waits for a worker."""
         self._thread = threading.Thread(
             target=self._run, args=(results, copier), name="s3stream-loader", daemon=True
         )
@@ -41,6 +43,18 @@ class Receiver:
             raise error
         finally:
             del error  # Otherwise its traceback would keep this frame alive, and the loader above it.
+
+    def blame(self, worker_pid: int | None) -> str:
+        """Return what the thread is waiting for, if its next batch is from this worker."""
+        if device := self._sending_to:
+            return (
+                f"{device} to copy, decode or crop a batch that its worker has delivered. The device is "
+                "busy, or stuck in a kernel or a collective call."
+            )
+        return (
+            f"a batch from the worker with the pid {worker_pid}. If that worker logs no trouble with the "
+            "store, it is slow or stuck in the dataset, a transform or collate_fn."
+        )
 
     def allow_next(self) -> None:
         self._free_places.release()
@@ -65,9 +79,9 @@ class Receiver:
                 if isinstance(result, LostMessage):
                     raise result.as_error("A batch")
                 if not self._is_stopped:
-                    self.is_sending = True
+                    self._sending_to = copier.device if copier else None
                     self._ready.put((send_to_device(result, copier), None))
-                    self.is_sending = False
+                    self._sending_to = None
                 del result
         except StopIteration:
             self._ready.put((None, S3StreamError("The loader's workers were shut down during an epoch.")))
