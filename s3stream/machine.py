@@ -36,10 +36,8 @@ def free_memory() -> int:
 def core_quotas(membership: str, root: Path) -> Iterator[int]:
     """Yield the CPU quota, in cores, of each cgroup. `membership` is the text of /proc/self/cgroup."""
     for group, is_v1 in _cgroups("cpu", membership, root):
-        with contextlib.suppress(
-            OSError, ValueError
-        ):  # The group is not visible here, or its quota is "max".
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+        with contextlib.suppress(OSError, ValueError):  # The group is hidden, or its quota is "max".
             quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
             if quota > 0:
                 yield math.ceil(quota / period)

@@ -28,7 +28,8 @@ class StageStopwatch:
         self.current_stage, self._since = rest, 0.0
 
     def __enter__(self) -> "StageStopwatch":
-        self._token, self._since = _running.set(self), time.perf_counter()
+        self._token = _running.set(self)
+        self._since = time.perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -148,9 +148,9 @@ def _on_objects(pipeline: Any, image: Any, objects: Mapping[str, Any]) -> tuple[
     moved["boxes"] = torch.from_numpy(corners[has_area])
     if "masks" in objects:
         masks = result.get("masks", np.zeros((0, *shape), np.uint8))
-        moved["masks"] = torch.as_tensor(masks if torch.is_tensor(masks) else np.ascontiguousarray(masks))[
-            kept
-        ]
+        if not torch.is_tensor(masks):
+            masks = torch.from_numpy(np.ascontiguousarray(masks))
+        moved["masks"] = masks[kept]
     if is_tv_tensor(objects["boxes"]):
         tv_tensors = sys.modules["torchvision.tv_tensors"]
         moved["boxes"] = tv_tensors.BoundingBoxes(moved["boxes"], format="XYXY", canvas_size=shape)

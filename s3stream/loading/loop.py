@@ -8,11 +8,7 @@ from typing import Any
 from s3stream.errors import UnreachableError, UsageError
 from s3stream.generators import preserved_generators
 from s3stream.loading.batches import BatchIndices, Position
-from s3stream.loading.device.batch_transforms import (
-    apply_batch_transform,
-    apply_joint_transform,
-    unpack,
-)
+from s3stream.loading.device.batch_transforms import apply_batch_transform, apply_joint_transform, unpack
 from s3stream.loading.order.shuffling import key_of
 from s3stream.loading.runtime import Runtime
 from s3stream.loading.settings import Settings

@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    DistributedSampler,
-    SequentialSampler,
-)
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from s3stream.dataset.substitutes import iterates_as
 

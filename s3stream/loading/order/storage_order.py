@@ -70,10 +70,9 @@ def _of_index(rows: ObjectLocations) -> StorageOrder:
         keys = [key[indices] for key in keys]
     parquet_rows, offsets, archives = keys
     in_group = parquet_rows >= 0
-    is_start = (archives[1:] != archives[:-1]) | (in_group[1:] | in_group[:-1]) & (
-        offsets[1:] != offsets[:-1]
-    )
-    starts = np.flatnonzero(np.concatenate([[True], is_start]))
+    starts_archive = archives[1:] != archives[:-1]
+    starts_group = (in_group[1:] | in_group[:-1]) & (offsets[1:] != offsets[:-1])
+    starts = np.flatnonzero(np.concatenate([[True], starts_archive | starts_group]))
     return StorageOrder(len(rows), indices, starts, in_group[starts])
 
 

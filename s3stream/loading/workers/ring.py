@@ -59,7 +59,8 @@ class WorkerRingBuffer:
     """
 
     def __init__(self, receiver_id: int, max_lent_batches: int) -> None:
-        self._receiver_id, self._max_lent_batches = receiver_id, max_lent_batches
+        self._receiver_id = receiver_id
+        self._max_lent_batches = max_lent_batches
         self._slots: list[_RingBufferSlot] = []
         self._batch_number = 0
 
@@ -111,20 +112,21 @@ class WorkerRingBuffer:
         for start, (key, tensor) in zip(starts, loose.items(), strict=True):
             strides = torch.empty_like(tensor, device="meta").stride()  # Channels stay last if they are.
             place = start, tensor.nbytes, tensor.dtype, tuple(tensor.shape), strides
-            memory[start : start + tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, strides).copy_(
-                tensor
-            )
+            part = memory[start : start + tensor.nbytes].view(tensor.dtype)
+            part.as_strided(tensor.shape, strides).copy_(tensor)
             handles[key] = _SharedTensorHandle(_part_of, (whole, *place))
         return handles
 
     def _export_tensor(self, tensor: torch.Tensor, must_copy: bool) -> Any:
         if not (is_plain_tensor(tensor) and tensor.is_contiguous()):
             return tensor
-        address, layout = tensor.data_ptr(), (tensor.nbytes, tensor.dtype, tuple(tensor.shape))
+        address = tensor.data_ptr()
+        layout = tensor.nbytes, tensor.dtype, tuple(tensor.shape)
         for number, slot in enumerate(self._slots):
             if address == slot.block.address + _HEADER_BYTES and slot.batch_number != self._batch_number:
                 new_block = slot.block if slot.batch_number is None else None
-                slot.batch_number, slot.block.memory[0] = self._batch_number, _LENT
+                slot.batch_number = self._batch_number
+                slot.block.memory[0] = _LENT
                 key = os.getpid(), number
                 return _SharedTensorHandle(_receive, (self._receiver_id, key, new_block, must_copy, *layout))
         if tensor.nbytes < MIN_SLOT_BYTES:

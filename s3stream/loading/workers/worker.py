@@ -87,7 +87,8 @@ class BatchWorker(Dataset[BatchResult]):
         # The user's code looks for its own dataset in the worker's info, and may set attributes on it.
         internals.set_worker_dataset(get_worker_info(), self._dataset)
         gc.freeze()  # A collection would scan all that the parent had, and copy its pages.
-        self._in_worker, self._run_lock = True, threading.Lock()
+        self._in_worker = True
+        self._run_lock = threading.Lock()
         threading.Thread(target=self._watch_for_cancellation, name="s3stream-watch", daemon=True).start()
         if self._worker_init_fn:
             self._worker_init_fn(worker_id)
