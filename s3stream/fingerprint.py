@@ -64,7 +64,7 @@ _COMMON_LIBRARIES = {
     *("torch", "torchvision", "torchaudio", "torchcodec", "timm", "kornia", "albumentations", "monai"),
     *("transformers", "tokenizers", "datasets", "accelerate", "lightning", "pytorch_lightning"),
     *("numpy", "scipy", "numba", "pandas", "polars", "pyarrow", "sklearn", "skimage", "PIL", "cv2"),
-    *("boto3", "botocore", "fsspec", "s3fs"),
+    *("boto3", "botocore", "fsspec", "s3fs", "pytest", "_pytest"),
 }
 
 _IsOpaque = Callable[[str | None], bool]
