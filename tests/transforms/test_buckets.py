@@ -217,6 +217,18 @@ def test_original_size_from_the_gpu_tier_asks_for_sizes_before_the_first_epoch(i
         S3ImageDataset(unsized, CenterCrop(8), target="original_size", short_side=8, cache=Cache(gpu="1MB"))
 
 
+def test_original_size_from_the_gpu_tier_is_never_a_blank_in_the_index(index):
+    table = index.table.slice(0, 1)
+    blank = Index.from_table(table.drop_columns("width").append_column("width", pa.nulls(1, pa.int64())))
+    dataset = S3ImageDataset(
+        blank, CenterCrop(8), target="original_size", short_side=8, cache=Cache(gpu="1MB")
+    )
+    with dataset, DataLoader(dataset, device="cpu", num_workers=0) as loader:
+        assert [sizes.tolist() for _, sizes in loader] == [[[60, 100]]]
+        with pytest.raises(UsageError, match=mentions("original_size", "row 0")):
+            list(loader)
+
+
 def test_original_size_needs_no_buckets_and_gives_way_to_a_column(index):
     assert S3ImageDataset(index, target="original_size", short_side=8)[0][1].tolist() == [60, 100]
     own = Index.from_table(index.table.append_column("original_size", pa.array(np.arange(21))))

@@ -36,6 +36,11 @@ def add_original_size(reader: SampleReader, sample: Sample) -> None:
     if isinstance(sample.image, OnGpu):
         heights, widths = reader.shapes([sample.row])
         shape = heights.item(), widths.item()
+        if not all(shape):
+            raise UsageError(
+                f'With Cache(gpu=...), the target "{ORIGINAL_SIZE}" comes from the index, whose row '
+                f"{sample.row} has no size. Build the index again with --sizes, or leave that row out."
+            )
     if shape is None:
         raise UsageError(f'The target "{ORIGINAL_SIZE}" needs images, which the decoder does not give.')
     sample.partners[ORIGINAL_SIZE] = _as_tensor(shape)
