@@ -5,6 +5,7 @@ import contextlib
 import copy
 import io
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -82,6 +83,9 @@ def _class_names(filesystem: Any) -> Iterator[str]:
 def _reset_in_child() -> None:
     global _lock
     _lock = threading.Lock()
+    # An older fsspec keeps the parent's event loop, on which every call would wait for ever.
+    if forget_loop := getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None):
+        forget_loop()
 
 
 if hasattr(os, "register_at_fork"):
