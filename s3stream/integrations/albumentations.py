@@ -1,6 +1,7 @@
 """Albumentations' pipelines, which take named arrays and have random generators of their own."""
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ from s3stream.dataset.spec import ReadSpec
 from s3stream.dataset.substitutes import is_in_our_loader
 from s3stream.errors import UsageError
 from s3stream.fingerprint import reachable
-from s3stream.images.short_side import possible_shapes, shape_of
+from s3stream.images.short_side import Shape, possible_shapes, shape_of
 from s3stream.transforms.batches import as_plain_tensor
 from s3stream.transforms.geometry import Part, is_tv_tensor, map_parts
 from s3stream.transforms.partners import is_mask_image
@@ -128,8 +129,7 @@ def _on_objects(pipeline: Any, image: Any, objects: Mapping[str, Any]) -> tuple[
     numbers = np.flatnonzero((corners[:, 2:] > corners[:, :2]).all(1))
     boxes = np.column_stack([corners[numbers], numbers]).astype(np.float32)
     layout = processor.params.format
-    if layout != "albumentations":
-        boxes = convert.convert_bboxes_from_albumentations(boxes, layout, (height, width))
+    boxes = _converted(convert.convert_bboxes_from_albumentations, boxes, layout, (height, width))
     named: dict[str, Any] = {
         name: objects["labels"][numbers].tolist() for name in processor.params.label_fields or ()
     }
@@ -139,9 +139,8 @@ def _on_objects(pipeline: Any, image: Any, objects: Mapping[str, Any]) -> tuple[
 
     shape = shape_of(result["image"])
     boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
-    if layout != "albumentations":
-        boxes = convert.convert_bboxes_to_albumentations(boxes, layout, shape)
-    corners = boxes[:, :4].astype(np.float32) * np.array(shape[::-1] * 2, np.float32)
+    boxes = _converted(convert.convert_bboxes_to_albumentations, boxes, layout, shape)
+    corners = boxes[:, :4] * np.array(shape[::-1] * 2, np.float32)
     has_area = (corners[:, 2:] > corners[:, :2]).all(1)  # A crop can leave a sliver that rounds to nothing.
     kept = torch.from_numpy(boxes[has_area, 4].round().astype(np.int64))
     moved = {name: value[kept] if torch.is_tensor(value) else value for name, value in objects.items()}
@@ -157,3 +156,14 @@ def _on_objects(pipeline: Any, image: Any, objects: Mapping[str, Any]) -> tuple[
         if "masks" in moved:
             moved["masks"] = tv_tensors.Mask(moved["masks"])
     return result["image"], moved
+
+
+def _converted(convert: Any, boxes: NDArray[np.float32], layout: str, shape: Shape) -> NDArray[np.float32]:
+    """Convert boxes between Albumentations' own layout and another."""
+    if layout == "albumentations":
+        return boxes
+    if "rows" in inspect.signature(convert).parameters:  # Older versions take tuples, and two sides.
+        converted = convert(list(map(tuple, boxes.tolist())), layout, *shape)
+    else:
+        converted = convert(boxes, layout, shape)
+    return np.asarray(converted, np.float32).reshape(-1, 5)

@@ -11,6 +11,7 @@ from s3stream import DataLoader, Records, S3ImageDataset, UsageError, build_inde
 from tests.support.data import encode, mentions, picture, write
 
 A = pytest.importorskip("albumentations")
+ToTensorV2 = pytest.importorskip("albumentations.pytorch").ToTensorV2
 BOXES = "0 0.25 0.25 0.25 0.25\n1 0.875 0.75 0.125 0.25"
 
 
@@ -48,7 +49,10 @@ def crops(loader):
 @pytest.mark.parametrize("is_wrapped", [False, True])
 @pytest.mark.parametrize("seed", [None, 137])
 def test_our_loader_gives_each_sample_its_own_draw_at_any_number_of_workers(copies, is_wrapped, seed):
-    pipeline = A.Compose([A.RandomCrop(8, 8), A.RandomBrightnessContrast(p=1), A.ToTensorV2()], seed=seed)
+    pipeline = A.Compose([A.RandomCrop(8, 8), A.RandomBrightnessContrast(p=1), ToTensorV2()])
+    if seed is not None:
+        pytest.importorskip("albumentations", minversion="1.4.21")
+        pipeline.set_random_seed(seed)
     transform = (lambda image: pipeline(image=np.array(image))["image"]) if is_wrapped else pipeline
     with S3ImageDataset(copies, transform) as dataset:
         runs = [crops(DataLoader(dataset, 2, seed=1, num_workers=workers)) for workers in (2, 0)]
@@ -57,14 +61,14 @@ def test_our_loader_gives_each_sample_its_own_draw_at_any_number_of_workers(copi
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_torchs_workers_do_not_share_their_draws(copies, is_wrapped):
-    pipeline = A.Compose([A.RandomCrop(8, 8), A.RandomBrightnessContrast(p=1), A.ToTensorV2()])
+    pipeline = A.Compose([A.RandomCrop(8, 8), A.RandomBrightnessContrast(p=1), ToTensorV2()])
     transform = (lambda image: pipeline(image=np.array(image))["image"]) if is_wrapped else pipeline
     loader = torch.utils.data.DataLoader(S3ImageDataset(copies, transform), 2, num_workers=2)
     assert len({*crops(loader), *crops(loader)}) == 16
 
 
 def test_a_mask_stays_on_its_image(index):
-    pipeline = A.Compose([A.RandomCrop(40, 40), A.HorizontalFlip(), A.ToTensorV2()])
+    pipeline = A.Compose([A.RandomCrop(40, 40), A.HorizontalFlip(), ToTensorV2()])
     with S3ImageDataset(index, target=["mask", "key"], transforms=pipeline) as dataset:
         images, (masks, keys) = next(iter(DataLoader(dataset, 8, seed=0, num_workers=0)))
     assert torch.equal(images[:, 0], masks * 12) and len(masks.unique(dim=0)) > 4 and keys[0] == "0.png"
@@ -73,7 +77,7 @@ def test_a_mask_stays_on_its_image(index):
 @pytest.mark.parametrize("layout", ["pascal_voc", "coco", "yolo", "albumentations"])
 @pytest.mark.parametrize("fields", [None, ["class_labels"]])
 def test_boxes_stay_on_their_image_and_a_dropped_box_takes_its_label(index, layout, fields):
-    steps = [A.HorizontalFlip(p=1), A.Crop(0, 24, 32, 48), A.ToTensorV2()]
+    steps = [A.HorizontalFlip(p=1), A.Crop(0, 24, 32, 48), ToTensorV2()]
     pipeline = A.Compose(steps, bbox_params=A.BboxParams(layout, label_fields=fields))
     with S3ImageDataset(index, target="objects", transforms=pipeline) as dataset:
         image, objects = dataset[0]
@@ -91,6 +95,8 @@ def test_a_pipeline_that_would_leave_the_target_behind_is_refused(index):
 
 
 def test_a_sliver_that_rounds_to_nothing_is_dropped(index):
+    pytest.importorskip("albumentations", minversion="2")
+
     def squeeze(boxes, **_):
         boxes[0, 2] = right
         boxes[0, 0] = np.nextafter(right, np.float32(0))
@@ -109,7 +115,7 @@ def test_a_sliver_that_rounds_to_nothing_is_dropped(index):
 
 
 def test_the_frames_of_a_clip_share_one_draw(copies):
-    pipeline = A.Compose([A.RandomCrop(8, 8), A.ToTensorV2()])
+    pipeline = A.Compose([A.RandomCrop(8, 8), ToTensorV2()])
     with S3ImageDataset(copies, pipeline) as images:
         clips = Records(images, [{"images": ["a/0.png", "a/1.png", "a/2.png"]}] * 4, stack=True)
         frames = torch.stack([clips[number]["images"] for number in range(4)])
