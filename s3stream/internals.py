@@ -157,6 +157,17 @@ def has_hooks(step: object) -> bool:
     return bool(own or earlier or module._global_forward_hooks or module._global_forward_pre_hooks)
 
 
+def draw_step(step: Any, image: Any) -> dict[str, Any]:
+    """Draw a `v2` step's parameters for an image. The method is public from torchvision 0.21 on."""
+    drawn: dict[str, Any] = (getattr(step, "make_params", None) or step._get_params)([image])
+    return drawn
+
+
+def apply_step(step: Any, value: Any, drawn: dict[str, Any]) -> Any:
+    """Apply a `v2` step with what it has drawn. The method is public from torchvision 0.21 on."""
+    return (getattr(step, "transform", None) or step._transform)(value, drawn)
+
+
 def classification_preset() -> type | None:
     """Return the class of `weights.transforms()` for torchvision's classifiers, if it has been imported."""
     return getattr(sys.modules.get("torchvision.transforms._presets"), "ImageClassification", None)

@@ -12,6 +12,7 @@ from botocore.credentials import RefreshableCredentials
 from PIL import Image
 from torch.utils.data import DataLoader, get_worker_info
 from torchvision import models
+from torchvision.transforms import v2
 
 from s3stream import internals
 from tests.support.data import encode, picture
@@ -149,6 +150,14 @@ def test_has_hooks():
         with register(print):
             assert internals.has_hooks(step)
         assert not internals.has_hooks(step)
+
+
+def test_a_v2_step_is_drawn_and_applied_apart():
+    step, image = v2.RandomResizedCrop(8), picture()
+    torch.manual_seed(0)
+    result = internals.apply_step(step, image, internals.draw_step(step, image))
+    torch.manual_seed(0)
+    assert result.tobytes() == step(image).tobytes()
 
 
 def test_classification_preset():

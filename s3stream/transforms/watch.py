@@ -106,7 +106,7 @@ class Watch:
     def _type_masks(
         self, step: Any, inputs: tuple[Any, ...], parts: list[Part], images: list[Any], geometry: list[Part]
     ) -> tuple[Any, ...] | None:
-        _refuse_what_v2_leaves(step, images[0], geometry)
+        refuse_what_v2_leaves(step, images[0], geometry)
         if (
             steps.keeps_types(step)
             and not isinstance(images[0], np.ndarray)
@@ -129,7 +129,7 @@ class Watch:
         return typed
 
 
-def _refuse_what_v2_leaves(step: Any, image: Any, geometry: list[Part]) -> None:
+def refuse_what_v2_leaves(step: Any, image: Any, geometry: list[Part]) -> None:
     name = steps.torchvision_name(step)
     if name in steps.MIXES and geometry:
         raise UsageError(f"{name} cannot mix masks or boxes. Leave them out of the batch, or remove {name}.")

@@ -29,6 +29,7 @@ def test_every_contender_reads_the_same_shards(tmp_path):
 
 
 def test_compressed_parquet_is_compared_with_datasets(tmp_path):
+    pytest.importorskip("datasets", minversion="5.2")
     markdown, runs = run_part(tmp_path, "parquet")
     assert [list(by_name) for by_name in runs.values()] == 2 * [
         ["s3stream-parquet", "datasets", "datasets-prefetch"]

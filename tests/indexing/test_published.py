@@ -211,9 +211,8 @@ def test_any_parquet_column_can_be_a_target(publish):
     table = pa.table({"image": [PHOTO] * 3, "text": texts, "vector": list(vectors), "npy": arrays})
     index = build_index(publish({"a.parquet": parquet_of(table)}))
     assert targets(index, "text") == texts
-    assert np.array_equal(targets(index, "vector"), vectors) and np.array_equal(
-        targets(index, "npy"), vectors
-    )
+    for name in ("vector", "npy"):
+        assert [target.tolist() for target in targets(index, name)] == vectors.tolist()
 
 
 def test_a_column_with_images_deep_inside_is_named(publish):

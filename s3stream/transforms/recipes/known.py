@@ -91,9 +91,6 @@ def _known_classes(libraries: tuple[ModuleType | None, ...]) -> dict[type, tuple
     classes: dict[type, tuple[str, str, frozenset[str]]]
     classes = {torch.nn.Sequential: ("Sequential", OLD, _OF_EVERY_MODULE)}
     for library in filter(None, libraries):
-        # Before torchvision 0.21, the draws of `v2` steps have no public name.
-        if library.__name__ == V2 and not hasattr(library.Transform, "make_params"):
-            continue
         for name, attributes in _ATTRIBUTES.items():
             kind = getattr(library, name, None)
             is_timms_own = library.__name__ == TIMM and name == "ToTensor"  # It does not scale.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from s3stream import internals
 from s3stream.images import CropGeometry, filter_name
 from s3stream.images.resizing import MIRROR, SECOND_FILTER, UPEND, WINDOW_SHIFT
 from s3stream.images.short_side import Shape
@@ -86,7 +87,8 @@ def move(step: Step, place: Placement) -> None:
     elif name == "Resize":
         place.resize(*_resized(place.shape, call.size, call.max_size))
     else:
-        place.resize(*_resized(place.shape, call.make_params([stand_in(place.shape)])["size"], None))
+        drawn = internals.draw_step(call, stand_in(place.shape))
+        place.resize(*_resized(place.shape, drawn["size"], None))
 
 
 def obstacle(step: Step, is_tensor: bool) -> str:
@@ -147,7 +149,7 @@ def _draw_cut(step: Step, shape: Shape, *settings: Any) -> tuple[int, int, int, 
     if step.library != V2:
         top, left, height, width = step.call.get_params(stand_in(shape), *settings)
         return top, left, height, width
-    drawn = step.call.make_params([stand_in(shape)])
+    drawn = internals.draw_step(step.call, stand_in(shape))
     return drawn["top"], drawn["left"], drawn["height"], drawn["width"]
 
 

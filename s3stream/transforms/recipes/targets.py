@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from PIL import Image
 
+from s3stream import internals
 from s3stream.images import CropGeometry, Pixels
 from s3stream.images.resizing import kept_part, window_of
 from s3stream.images.short_side import Shape, shape_of
 from s3stream.transforms import v2_masks
 from s3stream.transforms.batches import as_plain_tensor
-from s3stream.transforms.geometry import Part, map_parts, parts_of
+from s3stream.transforms.geometry import Part, is_boxes, map_parts, parts_of
 from s3stream.transforms.partners import is_mask_image
 from s3stream.transforms.recipes import moves
 from s3stream.transforms.recipes.forms import Form, tv_type
 from s3stream.transforms.recipes.front import Front
 from s3stream.transforms.recipes.levels import run_steps
+from s3stream.transforms.watch import refuse_what_v2_leaves
 
 
 def draw_and_move(front: Front, shape: Shape, target: Any) -> tuple[CropGeometry | None, Any]:
@@ -52,7 +54,7 @@ def _move_mask(front: Front, geometry: CropGeometry, part: Part) -> Any:
         cut = {"top": 0, "left": 0, "height": geometry.window_height, "width": geometry.window_width}
         size = {"size": [geometry.resized_height, geometry.resized_width]}
         drawn = cut if front.resize.name in moves.RESIZED_CUTS else size
-        window = as_plain_tensor(front.resize.call.transform(_as_mask(window), drawn)).numpy()[0]
+        window = as_plain_tensor(internals.apply_step(front.resize.call, _as_mask(window), drawn)).numpy()[0]
     return _as_mask(kept_part(window, geometry, front.size_of(geometry)))
 
 
@@ -68,6 +70,9 @@ def _move_by_real_steps(front: Front, shape: Shape, target: Any) -> Any:
 
     state = torch.get_rng_state()
     image = Form.TV_IMAGE.of(moves.stand_in(shape, channels=0))
+    boxes = list(filter(is_boxes, parts_of(target)))
+    for step in front.steps:
+        refuse_what_v2_leaves(step.call, image, boxes)
     _, target = run_steps([step.call for step in front.all_steps], image, map_parts(with_type, target))
     torch.set_rng_state(state)
     return target

@@ -11,9 +11,18 @@ from torchvision import tv_tensors
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
-from s3stream import BadIndexError, DataLoader, Index, S3ImageDataset, S3StreamWarning, build_index
+from s3stream import (
+    BadIndexError,
+    DataLoader,
+    Index,
+    S3ImageDataset,
+    S3StreamWarning,
+    UsageError,
+    build_index,
+)
 from tests.support.data import encode, mentions, write
 from tests.support.detection import coco_dataset
+from tests.support.markers import HAS_KEYPOINTS, needs_keypoints
 
 # pycocotools' own use of numpy is deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
@@ -67,8 +76,9 @@ def test_keypoints_equal_those_of_pycocotools(tmp_path):
         for image, target in zip(images, targets, strict=True):
             own = coco.loadAnns(coco.getAnnIds(target["image_id"]))
             expected = np.array([annotation["keypoints"] for annotation in own]).reshape(-1, 17, 3)
-            assert isinstance(target["keypoints"], tv_tensors.KeyPoints)
-            assert target["keypoints"].canvas_size == image.size[::-1]
+            if HAS_KEYPOINTS:
+                assert isinstance(target["keypoints"], tv_tensors.KeyPoints)
+                assert target["keypoints"].canvas_size == image.size[::-1]
             assert np.array_equal(target["keypoints"], expected[..., :2])
             assert np.array_equal(target["visibility"], expected[..., 2])
 
@@ -103,6 +113,7 @@ def test_keypoints_follow_rotation_and_short_side(tmp_path, orientation, short_s
         [v2.Pad(20), v2.RandomRotation((25, 35), v2.InterpolationMode.BILINEAR)],
     ],
 )
+@needs_keypoints
 def test_keypoints_follow_v2_transforms(tmp_path, steps):
     transforms = v2.Compose([*steps, v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
     dataset = S3ImageDataset(dotted_index(tmp_path), target="objects", transforms=transforms)
@@ -113,6 +124,7 @@ def test_keypoints_follow_v2_transforms(tmp_path, steps):
 
 @pytest.mark.parametrize("last", [v2.Identity(), v2.Pad(40), v2.ToPureTensor()])
 @pytest.mark.parametrize("first", [[], [v2.ToImage()], [v2.Lambda(lambda each: each)]])
+@needs_keypoints
 def test_a_point_that_is_cropped_away_is_hidden(tmp_path, first, last):
     transforms = v2.Compose([*first, v2.CenterCrop((60, 50)), last])
     dataset = S3ImageDataset(dotted_index(tmp_path), target="objects", transforms=transforms)
@@ -137,6 +149,7 @@ def index_of_three_objects(folder):
 
 @pytest.mark.parametrize("names", [["labels"], ["keypoints"], ["labels", "keypoints", "visibility"]])
 @pytest.mark.parametrize(("side", "xs", "visibility"), [(64, [24, 34], [1, 2]), (2, [], [])])
+@needs_keypoints
 def test_a_removed_box_takes_its_keypoints_along(tmp_path, names, side, xs, visibility):
     sanitize = v2.SanitizeBoundingBoxes(labels_getter=lambda sample: [sample[1][name] for name in names])
     transforms = v2.Compose([v2.CenterCrop(side), sanitize])
@@ -146,6 +159,7 @@ def test_a_removed_box_takes_its_keypoints_along(tmp_path, names, side, xs, visi
 
 
 @pytest.mark.parametrize("labels_getter", [None, "default"])
+@needs_keypoints
 def test_removed_keypoints_take_their_objects_along(tmp_path, labels_getter):
     transforms = v2.Compose([v2.CenterCrop(64), v2.SanitizeKeyPoints(labels_getter), v2.Pad(5)])
     index = index_of_three_objects(tmp_path)
@@ -156,6 +170,16 @@ def test_removed_keypoints_take_their_objects_along(tmp_path, labels_getter):
     assert target["visibility"].tolist() == [[1], [2]]
 
 
+@pytest.mark.skipif(HAS_KEYPOINTS, reason="`make test-oldest` has a torchvision that cannot move keypoints")
+@pytest.mark.parametrize("step", [v2.RandomHorizontalFlip(1), v2.RandomResizedCrop(8), v2.Resize(8)])
+def test_keypoints_are_not_left_behind_by_an_older_torchvision(tmp_path, step):
+    with pytest.warns(S3StreamWarning, match="0.23"):
+        dataset = S3ImageDataset(dotted_index(tmp_path), target="objects", transforms=v2.Compose([step]))
+    with pytest.raises(UsageError, match=type(step).__name__):
+        dataset[0]
+
+
+@needs_keypoints
 def test_boxes_that_the_user_removes_without_their_keypoints_are_noticed(tmp_path):
     def first_box(image, target):
         return image, target | {"boxes": target["boxes"][:1]}

@@ -28,7 +28,8 @@ class Rows(S3ImageDataset):
         pass
 
     def __getitems__(self, rows):
-        return [(int(row), torch.randint(1 << 30, ())) for row in rows]
+        # `torch.randint` draws numbers of this size otherwise in older versions.
+        return [(int(row), torch.empty((), dtype=torch.int64).random_() % (1 << 30)) for row in rows]
 
 
 def loader(name, ranks):

@@ -1,13 +1,14 @@
 """A `v2` pipeline in `transforms` takes the fast path, and moves masks and boxes just as it would have."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from s3stream import Cache, DataLoader, S3ImageDataset, UsageError, build_index
+from s3stream import Cache, DataLoader, Index, S3ImageDataset, UsageError, build_index
 from s3stream.loading.tensors import map_tensors
 from tests.support.data import encode, mentions, picture, write
 from tests.support.detection import coco_files
@@ -153,3 +154,12 @@ def test_what_keeps_boxes_off_the_device_is_named(boxes, pipeline, words):
         DataLoader(
             S3ImageDataset(boxes, target="objects", transforms=pipeline), 2, device="cpu", crop="device"
         )
+
+
+@pytest.mark.parametrize("speed", [slow, lambda pipeline: pipeline], ids=["slow", "fast"])
+def test_a_crop_does_not_leave_a_column_of_boxes_behind(masks, speed):
+    index = Index.from_table(masks.table.append_column("boxes", pa.array([[1.0, 2, 8, 9]] * len(masks))))
+    sample = {"image": "image", "mask": "mask", "boxes": "boxes"}
+    dataset = S3ImageDataset(index, sample=sample, transforms=speed(v2.Compose(FRONTS["classic"] + END)))
+    with pytest.raises(UsageError, match=mentions("RandomResizedCrop", "boxes")):
+        dataset[0]
