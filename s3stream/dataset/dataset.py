@@ -81,8 +81,9 @@ class S3ImageDataset(BatchedDataset):
         exif_transpose: Turn photos upright by their EXIF orientation, which ImageFolder does not do.
         value_range: The stored values that become 0 and 255 in an image of more than 8 bits, such as
             `(0, 4095)`. By default, the depth that the file declares sets them.
-        short_side: Shrink each image until its shorter side has this many pixels, like torchvision's
-            `Resize`. No image is enlarged. Large JPEGs are decoded at a reduced scale, and EXIF is dropped.
+        short_side: Shrink each image until its shorter side has this many pixels, nearly as torchvision's
+            `Resize` does. No image is enlarged. Large JPEGs are decoded at a reduced scale, and EXIF is
+            dropped.
         preprocess: Your own deterministic step, which runs after `short_side` and before `transform`.
             The cache can keep PIL images, arrays, tensors, numbers and text, and containers of those.
         preprocess_key: The name under which the cache keeps the results of `preprocess` or `decoder`. An

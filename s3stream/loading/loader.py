@@ -42,7 +42,10 @@ _DEFAULT_PREFETCH_FACTOR = 2
 
 @dataclasses.dataclass(frozen=True)
 class LoaderStats(Stats):
-    """The counters of a loader's datasets, and how long the training loop has waited for the loader."""
+    """The counters of a loader's datasets, and how long the training loop has waited for the loader.
+
+    The counters run ahead of the loop: they include what the workers have read for the next epoch.
+    """
 
     wait_fraction: float
     """The share of the training loop's time spent waiting for batches, from the first batch on."""

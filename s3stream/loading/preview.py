@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch.utils.data import default_collate
 
 from s3stream.dataset import DatasetView, preview
 from s3stream.errors import UsageError
 from s3stream.loading.settings import Settings
 from s3stream.transforms.batches import image_key
+from s3stream.transforms.geometry import parts_of
 from s3stream.transforms.multi_crop import CropViews
 
 _MAX_IMAGES_OF_A_RECORD = 8
@@ -52,14 +53,19 @@ def picture_of_batch(batch: Any, view: DatasetView) -> Image.Image:
 def _picture_of_records(batch: Mapping[str, Any], column: str) -> Image.Image:
     count = len(batch[column])
     others = tuple(values for name, values in batch.items() if name != column)
-    samples = [
-        (list(images[:_MAX_IMAGES_OF_A_RECORD]), _nth(others, number, count))
-        for number, images in enumerate(batch[column][: preview.MAX_SAMPLES])
-        if len(images)
-    ]
-    if not samples:
-        raise UsageError("preview draws images, and no record of this batch has one. Try a larger batch.")
+    samples = []
+    for number, images in enumerate(batch[column][: preview.MAX_SAMPLES]):
+        pictures = list(images[:_MAX_IMAGES_OF_A_RECORD]) or [_no_image()]
+        # The keys of a conversation's turns would fill the caption.
+        values = [part.value for part in parts_of(_nth(others, number, count))]
+        samples.append((pictures, values))
     return preview.contact_sheet(samples, ())
+
+
+def _no_image() -> Image.Image:
+    tile = Image.new("RGB", (80, 80), "gainsboro")
+    ImageDraw.Draw(tile).text((18, 34), "no image", fill="black")
+    return tile
 
 
 def _split(batch: Any) -> tuple[Any, Any]:

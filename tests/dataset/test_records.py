@@ -292,6 +292,8 @@ def test_preview_shows_each_records_images_side_by_side(s3, stack):
     table = [{"images": ["v/0.jpg"] * n, "turns": [{"text": "Hello"}], "id": n} for n in range(3)]
     sheet = np.asarray(DataLoader(Records(images, table, stack=stack), 3, num_workers=0).preview())
     assert np.count_nonzero((sheet[..., 0] > 200) & (sheet[..., 1] < 50)) == 3 * 160 * 160
+    tile = np.count_nonzero((sheet == 220).all(2)) / 160**2
+    assert 0.9 < tile <= 1  # The record with no image is shown too.
 
 
 @pytest.mark.parametrize("counts", [(0, 1, 0), (0, 2, 1), (3, 2, 1)])
