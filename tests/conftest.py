@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 import urllib.request
+import zlib
 from unittest import mock
 
 import boto3
@@ -63,9 +64,13 @@ def pytest_collection_finish(session):
 
 
 @pytest.fixture(autouse=True)
-def _seed_generators():
-    """Give a loader or a transform without a seed the same draws in every run."""
-    seed_all(0)
+def _seed_generators(request):
+    """Give a loader or a transform without a seed the same draws in every run.
+
+    Loaders that are made from one state of torch's generator get different seeds. So each test starts from a
+    state of its own, or its draws would depend on the tests before it.
+    """
+    seed_all(zlib.crc32(request.node.nodeid.encode()))
 
 
 @pytest.fixture(scope="session", autouse=True)

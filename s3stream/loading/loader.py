@@ -72,8 +72,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         per_class: Make each batch of different classes, with this many images of each.
         num_workers: The number of worker processes. "auto" is this rank's share of the usable cores.
         seed: The seed of the order and of all augmentation. By default the ranks draw one together, or take
-            it from a loaded state. `torch.manual_seed` makes that draw repeatable. An unshuffled loader on
-            several ranks uses 0. For every seed, the batches differ from those of torch's loader.
+            it from a loaded state. With `torch.manual_seed`, each run of a program draws the same. To repeat
+            an order within a run, give a seed. An unshuffled loader on several ranks uses 0. For every seed,
+            the batches differ from those of torch's loader.
         device: The device on which batches arrive. Each is copied while the model works on the one before.
         batch_transform: A function that runs on the device, on the images of `(images, labels)` or on a
             whole dict. After a `MultiCrop` it runs on each view, or is a list with one function for each.

@@ -184,9 +184,9 @@ def test_balanced_weights_and_shares_follow_a_subset():
     joined = Subset(range(9), [0, 1]) + Subset(range(9), [7, 8])
     loader = DataLoader(joined, sampler=Sampler(joined, weights=[0, 1]), num_workers=0)
     assert set(values(loader)) == {7, 8}
-    joined.datasets[0].indices, joined.datasets[1].indices = [0], [6, 7, 8]
+    joined.datasets[0].indices, joined.datasets[1].indices = [0, 1, 2], [6]
     joined.cumulative_sizes = ConcatDataset.cumsum(joined.datasets)
-    assert set(values(loader)) == {6, 7, 8}
+    assert values(loader) == [6] * 4
 
 
 def test_a_state_names_the_dataset_that_its_position_is_in():
