@@ -215,6 +215,6 @@ def test_a_vision_language_model_learns_to_name_colours(s3, run_example):
     s3.put({f"c/{colour}.jpg": encode(Image.new("RGB", (24, 20), colour)) for colour in COLOURS[:4]})
     rows = [chat("<image>\na", colour) | {"image": f"c/{colour}.jpg"} for colour in COLOURS[:4]]
     s3.put({"chats.json": json.dumps([*rows, chat("square", "square")]).encode()}, "")
-    arguments = ["--model=tiny", "--epochs=40", "--batch-size=5", "--workers=1", "--lr=0.02"]
+    arguments = ["--model=tiny", "--epochs=100", "--batch-size=5", "--workers=1", "--lr=0.01"]
     stdout = run_example("train_vlm.py", SOURCE, "s3://data/chats.json", *arguments)
     assert losses_in(stdout)[-1] < 0.3  # Guessing the colours would leave it at 0.4.
