@@ -190,7 +190,7 @@ def test_a_hedge_that_is_under_way_goes_on_when_the_first_attempt_breaks():
 def test_a_tls_record_that_arrives_slowly_is_not_taken_for_silence(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     with ThreadedS3(tls=tls_context(tmp_path / "ca.pem")) as server:
-        server.put({"a": (body := b"x" * 14_000)})
+        server.put({"first": b"x", "a": (body := b"x" * 14_000)})
 
         def slow_link(client):
             def upload():
@@ -201,12 +201,14 @@ def test_a_tls_record_that_arrives_slowly_is_not_taken_for_silence(tmp_path, mon
             with socket.create_connection(("127.0.0.1", server.port)) as origin:
                 threading.Thread(target=upload, daemon=True).start()
                 while data := origin.recv(1000):
-                    time.sleep(0.45 if server.requests else 0)
+                    time.sleep(0.45 if len(server.requests) > 1 else 0)
                     client.sendall(data)
 
         with tcp_server(slow_link) as port, open_store(endpoint_url=f"https://127.0.0.1:{port}") as store:
+            # A first request has only 7 s in all, which the slow one would nearly use up.
+            store.get(ref("first", b"x")).result(60)
             assert store.timed_get(ref("a", body)).result(60).body == body
-    assert len(server.requests) == 1
+    assert len(server.requests) == 2
 
 
 def test_slow_transfers_lower_the_concurrency(clock):
