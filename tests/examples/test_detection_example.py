@@ -34,8 +34,6 @@ torchvision.models.get_model = tiny
 runpy.run_path({str(EXAMPLE)!r})["main"]()
 """
 
-pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
-
 
 def test_the_example_trains_mask_rcnn_and_resumes(s3, tmp_path):
     s3.put(coco_files())

@@ -24,9 +24,6 @@ from tests.support.data import encode, mentions, write
 from tests.support.detection import coco_dataset
 from tests.support.markers import HAS_KEYPOINTS, needs_keypoints
 
-# pycocotools' own use of numpy is deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
-
 DOTS = [(30, 12), (80, 44), (12, 50)]
 """The x and y of a red, a green and a blue dot."""
 

@@ -25,9 +25,6 @@ from s3stream.transforms import BucketCrop, CenterCrop, MultiCrop
 from tests.support.data import encode, mentions, python, write
 from tests.support.detection import coco_dataset, coco_files, voc_files, yolo_files
 
-# pycocotools' own use of numpy is deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
-
 
 @pytest.fixture(scope="module")
 def coco(tmp_path_factory):
