@@ -162,8 +162,14 @@ def _converted(convert: Any, boxes: NDArray[np.float32], layout: str, shape: Sha
     """Convert boxes between Albumentations' own layout and another."""
     if layout == "albumentations":
         return boxes
-    if "rows" in inspect.signature(convert).parameters:  # Older versions take tuples, and two sides.
+    if _takes_two_sides(convert):
         converted = convert(list(map(tuple, boxes.tolist())), layout, *shape)
     else:
         converted = convert(boxes, layout, shape)
     return np.asarray(converted, np.float32).reshape(-1, 5)
+
+
+@functools.cache
+def _takes_two_sides(convert: Any) -> bool:
+    """Return whether this is an older version's function, which takes tuples, and rows and columns apart."""
+    return "rows" in inspect.signature(convert).parameters
