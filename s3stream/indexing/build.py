@@ -26,7 +26,7 @@ from s3stream.indexing.columns.sizes import add_sizes
 from s3stream.indexing.contents import find_contents
 from s3stream.indexing.folders import IS_OTHER_IMAGE, check_class_depth, label_by_folder
 from s3stream.indexing.inventory import Inventory
-from s3stream.indexing.labels.class_list import CLASS_LIST_EXTENSIONS, GivenClasses, read_class_list
+from s3stream.indexing.labels.class_list import CLASS_LIST_EXTENSIONS, GivenClasses, ids_of, read_class_list
 from s3stream.indexing.labels.formats import LabelFileOptions
 from s3stream.indexing.labels.label_file import LabelFile
 from s3stream.indexing.listing import Columns
@@ -175,7 +175,7 @@ def build_with_summary(
     if old is not None:
         options, adds_columns = _like_earlier(options, old)
     classes = _given_classes(options, old, stores)
-    class_ids = classes.ids if classes else []
+    class_ids = ids_of(classes)
     label_column = options.label_options.label_column
     if options.labels is None and options.label_options != LabelFileOptions(label_column=label_column):
         raise UsageError(_NO_LABEL_FILE)
