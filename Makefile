@@ -86,18 +86,25 @@ $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --quiet --no-compile --editable '.[$*]' $(PINS)
 	touch $@
 
-# The tests that need a real MinIO skip, and say so, where there is none and no conda client to get one.
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+# With --quiet, micromamba fails without a word. The later tries outlast a short outage of the channel.
+conda_create = for pause in 0 10 30; do \
+	  sleep $$pause; \
+	  $(or $(CONDA),micromamba) create --yes --prefix $(CURDIR)/$(1) --override-channels -c conda-forge $(2) && exit; \
+	  rm -rf $(1); \
+	done; exit 1
+
+# The tests that need a real MinIO skip, and say so, where there is none and no conda client to get one.
 .tools/minio:
-	$(if $(CONDA),command -v minio || $(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge minio-server)
+	$(if $(CONDA),command -v minio || ($(call conda_create,$@,minio-server)))
 
 # The tests of partial decoding look for libturbojpeg here, and skip in the same way.
 .tools/turbojpeg:
-	$(if $(CONDA),$(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels -c conda-forge 'libjpeg-turbo>=3')
+	$(if $(CONDA),$(call conda_create,$@,'libjpeg-turbo>=3'))
 
 # Azurite needs Node.js 22, which comes from conda-forge if the machine has none that new.
 .tools/azurite:
 	node -e 'process.exit(+(parseInt(process.versions.node) < 22))' 2>/dev/null || \
-	  $(or $(CONDA),micromamba) create --quiet --yes --prefix $(CURDIR)/.tools/node --override-channels -c conda-forge 'nodejs>=22'
+	  ($(call conda_create,.tools/node,'nodejs>=22'))
 	PATH="$(CURDIR)/.tools/node/bin:$$PATH" npm install --no-audit --no-fund --prefix $@.new azurite@3.37.0
 	mv $@.new $@
