@@ -227,21 +227,41 @@ def test_slow_transfers_lower_the_concurrency(clock):
         assert len(transfers) < 24 + 16
 
 
-def test_the_concurrency_returns_while_requests_are_refused_at_random(s3):
-    """The server refuses every other request, and notes when few and then many are in flight."""
-    s3.put({"a": b"x"})
-    seen = set()
+def test_refusals_lower_the_concurrency(s3):
+    """The first 16 objects are refused once. The others are never answered, so they show the new limit."""
+    keys = [f"{number:02}" for number in range(48)]
+    s3.put(dict.fromkeys(keys, b"x"))
+    later = set()
 
     def intercept(request):
-        if len(s3.requests) > 100 and len(s3.unanswered) < 8:
-            seen.add("backed off")
-        if seen and len(s3.unanswered) > 24:
-            seen.add("returned")
+        if request.key >= "train/16":
+            later.add(request.key)
+            return s3.changed(request, delay=60)
+        return error(503, "SlowDown") if s3.gets(request.key) == 1 else None
+
+    s3.intercept = intercept
+    with open_store(concurrency=16) as store:
+        futures = store.get_many([ref(key, b"x") for key in keys])
+        assert [future.result(60) for future in futures[:16]] == [b"x"] * 16
+        wait_until(lambda: later)
+        time.sleep(0.1)  # Any further requests would have been sent by now.
+        assert len(later) <= 8
+
+
+def test_the_concurrency_returns_while_requests_are_refused_at_random(s3):
+    """The server refuses every other request, so backing off alone would soon leave one in flight."""
+    s3.put({"a": b"x"})
+    has_returned = threading.Event()
+
+    def intercept(request):
+        # Trials start at wall-clock times, so the concurrency may return before it is ever seen to be low.
+        if len(s3.requests) > 200 and len(s3.unanswered) > 24:
+            has_returned.set()
         response = error(503, "SlowDown") if len(s3.requests) % 2 else s3.answer(request)
         response.delay = 0.05
         return response
 
     s3.intercept = intercept
-    with open_store(concurrency=62) as store:  # No other test's store shares this limit.
+    with open_store(concurrency=62) as store:
         store.get_many([ref("a", b"x")] * 3000)
-        wait_until(lambda: "returned" in seen)
+        assert has_returned.wait(60)

@@ -120,18 +120,6 @@ def test_concurrency_bounds_the_whole_process(s3):
     assert s3.counts["most at once"] == 5
 
 
-def test_slow_down_lowers_concurrency(s3):
-    s3.put(files := numbered(32))
-    s3.script(*[error(503, "SlowDown")] * 24)
-    with open_store(concurrency=32) as store:
-        assert not any(future.exception() for future in store.get_many(refs_of(files)[:8]))
-        s3.counts.clear()
-        s3.intercept = lambda request: s3.changed(request, delay=0.05)
-        s3.hold_until_in_flight_and_linger(2)
-        assert not any(future.exception() for future in store.get_many(refs_of(files)))
-    assert 1 < s3.counts["most at once"] < 16
-
-
 def test_replacing_bad_samples_hides_no_outage(s3):
     dataset = dataset_of(s3, numbered(2), decoder=bytes, on_error="replace", s3=S3Options(retry_for=0.2))
     dataset[0]
