@@ -331,6 +331,19 @@ def test_a_class_named_none_keeps_its_number_in_a_split_that_lacks_it(index):
     assert (built.classes, built.table["label"].to_pylist()) == (["dent", "none", "rust"], [0, 2])
 
 
+@pytest.mark.filterwarnings("ignore:.*(rows with no object|treated as a class)")
+@pytest.mark.parametrize("separator", [None, "|"])
+@pytest.mark.parametrize(
+    ("key", "label_column", "number"),
+    [("007", None, 0), ("x1", None, 1), ("x1", "label", 1), ("a b", "label", 2), ("7", "label", 3)],
+)
+def test_a_class_that_looks_like_no_label_shifts_no_split(index, key, label_column, number, separator):
+    labels = "id,label\n007,EU\n7,NA\na b,?\nx1,SA\nx2,\n"
+    built = index(labels, [f"{key}.jpg"], label_column=label_column, label_separator=separator)
+    assert built.table["labels" if separator else "label"].to_pylist() == [[number] if separator else number]
+    assert built.classes == (["EU", "SA"] if number < 2 else ["EU", "SA", "?", "NA"])
+
+
 @pytest.mark.parametrize("ids", [(1, 2, 3), (0, 2, 1), (2, 1, 90)])
 def test_an_index_remembers_what_the_numbers_of_its_class_list_mean(index, tmp_path, ids):
     (tmp_path / "classes.txt").write_text("{} wren\n{} crow\n{} owl\n".format(*ids))

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
 from s3stream.index.schema import MAX_CLASSES, IntArray
-from s3stream.indexing.labels.classes import UNLIKELY_CLASSES, LabelEncoder
+from s3stream.indexing.labels.classes import EMPTY_LABELS, UNLIKELY_CLASSES, LabelEncoder
 from s3stream.indexing.labels.column_roles import IMAGENET_LABELS, LABEL_NAMES, name_in_index
 from s3stream.indexing.labels.table import LabelTable, as_text, normalise_name
 from s3stream.indexing.listing import Columns
@@ -117,13 +117,21 @@ class LabelColumn:
         self, all_texts: pa.Array, labels: pa.Array, classes: list[str]
     ) -> tuple[pa.Array, list[str]]:
         """Number the classes of rows with no image too, so that all splits of a file get the same labels."""
-        others = set(pc.unique(all_texts).to_pylist()).difference(classes)
-        absent = sorted(text for text in others if text.lower() not in UNLIKELY_CLASSES)
-        if not absent:
+        absent = set(pc.unique(all_texts).to_pylist()).difference(classes, EMPTY_LABELS)
+        if not any(map(_may_mean_no_label, classes)):
+            absent = {text for text in absent if not _may_mean_no_label(text)}
+        if absent:
+            note = f"these classes have no image here: {abbreviate_list(sorted(absent))}"
+            self.summary.notes.append(("labels", note))
+        # `NA` may be a class in one split and be missing from another. At the end, it shifts no number.
+        names = sorted([*classes, *absent], key=lambda name: (_may_mean_no_label(name), name))
+        if names == classes:
             return labels, classes
-        self.summary.notes.append(("labels", f"these classes have no image here: {abbreviate_list(absent)}"))
-        names = sorted([*classes, *absent])
         return pc.index_in(pa.array(classes), pa.array(names)).take(labels), names
+
+
+def _may_mean_no_label(text: str) -> bool:
+    return text.lower() in UNLIKELY_CLASSES
 
 
 def _are_names(classes: list[str]) -> bool:
