@@ -19,7 +19,7 @@ from s3stream.cache import Cache, resolve_budgets
 from s3stream.cache.options import format_size
 from s3stream.dataset import preview
 from s3stream.dataset.attributes import FixedArgument, UrlLabelList, derived_from
-from s3stream.dataset.bad_samples import BadSamplePolicy
+from s3stream.dataset.bad_samples import BadSamplePolicy, without_skipped
 from s3stream.dataset.batch import read_batch
 from s3stream.dataset.batched import BatchedDataset
 from s3stream.dataset.canvas.canvas import Sample
@@ -303,7 +303,9 @@ class S3ImageDataset(BatchedDataset):
         split = self._reader.targets.layout.split
         with self._reader.batch(rows):
             classes = preview.label_names(self, self._reader)
-            return preview.contact_sheet((split(self[row]) for row in rows), classes)
+            # One at a time, so that only their thumbnails are held.
+            samples = (sample for row in rows for sample in without_skipped(self.__getitem__, [row]))
+            return preview.contact_sheet(map(split, samples), classes)
 
     def warm(self, *, workers: int | None = None) -> Warmed:
         """Fill the cache now, with a progress bar. It skips what is cached, and stops once the cache is full.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from s3stream.dataset.reader import SampleReader
-from s3stream.errors import UsageError
+from s3stream.errors import BadSampleError, UsageError
 from s3stream.index import schema
 
 MAX_SAMPLES = 1024
@@ -27,6 +27,10 @@ _COLOURS = np.array(
 def contact_sheet(samples: Iterable[tuple[Any, Any]], classes: Sequence[str]) -> Image.Image:
     """Draw the samples in a grid, with boxes on images and masks beside them. `classes` names the labels."""
     cells = [_cell(image, target, classes) for image, target in samples]
+    if not cells:
+        raise BadSampleError(
+            'preview has nothing to draw: on_error="skip" left out each sample. See bad_keys().'
+        )
     width, height = max(cell.width for cell in cells) + _GAP, max(cell.height for cell in cells) + _GAP
     columns = min(len(cells), math.ceil(math.sqrt(len(cells) * height / width)))
     sheet = Image.new("RGB", (columns * width + _GAP, -(-len(cells) // columns) * height + _GAP), "white")

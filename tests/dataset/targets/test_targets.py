@@ -249,6 +249,18 @@ def test_the_preview_shows_what_the_model_sees(s3, paired):
         S3ImageDataset(paired, decoder=bytes).preview()
 
 
+@pytest.mark.filterwarnings("ignore:.*b.jpg")
+def test_the_preview_leaves_out_skipped_samples(s3):
+    files = {"cat/a.jpg": encode(picture(0)), "cat/b.jpg": b"junk", "dog/c.jpg": encode(picture(1))}
+    index = dataset_of(s3, files).index
+    sheet = S3ImageDataset(index, on_error="skip", max_bad=1).preview()
+    assert sheet == S3ImageDataset(index.select([0, 2])).preview()
+    with pytest.raises(S3StreamError, match=mentions("preview", "skip")):
+        S3ImageDataset(index.select([1, 0]), on_error="skip", max_bad=1).preview(1)
+    with pytest.raises(S3StreamError, match=mentions("b.jpg")):
+        S3ImageDataset(index).preview()
+
+
 def test_a_mask_in_colours_is_not_blended(s3):
     s3.put(segmentation(1) | {"masks/0.png": encode(mask(0).convert("RGB"), "PNG")})
     index = build_index(SOURCE, pair="mask=masks/{stem}.png")
