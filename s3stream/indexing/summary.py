@@ -102,7 +102,8 @@ class Summary:
         if self.empty_classes:
             events.append(f"kept the labels of folders with no image: {abbreviate_list(self.empty_classes)}")
         opening = [f"Indexing {source} {'; '.join(events)}."] if events else []
-        return printable(" ".join(opening + self.warnings))
+        globs = [self.glob_advice()] if self.unmatched_globs else []
+        return printable(" ".join(opening + self.warnings + globs))
 
 
 def quote(text: str) -> str:

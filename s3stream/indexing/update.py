@@ -90,6 +90,8 @@ class Update:
             parts.append(fresh.take(added := np.setdiff1d(np.arange(len(fresh)), found)))
         joined = join_tables(parts, keeps_first_labels=True).combine_chunks()
         rows = np.append(order[is_kept], np.arange(len(joined) - len(added), len(joined)))
+        if self.unscanned:
+            summary.unmatched_globs = []  # They may match in the archives that were not read.
         summary.notes.append(("update", f"{is_kept.sum():,} rows are kept, and {len(added):,} are new"))
         if not is_kept.all():
             summary.warnings.append(

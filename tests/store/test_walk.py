@@ -63,7 +63,8 @@ def test_any_keys_are_listed_once_whatever_is_left_out(server, seed):
 @listable
 def test_only_the_keys_below_the_start_of_include_are_listed(server):
     fill(server, [f"day{day}/{number}.jpg" for day in range(10) for number in range(9)], page_size=10)
-    index = build_index(server.source, include=["day7/*", "day8/3.JPG", "absent/*"], exclude="day1/*")
+    with pytest.warns(errors.S3StreamWarning, match=r"No key matches absent/\*\. "):
+        index = build_index(server.source, include=["day7/*", "day8/3.JPG", "absent/*"], exclude="day1/*")
     assert len(index) == 10 and index.classes == ["day7", "day8"]
     assert len(server.requests) <= 4  # The Hub is also asked for its commit.
 
@@ -73,6 +74,18 @@ def test_an_include_that_matches_nothing_is_named(server):
     fill(server, ["a/0.jpg"], page_size=10)
     with pytest.raises(errors.BadIndexError, match=r"No key matches b/\*"):
         build_index(server.source, include="b/*")
+
+
+def test_an_exclude_that_matches_nothing_is_named(tmp_path):
+    write(tmp_path, {"cat/0.jpg": b"0", "tmp/deep/0.jpg": b"0", "val/0.jpg": b"0"})
+    with pytest.warns(errors.S3StreamWarning, match=r"^No key matches val\. "):
+        assert build_index(tmp_path, exclude=["val", "tmp/*"]).classes == ["cat", "val"]
+
+
+def test_a_glob_is_not_doubted_for_archives_that_an_update_does_not_read(aws):
+    aws.put({"x.tar": tar_of({"a/0.jpg": b"0", "b/1.jpg": b"1"})})
+    index = build_index(aws.source, exclude="*/b/*")
+    assert len(build_index(aws.source, exclude="*/b/*", update=index)) == 1
 
 
 def test_an_include_may_reach_into_an_archive(aws):
