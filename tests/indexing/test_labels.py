@@ -1,6 +1,7 @@
 """Label files in the forms that people save them in. The objects are in memory://, which lists quickly."""
 
 import gzip
+import itertools
 import json
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pytest
 
 from s3stream import Index, S3StreamError, S3StreamWarning, build_index
 from tests.indexing.label_files import KEYS, index_builder, rows, workbook  # noqa: F401
+from tests.support.data import write
 
 NAMES = ["pug", "collie", "pug", "shih tzu"]
 ROWS = list(zip(["007", "7", "a b", "x1"], NAMES, strict=True))
@@ -201,6 +203,7 @@ def test_skipped_rows_and_likely_mistakes_are_reported(index, labels, message, c
         ("id,breed\n007,1\n7,l\na b,2\nx1,0\n", r"numbers, except for 'l' \(line 3\)"),
         ("id,breed\n007,16 0\n7,5\na b,7 1\nx1,5\n", "--label-separator ' '"),
         (text().replace("collie", "collie|pug"), r"--label-separator '\|'"),
+        (text().replace("collie", "collie;pug"), "--label-separator ';'"),
         (text().replace("collie", "NA"), r"'NA' \(line 3\) is treated as a class"),
     ],
 )
@@ -329,6 +332,47 @@ def test_a_class_named_none_keeps_its_number_in_a_split_that_lacks_it(index):
     with pytest.warns(S3StreamWarning, match="rows with no object"):
         built = index("id,label\n007,dent\n7,none\nx1,rust\n", ["007.jpg", "x1.jpg"])
     assert (built.classes, built.table["label"].to_pylist()) == (["dent", "none", "rust"], [0, 2])
+
+
+@pytest.mark.filterwarnings("ignore::s3stream.S3StreamWarning")
+@pytest.mark.parametrize("footer", ["", "Total,6\n", "Count,6\nSource,the lab\n"])
+@pytest.mark.parametrize(
+    ("labels", "numbers"),
+    [
+        ("cat dog ant", [1, 2, 0]),
+        ("1 2 A B", [0, 1, 2, 3]),
+        ("+ 1 0 x", [0, 2, 1, 3]),
+        ("5 99999999999 7", [0, 2, 1]),
+        ("EU SA NA ?", [0, 1, 3, 2]),
+        ("3 10 2", [3, 10, 2]),
+    ],
+)
+def test_a_label_has_one_number_whichever_rows_a_split_has(tmp_path, labels, numbers, footer):
+    lines = [f"{row}.jpg,{label}\n" for row, label in enumerate(labels.split())]
+    (tmp_path / "labels.csv").write_text("".join(["id,label\n", *lines, footer]))
+    for size in range(1, len(lines) + 1):
+        for split in itertools.combinations(range(len(lines)), size):
+            write(folder := tmp_path / "".join(map(str, split)), {f"{row}.jpg": b"x" for row in split})
+            built = build_index(folder, labels=tmp_path / "labels.csv", label_column="label")
+            assert built.table["label"].to_pylist() == [numbers[row] for row in split]
+
+
+@pytest.mark.filterwarnings("ignore:.*rows with no object")
+def test_a_word_among_numbers_is_refused_only_in_the_split_that_has_it(index):
+    labels = "id,label\n007,10\n7,2\na b,unknown\n"
+    assert index(labels, ["007.jpg", "7.jpg"]).table["label"].to_pylist() == [10, 2]
+    with pytest.raises(S3StreamError, match="numbers, except for 'unknown'"):
+        index(labels, ["7.jpg", "a b.jpg"])
+
+
+def test_a_split_that_is_all_na_among_numbers_gets_no_class_for_it(index):
+    with pytest.raises(S3StreamError, match=r"empty for these images.*--label-column none"):
+        index("id,label\n007,1\n7,2\nx1,NA\n", ["x1.jpg"], label_column="label")
+
+
+def test_a_split_without_the_class_na_is_told_how_to_get_it(index):
+    with pytest.warns(S3StreamWarning, match=r"NA is taken for no label.*--classes-from"):
+        index("id,label\n007,EU\n7,NA\n", ["007.jpg"], label_column="label")
 
 
 @pytest.mark.filterwarnings("ignore:.*(rows with no object|treated as a class)")

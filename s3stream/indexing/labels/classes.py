@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -14,21 +14,24 @@ from s3stream.index.schema import MAX_CLASSES, UNLABELLED
 from s3stream.indexing.labels.class_list import fit_classes, ids_of, may_grow, refuse_unknown_classes
 from s3stream.indexing.labels.column_roles import name_in_index
 from s3stream.indexing.labels.table import MISSING_MARKERS
-from s3stream.indexing.summary import Summary
+from s3stream.indexing.summary import Summary, abbreviate_list
 
 EMPTY_LABELS = ("", "#N/A")
 
 # `3.0` is a whole number, but `1.000` and `1,000` may mean a thousand, so they do not match.
 _INTEGER = re.compile(r"([-+]?\d{1,30})(?:[.,](?:0{0,2}|0{4,}))?", re.ASCII)
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?", re.ASCII)
-UNLIKELY_CLASSES = set(MISSING_MARKERS) - {"none"}
+_UNLIKELY_CLASSES = set(MISSING_MARKERS) - {"none"}
 
 _Encoding = tuple[dict[str, int], list[str]]  # Each label's class number, and the class names.
 
 
 @dataclass
 class LabelEncoder:
-    """Turns labels into class numbers. Integers keep their values, and names are numbered in sort order."""
+    """Turns labels into class numbers. Integers keep their values, and names are numbered in sort order.
+
+    Both choices count the labels `elsewhere` too, so that all splits of one file get the same numbers.
+    """
 
     labels: pa.Array
     classes: list[str] | None  # The classes of --classes-from, if it was given.
@@ -36,6 +39,7 @@ class LabelEncoder:
     describe_row: Callable[[int], str]  # Says where a position of `labels` is in the file, as in "line 3".
     summary: Summary
     is_chosen: bool  # The user has named the column with --label-column.
+    elsewhere: Set[str] = frozenset()  # The labels of the file's rows that have no image here.
 
     def warn(self, message: str) -> None:
         self.summary.warnings.append(message)
@@ -52,18 +56,22 @@ class LabelEncoder:
         encoded = self.labels.dictionary_encode()
         texts: list[str] = encoded.dictionary.to_pylist()
         present = [text for text in texts if text.lower() not in MISSING_MARKERS]
-        integers = {text: int(match[1]) for text in present if (match := _INTEGER.fullmatch(text))}
-        are_numbers = bool(present) and all(map(_NUMBER.fullmatch, present))
+        in_file = {*present, *(text for text in self.elsewhere if text.lower() not in MISSING_MARKERS)}
+        integers = {text: int(match[1]) for text in in_file if (match := _INTEGER.fullmatch(text))}
+        words = {text for text in in_file if not _NUMBER.fullmatch(text)}
+        are_numbers = 2 * len(words) < len(in_file) and words.isdisjoint(present)
         if are_numbers and (invalid := [text for text in present if integers.get(text, -2) < UNLABELLED]):
             target = "label" if self.column == "label" else name_in_index(self.column)
             raise BadIndexError(
                 f"The label {self._quote(invalid[0])} is negative or fractional, so it is not a class. To "
                 f"predict it, pass --label-column none, and give the dataset target={target!r}."
             )
-        if are_numbers and max(integers.values()) < MAX_CLASSES:
-            numbers, classes = self._encode_integers(integers)
-        else:
+        if not are_numbers or max(integers.values(), default=0) >= MAX_CLASSES:
             numbers, classes = self._encode_names(set(texts).difference(EMPTY_LABELS), integers)
+        elif present:
+            numbers, classes = self._encode_integers({text: integers[text] for text in present})
+        else:
+            numbers, classes = {}, []
         return pa.array([numbers.get(text) for text in texts], pa.int32()).take(encoded.indices), classes
 
     def _encode_integers(self, integers: dict[str, int]) -> _Encoding:
@@ -102,19 +110,21 @@ class LabelEncoder:
     def _encode_names(self, names: set[str], integers: dict[str, int]) -> _Encoding:
         """Return `({name: class number}, class names)`, in the order of `self.classes`, or else sorted.
 
-        `integers` maps the names that are whole numbers to their values. It is used only for warnings.
+        `integers` maps the file's whole numbers to their values. It is used only for warnings.
         """
+        absent = self._absent_classes(names)
         words, result = sorted(names - integers.keys()), "treated as names, and numbered from 0"
-        if integers and not words and self.classes is None:
+        word_count = len((names | absent) - integers.keys())
+        if integers and not word_count and self.classes is None:
             highest = max(integers, key=integers.__getitem__)
             self.warn(f"Labels as high as {self._quote(highest)} are {result}.")
-        elif len(integers) > len(words) > 0:
+        elif words and len(integers) > word_count:
             self.doubt(
                 f"The labels are numbers, except for {self._quote(words[0])}, so all are {result}.",
-                "Fix that cell.",
+                "Fix that cell, or index the other splits with --classes-from and this index.",
             )
-        elif markers := [word for word in words if word.lower() in UNLIKELY_CLASSES]:
-            advice = "If it means that there is no label, empty that cell."
+        elif markers := list(filter(_may_mean_no_label, words)):
+            advice = "If it means that there is no label, empty that cell, or pass --label-column none."
             self.doubt(f"The label {self._quote(markers[0])} is treated as a class.", advice)
         first_spellings: dict[str, str] = {}
         for word in words:
@@ -124,11 +134,35 @@ class LabelEncoder:
                     f"The labels {both} are spelt nearly alike, but are two classes.", "Spell them alike."
                 )
                 break
-        classes = sorted(names) if self.classes is None else fit_classes(self.classes, names)
+        if self.classes is None:
+            # A split with no `NA` takes it for no label. At the end, such a class shifts no other.
+            classes = sorted(names | absent, key=lambda name: (_may_mean_no_label(name), name))
+        else:
+            classes = fit_classes(self.classes, names)
         return {name: number for number, name in enumerate(classes) if name in names}, classes
 
+    def _absent_classes(self, names: set[str]) -> set[str]:
+        """Return the classes that only other splits have, and report them."""
+        absent = set(self.elsewhere).difference(names, EMPTY_LABELS)
+        markers = set() if any(map(_may_mean_no_label, names)) else set(filter(_may_mean_no_label, absent))
+        if markers and self.is_chosen:
+            self.warn(
+                f"{abbreviate_list(sorted(markers))} is taken for no label, as no image here has it. "
+                "If it is a class, pass --classes-from with the index of a split that has it."
+            )
+        if absent := absent - markers:
+            note = f"these classes have no image here: {abbreviate_list(sorted(absent))}"
+            self.summary.notes.append(("labels", note))
+        return absent
+
     def _quote(self, label: str) -> str:
-        return printable(f"'{label[:100]}' ({self.describe_row(pc.index(self.labels, label).as_py())})")
+        position = pc.index(self.labels, label).as_py()
+        place = self.describe_row(position) if position >= 0 else "in a row with no image here"
+        return printable(f"'{label[:100]}' ({place})")
+
+
+def _may_mean_no_label(text: str) -> bool:
+    return text.lower() in _UNLIKELY_CLASSES
 
 
 def _normalise_spelling(name: str) -> str:

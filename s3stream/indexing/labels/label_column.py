@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from s3stream.errors import BadIndexError, printable
 from s3stream.index import schema
 from s3stream.index.schema import MAX_CLASSES, IntArray
-from s3stream.indexing.labels.classes import EMPTY_LABELS, UNLIKELY_CLASSES, LabelEncoder
+from s3stream.indexing.labels.classes import LabelEncoder
 from s3stream.indexing.labels.column_roles import IMAGENET_LABELS, LABEL_NAMES, name_in_index
 from s3stream.indexing.labels.table import LabelTable, as_text, normalise_name
 from s3stream.indexing.listing import Columns
-from s3stream.indexing.summary import Summary, abbreviate_list, quote
+from s3stream.indexing.summary import Summary, quote
 
 _MIN_ROWS_FOR_IDS = 20
 
@@ -23,6 +24,7 @@ class LabelColumn:
     """Parses the label column of a label file into class numbers, and warns about likely mistakes."""
 
     table: LabelTable
+    key: str  # The name of the key column.
     name: str
     separator: str | None  # The text between the labels of a row that has several.
     summary: Summary
@@ -38,13 +40,10 @@ class LabelColumn:
         all_texts = self.table.text(self.name)
         if normalise_name(self.name) == IMAGENET_LABELS:
             all_texts = pc.replace_substring_regex(all_texts, r"(?s)\s.*", "")
-        texts = all_texts.take(rows)
-        encoder = self._encoder(texts, rows, classes)
+        elsewhere = all_texts.take(self._other_rows(rows))
+        encoder = self._encoder(all_texts.take(rows), rows, classes, elsewhere)
         self._doubt_single_classes(encoder, rows)
-        labels, names = encoder.encode()
-        if classes is None and _are_names(names):
-            return self._number_as_in_whole_file(all_texts[: self._end_of_data(rows)], labels, names)
-        return labels, names
+        return encoder.encode()
 
     def _read_lists(self, rows: IntArray, classes: list[str] | None) -> tuple[pa.Array, list[str]]:
         table, column = self.table, self.table.columns[self.name]
@@ -60,14 +59,13 @@ class LabelColumn:
                 f"and give the dataset target={name_in_index(self.name)!r}."
             )
         positions = schema.list_rows(lists)
-        encoder = self._encoder(texts, rows[positions], classes)
+        elsewhere = self._texts_in(all_lists.take(self._other_rows(rows)))
+        encoder = self._encoder(texts, rows[positions], classes, elsewhere)
         labels, names = encoder.encode()
-        if len(names) >= len(texts) > len(rows) > 2 and pc.all(pc.match_substring(texts, " ")).as_py():
+        all_differ = pc.count_distinct(texts).as_py() == len(texts) > len(rows) > 2
+        if all_differ and pc.all(pc.match_substring(texts, " ")).as_py():
             advice = "For captions, pass --label-column none."
             encoder.doubt(f"Each text in '{self.name}' is a class of its own.", advice)
-        if classes is None and _are_names(names):
-            all_texts = self._texts_in(all_lists[: self._end_of_data(rows)])
-            labels, names = self._number_as_in_whole_file(all_texts, labels, names)
         lists = _group_by_row(positions, labels, len(rows))
         if len(unlabelled := rows[lists.value_lengths().to_numpy() == 0]):
             note = f"{len(unlabelled):,} rows have no label, such as {table.describe_row(unlabelled[0])}"
@@ -80,22 +78,36 @@ class LabelColumn:
         except pa.ArrowException:
             raise self.table.error(f"'{self.name}' holds no labels. Pass another --label-column.") from None
 
-    def _end_of_data(self, rows: IntArray) -> int:
-        """Return the number of the file's rows, less a last one that may be a sheet's sum."""
-        count = len(self.table.row_numbers)
-        has_total = count - 1 not in rows and count - 2 in rows
-        return count - has_total
+    def _other_rows(self, rows: IntArray) -> IntArray:
+        """Return the rows that may have an image in another split: all the others, less a sheet's footer."""
+        others = np.setdiff1d(np.arange(len(self.table.row_numbers)), rows, assume_unique=True)
+        if not len(others):
+            return others
+        is_word = ~np.asarray(pc.match_substring_regex(self.table.text(self.key), r"[\d./]"))
+        start = max(rows.max(initial=-1), np.flatnonzero(~is_word).max(initial=-1)) + 1
+        is_footer = others >= start
+        if is_word[:start].any():  # Keys here may look like `Total`, so only a sum gives a footer away.
+            is_footer &= self._are_sums(others)
+        return np.asarray(others[~is_footer])
 
-    def _encoder(self, texts: pa.Array, rows: IntArray, classes: list[str] | None) -> LabelEncoder:
+    def _are_sums(self, rows: IntArray) -> NDArray[np.bool_]:
+        if schema.is_list(self.table.columns[self.name].type):
+            return np.zeros(len(rows), bool)
+        return np.asarray(pc.match_substring_regex(self.table.text(self.name).take(rows), r"^\d"))
+
+    def _encoder(
+        self, texts: pa.Array, rows: IntArray, classes: list[str] | None, elsewhere: pa.Array
+    ) -> LabelEncoder:
         describe = self.table.describe_row
+        others = set(pc.unique(elsewhere).drop_null().to_pylist()) if classes is None else set()
         return LabelEncoder(
-            texts, classes, self.name, lambda i: describe(rows[i]), self.summary, self.is_chosen
+            texts, classes, self.name, lambda i: describe(rows[i]), self.summary, self.is_chosen, others
         )
 
     def _doubt_single_classes(self, encoder: LabelEncoder, rows: IntArray) -> None:
         texts, name = encoder.labels, normalise_name(self.name)
         spaced = " " if name == "tags" else r"^\d+( \d+)+$"
-        for pattern, separator in {r"\|": "|", r"^\[.*\]$": ",", spaced: " "}.items():
+        for pattern, separator in {r"\|": "|", r"\S;\S": ";", r"^\[.*\]$": ",", spaced: " "}.items():
             if (first := pc.index(pc.match_substring_regex(texts, pattern), True).as_py()) >= 0:
                 label = f"{quote(texts[first].as_py())} ({self.table.describe_row(rows[first])})"
                 advice = f"If it is several, pass --label-separator '{separator}'."
@@ -112,31 +124,6 @@ class LabelColumn:
                     f"Every label has {word_counts[0]} words, like {quote(texts[0].as_py())}. If those are "
                     "columns, add a first line that names them, such as 'path label split'."
                 )
-
-    def _number_as_in_whole_file(
-        self, all_texts: pa.Array, labels: pa.Array, classes: list[str]
-    ) -> tuple[pa.Array, list[str]]:
-        """Number the classes of rows with no image too, so that all splits of a file get the same labels."""
-        absent = set(pc.unique(all_texts).to_pylist()).difference(classes, EMPTY_LABELS)
-        if not any(map(_may_mean_no_label, classes)):
-            absent = {text for text in absent if not _may_mean_no_label(text)}
-        if absent:
-            note = f"these classes have no image here: {abbreviate_list(sorted(absent))}"
-            self.summary.notes.append(("labels", note))
-        # `NA` may be a class in one split and be missing from another. At the end, it shifts no number.
-        names = sorted([*classes, *absent], key=lambda name: (_may_mean_no_label(name), name))
-        if names == classes:
-            return labels, classes
-        return pc.index_in(pa.array(classes), pa.array(names)).take(labels), names
-
-
-def _may_mean_no_label(text: str) -> bool:
-    return text.lower() in UNLIKELY_CLASSES
-
-
-def _are_names(classes: list[str]) -> bool:
-    """Return whether the classes were numbered in sort order. Labels that are numbers keep their values."""
-    return bool(classes) and classes[-1] != str(len(classes) - 1)
 
 
 def describe_ids(values: pa.Array, column: str) -> str:

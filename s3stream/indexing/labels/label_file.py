@@ -200,10 +200,11 @@ class LabelFile:
         if classes is None and label == table.label:
             classes = table.classes
         labels, classes = LabelColumn(
-            table, label, self._separator, summary, self._named[1] is not None
+            table, key, label, self._separator, summary, self._named[1] is not None
         ).read(rows, classes)
         if labels.null_count == len(rows):
-            raise table.error(f"'{label}' is empty. Pass another --label-column, or --label-column none.")
+            advice = "Pass another --label-column, or --label-column none."
+            raise table.error(f"'{label}' is empty for these images. {advice}")
         is_empty = np.asarray(labels.is_null())
         if labels.null_count:
             summary.skip(SkipReason.EMPTY_LABEL, self._quote(key, rows[is_empty]), labels.null_count)
