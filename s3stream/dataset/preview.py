@@ -28,9 +28,7 @@ def contact_sheet(samples: Iterable[tuple[Any, Any]], classes: Sequence[str]) ->
     """Draw the samples in a grid, with boxes on images and masks beside them. `classes` names the labels."""
     cells = [_cell(image, target, classes) for image, target in samples]
     if not cells:
-        raise BadSampleError(
-            'preview has nothing to draw: on_error="skip" left out each sample. See bad_keys().'
-        )
+        raise BadSampleError('on_error="skip" left out each sample that preview picked. See bad_keys().')
     width, height = max(cell.width for cell in cells) + _GAP, max(cell.height for cell in cells) + _GAP
     columns = min(len(cells), math.ceil(math.sqrt(len(cells) * height / width)))
     sheet = Image.new("RGB", (columns * width + _GAP, -(-len(cells) // columns) * height + _GAP), "white")

@@ -238,8 +238,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         settings = preview_settings(self._settings())
         with preserved_generators(), contextlib.closing(self._runtime.lone_copy(settings)) as runtime:
             batch = next(Loop(runtime, settings), None)
-        if batch is None or settings.batch_sampler is None:
-            raise UsageError("preview needs a loader that gives at least one batch, with a batch_size.")
+        if settings.batch_sampler is None:
+            raise UsageError("preview needs a loader with a batch_size.")
+        if batch is None:
+            raise UsageError('preview found no batch: there is no sample, or drop_last or "skip" left none.')
         return picture_of_batch(batch, DatasetView(self.dataset))
 
     def close(self) -> None:

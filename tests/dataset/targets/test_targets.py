@@ -255,8 +255,10 @@ def test_the_preview_leaves_out_skipped_samples(s3):
     index = dataset_of(s3, files).index
     sheet = S3ImageDataset(index, on_error="skip", max_bad=1).preview()
     assert sheet == S3ImageDataset(index.select([0, 2])).preview()
-    with pytest.raises(S3StreamError, match=mentions("preview", "skip")):
+    with pytest.raises(S3StreamError, match=mentions("skip", "preview")):
         S3ImageDataset(index.select([1, 0]), on_error="skip", max_bad=1).preview(1)
+    with pytest.raises(S3StreamError, match=mentions("no batch", "skip")):
+        DataLoader(S3ImageDataset(index.select([1]), on_error="skip", max_bad=1), num_workers=0).preview()
     with pytest.raises(S3StreamError, match=mentions("b.jpg")):
         S3ImageDataset(index).preview()
 
