@@ -200,7 +200,7 @@ def build_with_summary(
     json_fields = JsonFields(options.json_columns) if options.json_columns else None
     chooses_archives = named or options.archives or options.include or labels or boxes
     rereads = bool(labels or pairs or boxes or adds_columns)
-    update = None if old is None else Update(old, source, rereads, relabels=bool(labels))
+    update = None if old is None else Update(old, source, key_filter, rereads, relabels=bool(labels))
     scan_options = ScanOptions(options.sizes, json_fields, update, one_split=not chooses_archives)
     on_page, on_scan = partial(progress, "keys"), partial(progress, "bytes")
 

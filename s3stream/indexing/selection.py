@@ -87,6 +87,8 @@ class KeyFilter:
         self.names_archives = bool(archive_globs)
         self._archives = _compile(archive_globs)
         self._any_archive_type = _compile([glob for glob in archive_globs if not glob.endswith("*")])
+        self.excludes = excludes
+        self.has_globs = bool(includes or excludes or archive_globs)
         self.unmatched_globs = {glob: _compile([glob]) for glob in includes + excludes + archive_globs}
         if "" not in self.listing_starts():  # What these exclude may lie where nothing is listed.
             self.unmatched_globs = {glob: _compile([glob]) for glob in includes}
@@ -123,18 +125,24 @@ class KeyFilter:
             return SkipReason.NOT_INCLUDED
         return None if is_utf8(key) else SkipReason.NOT_UTF8
 
-    def skip_reason(self, listed: ListedObject, name: str = "", is_image: bool = False) -> SkipReason | None:
-        """Return the reason to leave an object out of the index, or None to include it.
-
-        For an archive's member, `name` is its name there, and `is_image` says that it needs no extension.
-        """
-        key = listed.key
+    def glob_skip_reason(self, key: str) -> SkipReason | None:
+        """Return the reason why the globs leave out `key`, if they do."""
         if self.unmatched_globs:
             self._note_matches(key)
         if self._exclude and self._exclude.match(key):
             return SkipReason.EXCLUDED
         if self._include and not self._include.match(key):
             return SkipReason.NOT_INCLUDED
+        return None
+
+    def skip_reason(self, listed: ListedObject, name: str = "", is_image: bool = False) -> SkipReason | None:
+        """Return the reason to leave an object out of the index, or None to include it.
+
+        For an archive's member, `name` is its name there, and `is_image` says that it needs no extension.
+        """
+        key = listed.key
+        if self.has_globs and (reason := self.glob_skip_reason(key)):
+            return reason
         if not is_utf8(key):
             return SkipReason.NOT_UTF8
         if not key or key.endswith("/"):

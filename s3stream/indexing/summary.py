@@ -83,8 +83,8 @@ class Summary:
 
     def glob_advice(self) -> str:
         return (
-            f"No key matches {abbreviate_list(self.unmatched_globs)}. "
-            "A glob must match the whole key below the prefix, as 'cat/*' does."
+            f"No listed key matches {abbreviate_list(self.unmatched_globs)}. "
+            "A glob must match the whole key below the prefix, with its folders and any archive's name."
         )
 
     def describe_skipped(self, reasons: Iterable[SkipReason] = SkipReason) -> list[str]:

@@ -14,6 +14,7 @@ from s3stream.index.joining import join_tables
 from s3stream.index.rows import ObjectLocations
 from s3stream.indexing.columns.sizes import SIZE_COLUMNS
 from s3stream.indexing.listing import Columns
+from s3stream.indexing.selection import KeyFilter
 from s3stream.indexing.summary import Summary, abbreviate_list
 from s3stream.indexing.templates import escape_for_arrow, join_texts, remove_pattern
 from s3stream.store import VERSION_MARK, ListedObject
@@ -29,7 +30,8 @@ class Update:
     With `relabels`, a label file is among them, and may have been corrected.
     """
 
-    def __init__(self, old: Index, source: str, rereads: bool, relabels: bool) -> None:
+    def __init__(self, old: Index, source: str, key_filter: KeyFilter, rereads: bool, relabels: bool) -> None:
+        self._key_filter = key_filter
         self._old, self._rereads, self._relabels = old, rereads, relabels
         self._table = table = _at_commit(old.table, source)
         self._is_here = np.asarray(pc.equal(table["source"].cast(pa.string()), source))
@@ -42,6 +44,8 @@ class Update:
             roles = ["archive", "archive_size", "etag"]
             archives = table.select(roles).filter(self._is_here).group_by(roles).aggregate([])
             self._known = set(zip(*(archives[role].to_pylist() for role in roles), strict=True))
+            narrowed = self._archives_with_unwanted_rows()
+            self._known = {archive for archive in self._known if archive[0] not in narrowed}
 
     @property
     def partners(self) -> set[str]:
@@ -90,18 +94,29 @@ class Update:
             parts.append(fresh.take(added := np.setdiff1d(np.arange(len(fresh)), found)))
         joined = join_tables(parts, keeps_first_labels=True).combine_chunks()
         rows = np.append(order[is_kept], np.arange(len(joined) - len(added), len(joined)))
-        if self.unscanned:
-            summary.unmatched_globs = []  # They may match in the archives that were not read.
+        if self.unscanned:  # An `exclude` may match what the earlier index left out of those archives.
+            excludes = self._key_filter.excludes
+            summary.unmatched_globs = [glob for glob in summary.unmatched_globs if glob not in excludes]
         summary.notes.append(("update", f"{is_kept.sum():,} rows are kept, and {len(added):,} are new"))
         if not is_kept.all():
             summary.warnings.append(
                 f"{np.count_nonzero(~is_kept):,} rows of the earlier index, such as "
-                f"{old['key'][int(is_kept.argmin())]}, have changed or are gone, so later rows have moved up."
+                f"{old['key'][int(is_kept.argmin())]}, are changed, gone or left out, "
+                "so later rows have moved up."
             )
         earlier = [*schema.earlier_versions(old), ObjectLocations(self._old).fingerprint()]
         return schema.with_classes(
             joined.take(rows), schema.class_names(joined), schema.class_ids(joined), earlier
         )
+
+    def _archives_with_unwanted_rows(self) -> set[str]:
+        """Return the archives that are scanned again, as the globs now leave out some of their rows."""
+        archives: set[str] = set()
+        if self._key_filter.has_globs:
+            for rows in self._table.select(["key", "archive"]).filter(self._is_here).to_batches(1 << 16):
+                pairs = zip(rows["key"].to_pylist(), rows["archive"].to_pylist(), strict=True)
+                archives.update(archive for key, archive in pairs if self._key_filter.glob_skip_reason(key))
+        return archives
 
     def _identities(self) -> pa.Array:
         return pc.if_else(self._is_here, _identities(self._table, self._rereads), None)

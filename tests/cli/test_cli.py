@@ -38,7 +38,8 @@ def test_the_summary_counts_what_was_indexed_and_left_out(s3, tmp_path, monkeypa
         "            1 outside the class folders, such as top.jpg",
         "Folders with no image still get a label: void. If they are not classes, leave them out with "
         "--exclude 'NAME/*'.",
-        "No key matches cat. A glob must match the whole key below the prefix, as 'cat/*' does.",
+        "No listed key matches cat. A glob must match the whole key below the prefix, "
+        "with its folders and any archive's name.",
     ]
 
 

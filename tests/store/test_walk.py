@@ -63,7 +63,7 @@ def test_any_keys_are_listed_once_whatever_is_left_out(server, seed):
 @listable
 def test_only_the_keys_below_the_start_of_include_are_listed(server):
     fill(server, [f"day{day}/{number}.jpg" for day in range(10) for number in range(9)], page_size=10)
-    with pytest.warns(errors.S3StreamWarning, match=r"No key matches absent/\*\. "):
+    with pytest.warns(errors.S3StreamWarning, match=r"No listed key matches absent/\*\. "):
         index = build_index(server.source, include=["day7/*", "day8/3.JPG", "absent/*"], exclude="day1/*")
     assert len(index) == 10 and index.classes == ["day7", "day8"]
     assert len(server.requests) <= 4  # The Hub is also asked for its commit.
@@ -72,13 +72,13 @@ def test_only_the_keys_below_the_start_of_include_are_listed(server):
 @listable
 def test_an_include_that_matches_nothing_is_named(server):
     fill(server, ["a/0.jpg"], page_size=10)
-    with pytest.raises(errors.BadIndexError, match=r"No key matches b/\*"):
+    with pytest.raises(errors.BadIndexError, match=r"No listed key matches b/\*"):
         build_index(server.source, include="b/*")
 
 
 def test_an_exclude_that_matches_nothing_is_named(tmp_path):
     write(tmp_path, {"cat/0.jpg": b"0", "tmp/deep/0.jpg": b"0", "val/0.jpg": b"0"})
-    with pytest.warns(errors.S3StreamWarning, match=r"^No key matches val\. "):
+    with pytest.warns(errors.S3StreamWarning, match=r"^No listed key matches val\. "):
         assert build_index(tmp_path, exclude=["val", "tmp/*"]).classes == ["cat", "val"]
 
 
@@ -86,6 +86,18 @@ def test_a_glob_is_not_doubted_for_archives_that_an_update_does_not_read(aws):
     aws.put({"x.tar": tar_of({"a/0.jpg": b"0", "b/1.jpg": b"1"})})
     index = build_index(aws.source, exclude="*/b/*")
     assert len(build_index(aws.source, exclude="*/b/*", update=index)) == 1
+
+
+def test_an_update_applies_new_globs_to_unchanged_archives(aws):
+    aws.put({f"{name}.tar": tar_of({"a/0.jpg": b"0", f"b/{name}.jpg": b"1"}) for name in "xy"})
+    index = build_index(aws.source)
+    with pytest.warns(errors.S3StreamWarning, match="left out, so later rows have moved up"):
+        keys = build_index(aws.source, exclude="*/x.jpg", update=index).table["key"].to_pylist()
+    assert keys == ["x.tar/a/0.jpg", "y.tar/a/0.jpg", "y.tar/b/y.jpg"]
+    with pytest.raises(errors.BadIndexError, match=r"No listed key matches \*\.jgp"):
+        build_index(aws.source, include="*.jgp", update=index)
+    with pytest.warns(errors.S3StreamWarning, match=r"No listed key matches \*\.pgn\. "):
+        assert len(build_index(aws.source, include=["*.jpg", "*.pgn"], update=index)) == 4
 
 
 def test_an_include_may_reach_into_an_archive(aws):
