@@ -70,7 +70,9 @@ def obstacles_to_device(settings: Settings) -> Iterator[str]:
         if problem := _problem_with(spec, reader):
             yield problem
         else:
-            outputs.add((ViewLayout.of(spec), fingerprint([step.call for step in steps_on_device(spec)])))
+            calls = [step.call for step in steps_on_device(spec)]
+            # Steps that cannot be looked into are the same only if they are the same objects.
+            outputs.add((ViewLayout.of(spec), fingerprint(calls) or tuple(map(id, calls))))
             layouts.append(spec.layout)
     if len(outputs) > 1 or not all(layout.is_like(layouts[0]) for layout in layouts):
         yield "Give all the datasets' crops one size and interpolation, the same views and later steps"

@@ -88,6 +88,16 @@ def test_a_step_that_cannot_move_is_named(index, steps, words):
     assert all(word in DataLoader(dataset, 4).explain() for word in words)
 
 
+def test_steps_that_cannot_be_compared_are_not_taken_for_equal(index):
+    ends = [[v1.ToTensor(), v1.Normalize(mean, STD)] for mean in (MEAN, STD)]
+    for _, normalize in ends:
+        normalize.unpicklable = (each for each in ())
+    first, second = (S3ImageDataset(index, v1.Compose([CROP, *end])) for end in ends)
+    with pytest.raises(UsageError, match="later steps"):
+        DataLoader(first + second, 4, device="cpu", crop="device")
+    assert len(DataLoader(first + first, 4, device="cpu", crop="device")) == 4
+
+
 def test_joined_datasets_need_the_same_steps_on_the_device(index):
     first, second = (S3ImageDataset(index, v1.Compose([CROP, *end])) for end in (END, END[:1]))
     with pytest.raises(UsageError, match="later steps"):
