@@ -19,12 +19,11 @@ import multiprocessing.synchronize
 import os
 import pickle
 import random
-import site
 import sys
-import sysconfig
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from types import (
     CellType,
     CodeType,
@@ -350,7 +349,9 @@ def _is_library(module_name: str | None) -> bool:
         return False
     package = module_name.partition(".")[0]
     path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return _is_ours_or_standard(package) or path.startswith(_library_folders())
+    # By name, as a .pth file or a cluster's modules may add the packages of another environment.
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path).parts)
+    return is_installed or _is_ours_or_standard(package)
 
 
 def _is_common_library(module_name: str | None) -> bool:
@@ -361,11 +362,6 @@ def _is_common_library(module_name: str | None) -> bool:
 
 def _is_ours_or_standard(package: str) -> bool:
     return package == "s3stream" or package in sys.stdlib_module_names
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("purelib"), *site.getsitepackages(), site.getusersitepackages()
 
 
 def _name_of(value: Any) -> str:

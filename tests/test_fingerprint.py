@@ -6,7 +6,6 @@ import multiprocessing
 import random
 import re
 import sys
-import sysconfig
 import threading
 import types
 import uuid
@@ -76,7 +75,7 @@ def users_package(tmp_path, monkeypatch):
     def load(is_installed):
         package = importlib.import_module(name)
         if is_installed:
-            package.__file__ = f"{sysconfig.get_path('purelib')}/{name}/__init__.py"
+            package.__file__ = f"/another/environment/site-packages/{name}/__init__.py"
         return package
 
     yield load
@@ -182,3 +181,11 @@ def test_a_setting_in_a_users_package_counts_even_if_it_is_installed(users_packa
     assert reachable(holder, (random.Random,)) == [package.config.settings.generator]
     package.config.settings.size = 48
     assert fingerprint(holder) not in (None, before)
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_code_in_any_environments_packages_is_only_named_in_a_digest(users_package, is_installed):
+    package = users_package(is_installed)
+    before = code_digest(package.by_module)
+    package.config.settings.size = 48
+    assert (code_digest(package.by_module) == before) == is_installed
