@@ -19,9 +19,13 @@ def with_pillow(pixels, resized, corner, size, flip, is_cubic):
     return planes[..., ::-1] if flip else planes
 
 
+def is_as_pillow(ours, theirs):
+    ours, theirs = np.asarray(ours).astype(int), np.asarray(theirs)
+    return ours.shape == theirs.shape and bool(np.abs(ours - theirs).max() <= ROUNDING)
+
+
 def assert_as_pillow(ours, theirs, *context):
-    assert ours.shape == theirs.shape
-    assert np.abs(ours.astype(int) - theirs).max() <= ROUNDING, context
+    assert is_as_pillow(ours, theirs), context
 
 
 def laid_out(pixels, layout):

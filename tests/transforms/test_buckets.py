@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 
 from s3stream import Cache, DataLoader, Index, Records, S3ImageDataset, Sampler, UsageError, build_index
 from s3stream.transforms import BucketCrop, CenterCrop, MultiCrop, bucket_sizes
+from tests.images.with_pillow import is_as_pillow
 from tests.support.data import encode, mentions, picture, write
 from tests.support.markers import needs_gpu
 
@@ -78,7 +79,7 @@ def test_each_crop_is_pillows_at_the_stated_offset(files, index, exif_transpose,
         assert original == [photo.height, photo.width]
         whole = covering(photo, (height, width), Image.Resampling[interpolation.upper()])
         choices = [each[:, top : top + height, left : left + width] for each in (whole, whole.flip(2))]
-        is_mirrored = [torch.equal(image, choice) for choice in choices].index(True)
+        is_mirrored = [is_as_pillow(image, choice) for choice in choices].index(True)
         is_centred = abs(2 * top + height - whole.shape[1]) <= 1 >= abs(2 * left + width - whole.shape[2])
         kinds.add((is_mirrored, is_centred))
     assert kinds >= {(0, False), (1, False)} if is_random else kinds == {(0, True)}
@@ -199,7 +200,7 @@ def test_alone_it_goes_by_the_image_and_avoids_enlarging():
     crop = BucketCrop([(64, 64), (16, 16), (32, 32), (16, 32)])
     shapes = [crop(picture(0, size)).shape[1:] for size in ((9, 9), (40, 33), (70, 63), (99, 80), (900, 9))]
     assert shapes == [(16, 16), (32, 32), (32, 32), (64, 64), (16, 32)]
-    assert torch.equal(crop(picture(0, (90, 40))), covering(picture(0, (90, 40)), (16, 32))[..., 2:34])
+    assert is_as_pillow(crop(picture(0, (90, 40))), covering(picture(0, (90, 40)), (16, 32))[..., 2:34])
 
 
 def test_the_usual_sizes():

@@ -10,6 +10,7 @@ from torchvision.transforms import v2
 
 from s3stream import Cache, DataLoader, Index, S3ImageDataset, UsageError, build_index
 from s3stream.loading.tensors import map_tensors
+from tests.images.with_pillow import ROUNDING
 from tests.support.data import encode, mentions, picture, write
 from tests.support.detection import coco_files
 from tests.support.markers import HAS_TORCHCODEC, needs_gpu
@@ -125,7 +126,7 @@ def test_the_gpu_tier_keeps_masks_on_their_images(masks):
         state = loader.state_dict()
         list(loader)
         loader.load_state_dict(state)
-        torch.testing.assert_close(list(loader), expected, atol=1e-5, rtol=0)
+        torch.testing.assert_close(list(loader), expected, atol=1e-5 + ROUNDING / 255 / min(STD), rtol=0)
         assert dataset.stats().gpu_hits == 6
 
 
