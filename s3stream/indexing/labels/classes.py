@@ -55,8 +55,8 @@ class LabelEncoder:
         """Return `(class number of each label, class names)`. An empty label's number is null."""
         encoded = self.labels.dictionary_encode()
         texts: list[str] = encoded.dictionary.to_pylist()
-        present = [text for text in texts if text.lower() not in MISSING_MARKERS]
-        in_file = {*present, *(text for text in self.elsewhere if text.lower() not in MISSING_MARKERS)}
+        in_file = {text for text in (*texts, *self.elsewhere) if text.lower() not in MISSING_MARKERS}
+        present = [text for text in texts if text in in_file]
         integers = {text: int(match[1]) for text in in_file if (match := _INTEGER.fullmatch(text))}
         words = {text for text in in_file if not _NUMBER.fullmatch(text)}
         are_numbers = 2 * len(words) < len(in_file) and words.isdisjoint(present)

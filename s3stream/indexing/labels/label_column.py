@@ -35,17 +35,19 @@ class LabelColumn:
 
         An empty label gives null. In a multi-label column, each row gives a list of class numbers.
         """
+        other_rows = self._other_rows(rows) if classes is None else rows[:0]  # Given classes fix the numbers.
         if self.separator is not None or schema.is_list(self.table.columns[self.name].type):
-            return self._read_lists(rows, classes)
+            return self._read_lists(rows, other_rows, classes)
         all_texts = self.table.text(self.name)
         if normalise_name(self.name) == IMAGENET_LABELS:
             all_texts = pc.replace_substring_regex(all_texts, r"(?s)\s.*", "")
-        elsewhere = all_texts.take(self._other_rows(rows))
-        encoder = self._encoder(all_texts.take(rows), rows, classes, elsewhere)
+        encoder = self._encoder(all_texts.take(rows), rows, classes, all_texts.take(other_rows))
         self._doubt_single_classes(encoder, rows)
         return encoder.encode()
 
-    def _read_lists(self, rows: IntArray, classes: list[str] | None) -> tuple[pa.Array, list[str]]:
+    def _read_lists(
+        self, rows: IntArray, other_rows: IntArray, classes: list[str] | None
+    ) -> tuple[pa.Array, list[str]]:
         table, column = self.table, self.table.columns[self.name]
         if schema.is_list(column.type):
             all_lists = column
@@ -59,7 +61,7 @@ class LabelColumn:
                 f"and give the dataset target={name_in_index(self.name)!r}."
             )
         positions = schema.list_rows(lists)
-        elsewhere = self._texts_in(all_lists.take(self._other_rows(rows)))
+        elsewhere = self._texts_in(all_lists.take(other_rows))
         encoder = self._encoder(texts, rows[positions], classes, elsewhere)
         labels, names = encoder.encode()
         all_differ = pc.count_distinct(texts).as_py() == len(texts) > len(rows) > 2
@@ -99,7 +101,7 @@ class LabelColumn:
         self, texts: pa.Array, rows: IntArray, classes: list[str] | None, elsewhere: pa.Array
     ) -> LabelEncoder:
         describe = self.table.describe_row
-        others = set(pc.unique(elsewhere).drop_null().to_pylist()) if classes is None else set()
+        others = set(pc.unique(elsewhere).drop_null().to_pylist())
         return LabelEncoder(
             texts, classes, self.name, lambda i: describe(rows[i]), self.summary, self.is_chosen, others
         )
