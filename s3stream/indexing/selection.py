@@ -87,11 +87,16 @@ class KeyFilter:
         self.names_archives = bool(archive_globs)
         self._archives = _compile(archive_globs)
         self._any_archive_type = _compile([glob for glob in archive_globs if not glob.endswith("*")])
-        self.excludes = excludes
+        self._only_excludes = set(excludes) - set(includes)
         self.has_globs = bool(includes or excludes or archive_globs)
         self.unmatched_globs = {glob: _compile([glob]) for glob in includes + excludes + archive_globs}
-        if "" not in self.listing_starts():  # What these exclude may lie where nothing is listed.
-            self.unmatched_globs = {glob: _compile([glob]) for glob in includes}
+        if "" not in self.listing_starts():
+            self.note_unseen_keys()
+
+    def note_unseen_keys(self) -> None:
+        """Stop counting any `exclude` as unmatched, as it may match keys that this filter never gets."""
+        for glob in self._only_excludes:
+            self.unmatched_globs.pop(glob, None)
 
     def should_enter(self, folder: str) -> bool:
         """Return False if every key in `folder` is excluded, so that it need not be listed."""

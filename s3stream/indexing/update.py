@@ -31,7 +31,6 @@ class Update:
     """
 
     def __init__(self, old: Index, source: str, key_filter: KeyFilter, rereads: bool, relabels: bool) -> None:
-        self._key_filter = key_filter
         self._old, self._rereads, self._relabels = old, rereads, relabels
         self._table = table = _at_commit(old.table, source)
         self._is_here = np.asarray(pc.equal(table["source"].cast(pa.string()), source))
@@ -43,9 +42,9 @@ class Update:
         if schema.has_members(table.column_names) and not rereads:
             roles = ["archive", "archive_size", "etag"]
             archives = table.select(roles).filter(self._is_here).group_by(roles).aggregate([])
-            self._known = set(zip(*(archives[role].to_pylist() for role in roles), strict=True))
-            narrowed = self._archives_with_unwanted_rows()
-            self._known = {archive for archive in self._known if archive[0] not in narrowed}
+            earlier = zip(*(archives[role].to_pylist() for role in roles), strict=True)
+            narrowed = self._archives_with_unwanted_rows(key_filter)
+            self._known = {(key, size, etag) for key, size, etag in earlier if key not in narrowed}
 
     @property
     def partners(self) -> set[str]:
@@ -94,9 +93,6 @@ class Update:
             parts.append(fresh.take(added := np.setdiff1d(np.arange(len(fresh)), found)))
         joined = join_tables(parts, keeps_first_labels=True).combine_chunks()
         rows = np.append(order[is_kept], np.arange(len(joined) - len(added), len(joined)))
-        if self.unscanned:  # An `exclude` may match what the earlier index left out of those archives.
-            excludes = self._key_filter.excludes
-            summary.unmatched_globs = [glob for glob in summary.unmatched_globs if glob not in excludes]
         summary.notes.append(("update", f"{is_kept.sum():,} rows are kept, and {len(added):,} are new"))
         if not is_kept.all():
             summary.warnings.append(
@@ -109,13 +105,13 @@ class Update:
             joined.take(rows), schema.class_names(joined), schema.class_ids(joined), earlier
         )
 
-    def _archives_with_unwanted_rows(self) -> set[str]:
+    def _archives_with_unwanted_rows(self, key_filter: KeyFilter) -> set[str]:
         """Return the archives that are scanned again, as the globs now leave out some of their rows."""
         archives: set[str] = set()
-        if self._key_filter.has_globs:
+        if key_filter.has_globs:
             for rows in self._table.select(["key", "archive"]).filter(self._is_here).to_batches(1 << 16):
                 pairs = zip(rows["key"].to_pylist(), rows["archive"].to_pylist(), strict=True)
-                archives.update(archive for key, archive in pairs if self._key_filter.glob_skip_reason(key))
+                archives.update(archive for key, archive in pairs if key_filter.glob_skip_reason(key))
         return archives
 
     def _identities(self) -> pa.Array:

@@ -117,6 +117,7 @@ def collect_members(
         if reason or archive.archived:
             summary.skip(reason or SkipReason.ARCHIVED, archive.key)
         elif options.update and options.update.keeps(archive):
+            key_filter.note_unseen_keys()
             splits = splits or splits_of([archive.key])
         else:
             members.refs.append(ObjectRef(archive.key, archive.size, archive.etag))
