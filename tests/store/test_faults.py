@@ -109,11 +109,11 @@ def test_a_first_download_that_breaks_off_late_is_retried(server, ref, clock, tm
 
 
 def read_through_an_outage(store, ref, clock, has_waited):
+    """The clock cannot wait for a server in another process, so it skips far less than `retry_for`."""
     future = store.get(ref)
-    started = clock.now()
-    clock.advance_until(lambda: future.done() or clock.now() > started + 30)
+    clock.advance(30)
     has_waited.set()
-    clock.advance_until(future.done)
+    clock.advance(60)
     sys.exit(future.result() != BODY)
 
 

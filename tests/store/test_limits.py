@@ -146,7 +146,6 @@ def dripping_server(clock, size):
             for key, client in transfers:
                 with contextlib.suppress(OSError):
                     client.sendall(b"x" * bytes_a_second[key])
-            time.sleep(0.002)
             clock.advance(1)
 
     with tcp_server(handle) as port:
@@ -160,9 +159,11 @@ def test_a_slow_transfer_is_never_cut_unless_it_has_all_but_stopped(clock):
     ):
         slow, stuck = (store.timed_get(ObjectRef(key, 50_000, "")) for key in ("slow", "stuck"))
         wait_until(lambda: len(transfers) == 2)
-        drip(50, {"slow": 1000, "stuck": 1})
+        speeds = {"slow": 1000, "stuck": 1}
+        drip(30, speeds)
+        wait_until(lambda: len(transfers) == 3)  # The clock does not wait for this server to accept a retry.
+        drip(20, speeds)
         assert len(slow.result(60).body) == 50_000 and not stuck.done()
-        wait_until(lambda: len(transfers) == 3)
     assert sorted(key for key, _ in transfers) == ["slow", "stuck", "stuck"]
 
 

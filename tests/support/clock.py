@@ -6,6 +6,8 @@ import threading
 import time
 
 from s3stream.store.loop.clock import Clock
+from s3stream.store.loop.threads import wait_for_recent_calls
+from tests.support.servers import ThreadedS3
 
 _STEP = 0.2  # A longer jump would count as a stop of the process.
 
@@ -29,17 +31,23 @@ class SkippingClock(Clock):
         return _Call(self._calls, self.now() + seconds, seconds, callback)
 
     def advance(self, seconds):
-        """Skip time in which the process runs. The event loop gets a turn between the steps."""
+        """Skip time in which the process runs.
+
+        Each step waits for blocking calls, such as a look-up of credentials, and for each `ThreadedS3` of
+        this process. Otherwise a thread that is 50 ms late would seem to have been silent for 7 s.
+        """
         for _ in range(round(seconds / _STEP)):
+            wait_for_recent_calls()
+            ThreadedS3.let_all_catch_up()
             self.stop_for(_STEP)
+            time.sleep(0.001)  # Requests poll for their credentials in real time.
 
     def advance_until(self, condition, seconds=600):
-        """Skip time until `condition()` is true, slowly enough for a server to answer. Return how much."""
+        """Skip time until `condition()` is true. Return how much."""
         started = self.now()
         while not condition():
             assert self.now() < started + seconds, "the condition never came true"
             self.advance(_STEP)
-            time.sleep(0.001)
         return self.now() - started
 
     def stop_for(self, seconds):

@@ -1,5 +1,6 @@
 """Servers on loopback that the tests can script."""
 
+import asyncio
 import base64
 import contextlib
 import select
@@ -7,6 +8,7 @@ import socket
 import socketserver
 import threading
 import time
+from typing import ClassVar
 
 from benchmarks.servers.slow_s3 import StoredObject, ThreadedServer
 
@@ -14,9 +16,31 @@ from benchmarks.servers.slow_s3 import StoredObject, ThreadedServer
 class ThreadedS3(ThreadedServer):
     """An S3 server that logs every request in `requests`, and whose replies a test can script or hold."""
 
+    _running: ClassVar = set()
+
     def __init__(self, tls=None, hosts=("127.0.0.1",)):
         super().__init__(0, tls, hosts)
         self.requests = []
+
+    def __enter__(self):
+        self._running.add(self)
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._running.remove(self)
+        super().__exit__(*error)
+
+    @classmethod
+    def let_all_catch_up(cls):
+        """Wait until each server of this process has had the time to handle what was sent to it."""
+
+        async def take_turns():
+            for _ in range(6):  # From accepting a connection to replying on it takes several.
+                await asyncio.sleep(0)
+
+        for server in cls._running:
+            if server._thread.is_alive():  # A forked child has none of its parent's threads.
+                asyncio.run_coroutine_threadsafe(take_turns(), server._loop).result()
 
     def respond(self, request):
         self.requests.append(request)
