@@ -81,7 +81,7 @@ def test_damaged_entries_are_fetched_together_and_replaced(s3, tmp_path, tier):
         intact, *others = entries(folder)
         for path, damage in zip(others, itertools.cycle(DAMAGE.values())):
             damage(path, intact.read_bytes())
-        s3.counts.clear()
+        s3.clear_log()
         s3.hold_until_in_flight_and_linger(16)
         with pytest.warns(S3StreamWarning, match="is damaged") as warned:
             assert [value for value, _ in dataset.__getitems__(range(17))] == list(range(17))

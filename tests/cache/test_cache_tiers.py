@@ -292,7 +292,7 @@ def test_small_objects_count_by_the_blocks_that_they_take(s3, tmp_path):
 def test_misses_among_hits_are_still_fetched_together(s3, tmp_path):
     with cached(upload(s3, 32), Cache(disk="9MB", dir=tmp_path)) as dataset:
         dataset.__getitems__(range(0, 32, 2))
-        s3.counts.clear()
+        s3.clear_log()
         s3.hold_until_in_flight_and_linger(16)
         rows = [0, 1, 1, 0, *range(32)]
         assert [value for value, _ in dataset.__getitems__(rows)] == rows

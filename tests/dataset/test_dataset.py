@@ -120,7 +120,7 @@ def test_the_memory_of_objects_fetched_ahead_is_bounded(s3, large):
 def test_unused_prefetches_make_room_for_a_batch(s3, large):
     large.prefetch(range(4))
     wait_until(lambda: large.stats().bytes >= 240 * MB)
-    s3.counts.clear()
+    s3.clear_log()
     s3.hold_until_in_flight(4)
     large.__getitems__(range(6, 10))
     assert s3.counts["most objects at once"] == 4

@@ -171,7 +171,7 @@ def test_making_records_downloads_no_images(s3):
     lists[0][0]["bytes"] = lists[13][0]["bytes"] = encode(picture())
     files = upload_parquet(s3, pa.table({"id": range(20), "images": lists}))
     images = S3ImageDataset(files)
-    s3.requests.clear()
+    s3.clear_log()
     assert len(Records(images, files)) == 20
     ranges = [
         request.headers["range"][6:].split("-") for request in s3.requests if "range" in request.headers
@@ -233,7 +233,7 @@ def test_workers_resume_exactly_and_use_the_cache(s3, tmp_path, context):
         done = as_lists(itertools.islice(loader, 3))
         state = loader.state_dict()
     s3.wait_until_idle()
-    s3.requests.clear()
+    s3.clear_log()
     with DataLoader(records, 4, True, num_workers=1, multiprocessing_context=context) as resumed:
         resumed.load_state_dict(state)
         assert done + as_lists(resumed) == whole

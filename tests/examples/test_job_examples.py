@@ -48,7 +48,8 @@ def test_embedding_does_each_image_once_after_a_kill(s3, tmp_path, monkeypatch):
     assert 0 < len(done) <= 8
 
     (output / "_half-written.tmp").write_bytes(b"PAR1")
-    s3.requests.clear()
+    s3.wait_until_idle()
+    s3.clear_log()
     torchrun(3, script := embedding.with_a_tiny_model("embed.py", tmp_path), *arguments)
     embedding.assert_each_is_embedded_once(files, output)
     fetched = {request.key.removeprefix("train/") for request in s3.requests if request.key}
@@ -78,7 +79,8 @@ def test_the_trainer_resumes_within_an_epoch_to_the_same_weights(s3, run_example
     arguments = [SOURCE, "--model=tiny", "--size=16", "--epochs=2", "--batch-size=3", "--save-steps=5"]
     run_example("train_transformers.py", *arguments, "--output=whole")
     shutil.copytree("whole/checkpoint-5", "resumed/checkpoint-5")
-    s3.requests.clear()
+    s3.wait_until_idle()  # The loader has read ahead for a third epoch.
+    s3.clear_log()
     run_example("train_transformers.py", *arguments, "--output=resumed")
     assert len({request.key for request in s3.requests if request.key}) == 9
     whole, resumed, saved = (

@@ -25,7 +25,7 @@ def run(monkeypatch, tmp_path):
 def test_info_reports_classes_sizes_and_cost_without_any_request(s3, run):
     s3.put({f"{'cat' if n < 90 else 'dog'}/{n}.jpg": bytes(n + 1) for n in range(101)})
     build_index(SOURCE, "index")
-    s3.requests.clear()
+    s3.clear_log()
     stats = json.loads(run("info", "index", "--json")[1])
     assert stats["classes"] == [{"name": "cat", "rows": 90}, {"name": "dog", "rows": 11}]
     assert stats["sizes"] == {"min": 1, "p50": 51, "p90": 91, "p99": 100, "max": 101}

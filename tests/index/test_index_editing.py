@@ -198,7 +198,7 @@ def test_a_remote_index_is_downloaded_once_and_again_when_it_changes(s3, index, 
 
     def open_remote():
         """Return the number of rows, and the number of requests that opening the index took."""
-        s3.requests.clear()
+        s3.clear_log()
         return len(S3ImageDataset("s3://data/my index.parquet")), len(s3.requests)
 
     publish(index)

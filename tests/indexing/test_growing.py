@@ -43,13 +43,13 @@ def test_adding_one_shard_to_a_thousand_scans_one_shard(s3, tmp_path):
     s3.put(dict.fromkeys((f"{n:04}.tar" for n in range(1, 1001)), tar_of({"0.jpg": b"x", "0.cls": b"3"})))
     old = build_index(SOURCE, tmp_path / "index.parquet")
     s3.put({"0000.tar": shard(7, 0)})
-    s3.requests.clear()
+    s3.clear_log()
     done = cli_here("index", SOURCE, "--update", tmp_path / "index.parquet", "-o", tmp_path / "index.parquet")
     assert fetched(s3) == {"train/0000.tar"} and "1,000 rows are kept, and 2 are new" in done.stdout
     new = Index.open(tmp_path / "index.parquet")
     assert new.table.slice(0, 1000).to_pylist() == old.table.to_pylist()
     assert rows(new)[1000:] == [("0000.tar/0.jpg", 7), ("0000.tar/1.jpg", 0)]
-    s3.requests.clear()
+    s3.clear_log()
     assert build_index(SOURCE, update=new).table.to_pylist() == new.table.to_pylist() and not fetched(s3)
 
 
@@ -58,7 +58,7 @@ def test_a_changed_shard_is_scanned_again_and_a_deleted_one_is_dropped(s3):
     old = build_index(SOURCE, sizes=True)
     s3.put({"a.tar": shard("cat", "owl")})
     del s3.objects["train/b.tar"]
-    s3.requests.clear()
+    s3.clear_log()
     with pytest.warns(S3StreamWarning, match="2 rows of the earlier index"):
         new = build_index(SOURCE, update=old)
     assert fetched(s3) == {"train/a.tar"} and new.classes == ["dog", "emu", "owl", "cat"]
@@ -75,7 +75,7 @@ def test_loose_rows_keep_their_order_their_columns_and_their_sizes(s3):
     old = build_index(SOURCE, sizes=True).select([1, 0])
     old = Index.from_table(old.table.append_column("score", pa.array([0.5, 0.25])))
     s3.put({"cat/1.jpg": photo(3), "dog/0.jpg": photo(4)})
-    s3.requests.clear()
+    s3.clear_log()
     with pytest.warns(S3StreamWarning, match="The new rows have no score"):
         new = build_index(SOURCE, update=old)
     assert fetched(s3) == {"train/cat/1.jpg", "train/dog/0.jpg"}

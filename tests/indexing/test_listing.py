@@ -224,7 +224,7 @@ def test_an_inventory_gives_the_same_index_without_a_list_request(s3, tmp_path, 
         listed = build_index(SOURCE)
     files = inventory(s3, format)
     write(tmp_path, files) if is_local else s3.put(files, prefix="")
-    s3.counts.clear()
+    s3.clear_log()
     with pytest.warns(S3StreamWarning, match="1 archived"):
         index = build_index(SOURCE, inventory=f"{tmp_path if is_local else 's3://data'}/{[*files][-1]}")
     assert index.table.equals(listed.table) and len(index) == len(AWKWARD_KEYS)

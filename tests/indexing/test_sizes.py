@@ -82,7 +82,7 @@ def test_a_usual_photo_costs_one_small_request(s3, format, method):
     s3.put(files if method is None else {"a.zip": zip_of(files, method)})
     build_index(SOURCE)
     without = downloads(s3)
-    s3.requests.clear()
+    s3.clear_log()
     assert column(build_index(SOURCE, sizes=True), "width") == [600, 600]
     assert downloads(s3)[len(without) :] == [64 << 10] * 2
 
@@ -93,7 +93,7 @@ def test_tar_and_parquet_cost_no_further_download(s3, name):
     s3.put({name: tar_of(photos) if name == "a.tar" else parquet_of(pa.table({"image": [*photos.values()]}))})
     build_index(SOURCE)
     without = downloads(s3)
-    s3.requests.clear()
+    s3.clear_log()
     assert column(build_index(SOURCE, sizes=True), "width") == [24 + n % 9 for n in range(20)]
     assert downloads(s3) == without
 

@@ -134,7 +134,7 @@ def test_skip_first_batches_fetches_no_skipped_row(s3):
 
     dataset = numbers(s3, 22)
     whole = run(DataLoader(dataset, 4, shuffle=True, seed=1, num_workers=0, persistent_workers=False))
-    s3.requests.clear()
+    s3.clear_log()
     with DataLoader(dataset, 4, shuffle=True, seed=1, num_workers=0) as loader:
         loader.set_epoch(0)
         assert run(skip_first_batches(loader, 2)) == whole[2:]

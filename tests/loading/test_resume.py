@@ -48,7 +48,7 @@ def test_a_resumed_loader_gives_the_same_batches_and_fetches_no_skipped_row(s3, 
         resumed.load_state_dict(state)
         resumed.set_epoch(resumed.epoch)  # As a loop that counts its own epochs does.
         assert resumed.state_dict() == state and len(resumed) == 23
-        s3.requests.clear()
+        s3.clear_log()
         assert done + run(resumed) == this_epoch
         assert requested_rows(s3) == set(rows(this_epoch[7:]))
         assert run(resumed) == next_epoch

@@ -31,7 +31,7 @@ from tests.support.servers import ThreadedS3
 def index(s3, tmp_path):
     s3.put(class_folders(60))
     build_index(SOURCE, tmp_path / "it's.parquet")
-    s3.requests.clear()
+    s3.clear_log()
     return tmp_path / "it's.parquet"
 
 

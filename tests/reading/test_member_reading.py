@@ -47,7 +47,7 @@ def opened(s3, archives, /, *, index=None, **options):
     """Upload and index `archives`. Return a dataset of undecoded files, and reset the server's log."""
     s3.put(archives)
     index = index or build_index(SOURCE)
-    s3.requests.clear()
+    s3.clear_log()
     return S3ImageDataset(index, **{"decoder": bytes, "target": "row", **options})
 
 
@@ -257,7 +257,7 @@ def test_a_member_that_unpacks_past_its_size_or_the_limit_is_a_bad_sample(s3):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
-    s3.requests.clear()
+    s3.clear_log()
     with pytest.raises(BadSampleError, match=mentions("a.zip/c/0.jpg", "1 GiB")):
         S3ImageDataset(with_column(index, "size", lambda _: [2 << 30]), decoder=bytes)[0]
     assert not s3.requests

@@ -36,7 +36,7 @@ def read_at_once(server, store, count):
 def test_datasets_share_their_connections_until_the_last_is_closed(s3):
     s3.put(numbered(4))
     index = build_index(SOURCE, include="*")
-    s3.counts.clear()
+    s3.clear_log()
     s3.hold_until_in_flight(4)
     datasets = [S3ImageDataset(index, decoder=int, s3=S3Options(concurrency=4)) for _ in range(6)]
     for dataset in datasets:

@@ -25,7 +25,7 @@ def ref(server):
     server.put({"a": BODY})
     with open_store(server.source) as store:
         ref = store.stat("a")
-    server.requests.clear()
+    server.clear_log()
     return ref
 
 
@@ -58,7 +58,7 @@ def always(server, response):
     ids=lambda step: str(getattr(step, "status", step)),
 )
 def test_a_transient_fault_is_retried(server, ref, store, step):
-    holder(server).requests.clear()
+    holder(server).clear_log()
     holder(server).script(step, step)
     assert store.get(ref).result() == BODY
     assert len(holder(server).requests) == 3
@@ -66,7 +66,7 @@ def test_a_transient_fault_is_retried(server, ref, store, step):
 
 @pytest.mark.parametrize("step", [{"delay": 60}, {"fault": "hang"}], ids=["silence", "a stalled body"])
 def test_an_attempt_that_stalls_is_ended(server, ref, store, clock, step):
-    holder(server).requests.clear()
+    holder(server).clear_log()
     holder(server).script(step)
     future = store.get(ref)
     wait_until(lambda: holder(server).requests)

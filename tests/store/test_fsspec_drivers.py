@@ -35,7 +35,7 @@ def through_s3fs(s3, files):
     s3.put(files)
     filesystem = s3fs.S3FileSystem(endpoint_url=s3.url, skip_instance_cache=True)
     index = build_index(SOURCE, include="*", filesystem=filesystem)
-    s3.requests.clear()
+    s3.clear_log()
     return S3ImageDataset(index, decoder=bytes, filesystem=filesystem, s3=S3Options(retry_for=5))
 
 

@@ -37,7 +37,7 @@ def redirect_to(cdn, server):
     server.intercept = lambda request: Response(302, b"", {"Location": cdn.location})
     with open_store(server.source) as store:
         ref = store.stat("a")
-    server.requests.clear()
+    server.clear_log()
     return ref
 
 
@@ -130,6 +130,6 @@ def test_a_file_that_the_hub_sends_itself_does_not_spoil_the_redirects_of_others
     hub.intercept = lambda request: Response(200, b"small") if request.key.endswith("small") else None
     with open_store(hub.source, concurrency=1) as store:
         assert store.stat("small").size == 5
-        hub.requests.clear()
+        hub.clear_log()
         ref = store.stat("a")
         assert store.get(ref._replace(byte_range=(7, 1))).result() == b"\7" and len(hub.requests) == 1

@@ -65,8 +65,7 @@ def dataset_of(s3, files, /, *arguments, **options):
     """Upload and index `files`, reset the server's request log, and return a dataset of the files."""
     s3.put(files)
     index = build_index(SOURCE, include="*")
-    s3.requests.clear()
-    s3.counts.clear()
+    s3.clear_log()
     return S3ImageDataset(index, *arguments, **options)
 
 

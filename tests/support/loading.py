@@ -33,7 +33,7 @@ def save_numbers_index(s3, count, folder):
     """Upload `count` numbered objects, and return the path of their index, for another process to open."""
     s3.put(numbered(count))
     build_index(SOURCE, folder / "index", include="*")
-    s3.requests.clear()
+    s3.clear_log()
     return folder / "index"
 
 

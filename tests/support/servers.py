@@ -30,17 +30,26 @@ class ThreadedS3(ThreadedServer):
         self._running.remove(self)
         super().__exit__(*error)
 
-    @classmethod
-    def let_all_catch_up(cls):
-        """Wait until each server of this process has had the time to handle what was sent to it."""
+    def catch_up(self):
+        """Wait until the server's thread has handled what was sent to it."""
 
         async def take_turns():
             for _ in range(6):  # From accepting a connection to replying on it takes several.
                 await asyncio.sleep(0)
 
+        if self._thread.is_alive():  # A forked child has none of its parent's threads.
+            asyncio.run_coroutine_threadsafe(take_turns(), self._loop).result()
+
+    @classmethod
+    def let_all_catch_up(cls):
         for server in cls._running:
-            if server._thread.is_alive():  # A forked child has none of its parent's threads.
-                asyncio.run_coroutine_threadsafe(take_turns(), server._loop).result()
+            server.catch_up()
+
+    def clear_log(self):
+        """Forget the requests so far, with those that a client has sent and not waited for."""
+        self.catch_up()
+        self.requests.clear()
+        self.counts.clear()
 
     def respond(self, request):
         self.requests.append(request)
@@ -77,6 +86,7 @@ class ThreadedS3(ThreadedServer):
         while True:
             count, was_idle = len(self.requests), not self.unanswered
             time.sleep(0.3 if was_idle else 0.01)
+            self.catch_up()
             if was_idle and len(self.requests) == count:
                 return
             assert time.monotonic() < deadline, "the client keeps requests open"

@@ -256,7 +256,7 @@ def test_our_loader_gives_lists_and_fetches_only_images(s3):
     s3.put(coco_files())
     index = build_index("s3://data/train/images", boxes="s3://data/train/instances.json")
     dataset = S3ImageDataset(index, target="objects", masks=True, transforms=v2.ToImage())
-    s3.requests.clear()
+    s3.clear_log()
     batches = list(DataLoader(dataset, 3, num_workers=1))
     assert s3.requests and all("images/" in request.key for request in s3.requests)
     for row in range(6):

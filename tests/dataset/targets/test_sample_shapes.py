@@ -136,7 +136,7 @@ def test_partners_of_images_in_the_gpu_tier_are_fetched_together(s3, index):
     dataset = S3ImageDataset(index, CenterCrop(16), target="caption", short_side=24, cache=cache)
     loader = DataLoader(dataset, COUNT, device="cpu", num_workers=0, persistent_workers=False)
     list(loader)
-    s3.counts.clear()
+    s3.clear_log()
     s3.hold_until_in_flight(COUNT)
     assert list(next(iter(loader))[1]) == [f"é {n}" for n in range(COUNT)]
     assert s3.counts["most objects at once"] >= COUNT and dataset.stats().gpu_hits == COUNT

@@ -39,7 +39,7 @@ def paired(s3):
     """Return an index of six images, each paired with a mask."""
     s3.put(segmentation())
     index = build_index(SOURCE, pair={"mask": "masks/{stem}.png"})
-    s3.counts.clear()
+    s3.clear_log()
     return index
 
 
@@ -183,7 +183,7 @@ def test_a_mask_keeps_its_values_when_it_is_resized_and_cached(s3, tmp_path, mod
         index, target="mask", short_side=21, cache=Cache(disk="9MB", dir=tmp_path)
     ) as dataset:
         assert dataset.warm().added == 8
-        s3.counts.clear()
+        s3.clear_log()
         for (image, small), (_, expected) in zip(dataset.__getitems__(range(4)), plain, strict=True):
             assert (small.mode, small.size, np.unique(small).tolist()) == (mode, image.size, MASK_VALUES)
             assert np.array_equal(small, expected)
@@ -192,7 +192,7 @@ def test_a_mask_keeps_its_values_when_it_is_resized_and_cached(s3, tmp_path, mod
 
 def test_an_image_and_its_partner_are_fetched_together(s3, paired):
     dataset = S3ImageDataset(paired, target="mask")
-    s3.counts.clear()
+    s3.clear_log()
     s3.hold_until_in_flight(2)
     dataset[0]
     assert s3.counts["most objects at once"] == 2

@@ -241,7 +241,7 @@ def test_every_read_is_tied_to_the_listed_version_and_range(s3, name):
         if len(s3.requests) == 3:
             s3.objects[request.key].etag = "another"
 
-    s3.requests.clear()
+    s3.clear_log()
     s3.intercept = replace_after_two_requests
     with pytest.raises(ChangedObjectError, match=name):
         build_index(SOURCE, s3=S3Options(concurrency=1))

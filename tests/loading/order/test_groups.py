@@ -242,7 +242,7 @@ def test_workers_resume_with_the_same_augmentation_and_fetch_no_skipped_row(s3, 
         state = loader.state_dict()
     assert len({sample[1] for batch in whole for sample in batch}) == 30
     s3.wait_until_idle()
-    s3.requests.clear()
+    s3.clear_log()
     with DataLoader(dataset, 3, True, batch_by="site", num_workers=2) as resumed:
         resumed.load_state_dict(state)
         assert run(resumed) == whole[4:]

@@ -223,7 +223,7 @@ def test_the_hub_is_read_at_the_commit_that_was_indexed(hub, tmp_path):
     index = build_index(HUB)
     assert index.table["source"][0].as_py() == f"hf://datasets/{DATASET}@{next(iter(hub.commits))}/train/"
     hub.put({"a/0.jpg": b"image X"})
-    hub.requests.clear()
+    hub.clear_log()
     with S3ImageDataset(index, decoder=bytes, cache=cache) as dataset:
         assert [dataset[0][0], dataset[1][0]] == [FILES["a/0.jpg"], FILES["a/2.jpg"]]
     assert not [request for request in hub.requests if request.bucket == "api"]
@@ -266,7 +266,7 @@ def test_a_files_redirect_is_resolved_once_and_again_when_it_expires(hub, caplog
     index, rows = build_index(f"{HUB}shard.tar"), range(0, 24, 2)
     with S3ImageDataset(index, decoder=bytes, s3=S3Options(retry_for=1)) as dataset:
         for round_number in (1, 2):
-            hub.requests.clear()
+            hub.clear_log()
             hedges, hub.storage.signature = dataset.stats().hedges, f"secret-{round_number}"
             assert [body[0] for body, _ in dataset.__getitems__(rows)] == list(rows)
             assert 1 <= len(hub.requests) <= 1 + dataset.stats().hedges - hedges
