@@ -23,7 +23,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
 from types import (
     CellType,
     CodeType,
@@ -40,6 +39,8 @@ import numpy as np
 import torch
 import xxhash
 from PIL import Image, ImageFile
+
+from s3stream.packages import is_common_library, is_library, package_of, source_digest
 
 MAX_BYTES = 256 << 20
 """Hashing more than this would take longer than starting new workers."""
@@ -58,13 +59,6 @@ _PLUMBING = (
 )
 _ATOMS = (int, float, str, bool, type(None))
 _CTYPES = ctypes.c_int.__mro__[-2]  # The base class of all ctypes values has no public name.
-# Any other installed package may be the user's own. These are too large to look into before each loop.
-_COMMON_LIBRARIES = {
-    *("torch", "torchvision", "torchaudio", "torchcodec", "timm", "kornia", "albumentations", "monai"),
-    *("transformers", "tokenizers", "datasets", "accelerate", "lightning", "pytorch_lightning"),
-    *("numpy", "scipy", "numba", "pandas", "polars", "pyarrow", "sklearn", "skimage", "PIL", "cv2"),
-    *("boto3", "botocore", "fsspec", "s3fs", "pytest", "_pytest"),
-}
 
 _IsOpaque = Callable[[str | None], bool]
 """Says of a module's name whether its functions and classes are only named, and not looked into."""
@@ -90,7 +84,7 @@ def fingerprint(value: object) -> str | None:
     environment = dict(os.environ), ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
     sink = _HashingFile(MAX_BYTES)
     try:
-        _StatePickler(sink, _is_common_library).dump((value, environment, torch.get_default_dtype()))
+        _StatePickler(sink, is_common_library).dump((value, environment, torch.get_default_dtype()))
     except Exception:  # A user's `__reduce__` can raise anything.
         return None
     return sink.hash.hexdigest()
@@ -100,10 +94,23 @@ def code_digest(function: object) -> CodeDigest:
     """Return a hash of a function and all that it reads, which is the same in every run of a program.
 
     Of an object that cannot be pickled, or that has a `__fingerprint__`, only the type counts. Installed
-    code is only named, as what it keeps in its variables differs between runs.
+    code is not looked into, as what it keeps in its variables differs between runs. But it may be the user's
+    own, so unless it is a common library, its source files count. So do those of a module not yet imported.
     """
     sink = _HashingFile(sys.maxsize)
-    _PortablePickler(sink, _is_library).dump(function)
+    unseen: dict[str, bool] = {}  # For each package, whether all that is used of it has been imported.
+
+    def is_opaque(module_name: str | None) -> bool:
+        package, is_imported = package_of(module_name), module_name in sys.modules
+        if (is_library(module_name) or not is_imported) and not is_common_library(module_name):
+            unseen[package] = unseen.get(package, True) and is_imported
+        return is_library(module_name)
+
+    _PortablePickler(sink, is_opaque).dump(function)
+    for package, is_imported in sorted(unseen.items()):
+        digest, size = source_digest(package, is_imported)
+        sink.write(digest)
+        sink.size += size
     return CodeDigest(sink.hash.hexdigest(), sink.size)
 
 
@@ -154,7 +161,7 @@ class _StatePickler(pickle.Pickler):
 
 class _Finder(_StatePickler):
     def __init__(self, kinds: tuple[type, ...]) -> None:
-        super().__init__(_HashingFile(sys.maxsize), _is_common_library)
+        super().__init__(_HashingFile(sys.maxsize), is_common_library)
         self._kinds = kinds
         self.found: list[Any] = []
 
@@ -244,7 +251,8 @@ def _globals_read(function: FunctionType, is_opaque: _IsOpaque) -> dict[str, obj
     for name in _imports_in(function.__code__):
         with contextlib.suppress(ImportError):  # The function would fail, if it came that far.
             full_name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
-            pending.append((name, sys.modules.get(full_name)))
+            if not is_opaque(full_name):
+                pending.append((name, sys.modules.get(full_name)))
     seen = set()
     while pending:
         path, module = pending.pop()
@@ -342,32 +350,10 @@ def _is_global_generator(value: object) -> bool:
     return any(value is generator for generator in generators)
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_library(module_name: str | None) -> bool:
-    """Return whether a module is installed."""
-    if module_name is None or module_name in ("__main__", "__mp_main__"):
-        return False
-    package = module_name.partition(".")[0]
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    # By name, as a .pth file or a cluster's modules may add the packages of another environment.
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path).parts)
-    return is_installed or _is_ours_or_standard(package)
-
-
-def _is_common_library(module_name: str | None) -> bool:
-    """Return whether a module is known not to be edited or set up by the program that runs."""
-    package = (module_name or "").partition(".")[0]
-    return (package in _COMMON_LIBRARIES or _is_ours_or_standard(package)) and _is_library(module_name)
-
-
-def _is_ours_or_standard(package: str) -> bool:
-    return package == "s3stream" or package in sys.stdlib_module_names
-
-
 def _name_of(value: Any) -> str:
     module = getattr(value, "__module__", None)
     name = getattr(value, "__qualname__", "")
-    return f"{module}.{name}" if _is_library(module) else name
+    return f"{module}.{name}" if is_library(module) else name
 
 
 def _contents(cell: CellType) -> object:

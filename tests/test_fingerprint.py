@@ -183,8 +183,21 @@ def test_a_setting_in_a_users_package_counts_even_if_it_is_installed(users_packa
     assert fingerprint(holder) not in (None, before)
 
 
+@pytest.mark.parametrize("module", ["helper", "folder_without_init.helper"])
+def test_a_module_that_is_yet_to_be_imported_counts_in_a_digest_and_is_not_run(tmp_path, monkeypatch, module):
+    """In a notebook, only the workers may ever import it."""
+    step = program(f"def step(): import {module}, not_there")["step"]
+
+    def digest_with(source):
+        monkeypatch.syspath_prepend(write(tmp_path, {f"{module.replace('.', '/')}.py": source}))
+        return code_digest(step)
+
+    assert digest_with(b"exit(1)") == digest_with(b"exit(1)") != digest_with(b"exit(2)")
+    assert digest_with(b"#" * 100_000).size > 100_000
+
+
 @pytest.mark.parametrize("is_installed", [False, True])
-def test_code_in_any_environments_packages_is_only_named_in_a_digest(users_package, is_installed):
+def test_the_variables_of_any_environments_packages_are_left_out_of_a_digest(users_package, is_installed):
     package = users_package(is_installed)
     before = code_digest(package.by_module)
     package.config.settings.size = 48

@@ -11,8 +11,8 @@ from tests.support.data import ROOT, python
 
 LAYERS = [
     "__main__", "cli", "demo", "profiling", "integrations", "loading", "dataset", "transforms", "generators",
-    "fingerprint", "indexing", "reading", "images", "index", "cache", "store", "stats", "stages", "machine",
-    "process", "internals", "errors",
+    "fingerprint", "packages", "indexing", "reading", "images", "index", "cache", "store", "stats", "stages",
+    "machine", "process", "internals", "errors",
 ]  # fmt: skip
 
 

@@ -102,6 +102,45 @@ print(S3ImageDataset({str(tmp_path / "index.parquet")!r}, **options).warm(worker
     assert [python(script), python("\n\n" + script, fresh=True)] == ["0\n", "4\n"]
 
 
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "from project import tiny",
+        "import project; tiny = project.Tiny()",
+        "import project; tiny = lambda image: project.tiny(image)",
+        "def tiny(image):\n    from project import tiny\n    return tiny(image)",
+    ],
+    ids=["function", "instance", "called", "imported late"],
+)
+@pytest.mark.parametrize("folder", ["site-packages", "checkout"])
+def test_an_edited_package_gives_new_results(index, cache, tmp_path, definition, folder):
+    index.save(tmp_path / "index.parquet")
+    package = b"""
+from .config import SIDE
+def tiny(image):
+    return image.resize((SIDE, SIDE))
+class Tiny:
+    def __call__(self, image):
+        return tiny(image)
+"""
+    script = f"""
+import sys
+from s3stream import Cache, S3ImageDataset
+sys.path.append(sys.argv[1])
+{definition}
+options = dict(preprocess=tiny, preprocess_key="tiny", cache=Cache(disk="50MB", dir={str(cache.dir)!r}))
+with S3ImageDataset({str(tmp_path / "index.parquet")!r}, **options) as dataset:
+    print(dataset[0][0].width, dataset.stats().disk_hits)
+"""
+
+    def width_and_hits(environment, side):
+        files = {"project/__init__.py": package, "project/config.py": b"SIDE = %d" % side}
+        return python(script, write(tmp_path / environment / folder, files)).split()
+
+    runs = [width_and_hits("first", 4), width_and_hits("same", 4), width_and_hits("edited", 6)]
+    assert runs == [["4", "0"], ["4", "1"], ["6", "0"]]
+
+
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
 def test_a_random_preprocess_is_refused_every_time(index, cache, draw):
     with S3ImageDataset(index, preprocess=lambda _: draw(), preprocess_key="a", cache=cache) as dataset:
