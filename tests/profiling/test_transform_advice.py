@@ -8,14 +8,14 @@ import torch
 from torch.utils.data import DataLoader as TorchLoader
 from torchvision import transforms
 
-from s3stream import DataLoader, S3Options, build_index
+from s3stream import Cache, DataLoader, S3Options, build_index, diagnose
 from s3stream.profiling.diagnose.advice import TrainingLoopTimings, make_diagnosis
 from s3stream.profiling.diagnose.setup import describe_setup
 from s3stream.profiling.doctor.decoding import measure_decoding
 from s3stream.profiling.doctor.measurements import GpuCopySpeeds
 from s3stream.profiling.doctor.settings import settings_as_code
 from s3stream.profiling.doctor.trial import run_trial
-from tests.profiling.test_diagnose import BOTH_LOADERS
+from tests.profiling.test_diagnose import BOTH_LOADERS, delayed
 from tests.profiling.test_doctor_verdict import GB, HUGE, PHOTO, measurements, recommend
 from tests.support.data import SOURCE, class_folders, dataset_of, python
 
@@ -60,10 +60,12 @@ def test_the_advice_names_the_obstacle_that_explain_names(s3, loader_class):
 
 @BOTH_LOADERS
 def test_a_slow_step_is_named(s3, loader_class):
-    dataset = dataset_of(s3, class_folders(4), with_step(blur))
-    facts = facts_of(loader_class(dataset, 2, num_workers=0))
-    changes = make_diagnosis(TrainingLoopTimings(10, {"transform": 8}, 2), facts).changes
-    assert any("blur runs as it is" in change for change in changes)
+    """With cached pixels and no network, too few other changes remain to crowd this one out."""
+    options = {"short_side": 18, "cache": Cache(ram="9MB")}
+    with dataset_of(s3, class_folders(4), with_step(delayed(blur, 0.1)), **options) as dataset:
+        dataset.warm()
+        changes = diagnose(loader_class(dataset, 2, num_workers=0), batches=2).changes
+    assert any("sleep_then_call runs as it is" in change for change in changes)
 
 
 def test_a_classic_recipe_has_no_slow_step_and_travels_as_uint8_with_a_device(s3):

@@ -1,6 +1,7 @@
-"""One suite of faults, for every service. Time is skipped, so no test waits for a timeout."""
+"""One suite of faults, for every service. Time is skipped, so that tests need not wait for timeouts."""
 
 import contextlib
+import logging
 import multiprocessing
 import pickle
 import sys
@@ -11,7 +12,7 @@ import pytest
 from benchmarks.servers.slow_s3 import Response, error
 from s3stream import S3Options, errors
 from s3stream.stats import SharedCounters
-from s3stream.store import StoreFactory
+from s3stream.store import ObjectRef, StoreFactory
 from tests.conftest import wait_until
 from tests.support.clock import SkippingClock
 from tests.support.data import open_store
@@ -72,6 +73,15 @@ def test_an_attempt_that_stalls_is_ended(server, ref, store, clock, step):
     wait_until(lambda: holder(server).requests)
     assert clock.advance_until(lambda: len(holder(server).requests) > 1, 60) > 4
     assert future.result() == BODY
+
+
+def test_a_stalled_body_is_ended_by_the_read_timeout(s3, caplog):
+    """This takes 5 s. The kernel tells when the last packet came, and its time cannot be skipped."""
+    s3.put({"a": BODY})
+    s3.script({"fault": "hang"})
+    with caplog.at_level(logging.DEBUG, "s3stream"), open_store(concurrency=1) as store:
+        assert store.get(ObjectRef("a", len(BODY), "")).result() == BODY
+    assert "was silent for too long" in caplog.text
 
 
 def test_an_outage_is_waited_out_for_retry_for_and_no_longer(server, ref, store, clock):

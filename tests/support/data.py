@@ -88,7 +88,10 @@ def mentions(*terms):
 
 
 def free_port():
+    """Return a port on which nothing listens, and which the system gives to nobody else for a minute."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()  # Closing first leaves TIME_WAIT, which a server may still bind to.
         return listener.getsockname()[1]
 
 
