@@ -105,6 +105,7 @@ def _restore_environment():
     """Undo the environment variables that libraries such as Lightning set."""
     with mock.patch.dict(os.environ):
         yield
+    urllib.request.install_opener(None)  # It would keep the proxies that the first test to use it had set.
 
 
 @pytest.fixture

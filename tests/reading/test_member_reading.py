@@ -190,7 +190,7 @@ def test_the_row_groups_that_are_kept_count_with_their_unpacked_size(tmp_path):
         tracemalloc.start()
         try:
             assert dataset.__getitems__(range(0, 24, 2)) == [5] * 12
-            assert tracemalloc.get_traced_memory()[0] < 256 << 20
+            wait_until(lambda: tracemalloc.get_traced_memory()[0] < 256 << 20)  # Trimming follows delivery.
         finally:
             tracemalloc.stop()
 

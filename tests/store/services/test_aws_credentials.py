@@ -1,5 +1,6 @@
 """Finding and refreshing AWS credentials, and keeping them out of files, logs and messages."""
 
+import contextlib
 import json
 import logging
 import pickle
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.servers.slow_s3 import Response, error
 from s3stream import S3ImageDataset, S3Options, S3StreamError, build_index
-from s3stream.errors import AccessError
+from s3stream.errors import AccessError, CredentialsError
 from tests.conftest import ACCESS_KEY, SECRET_KEY, wait_until
 from tests.support.data import SOURCE, dataset_of, numbered
 from tests.support.servers import ThreadedS3
@@ -169,7 +170,9 @@ def test_a_failing_refresh_is_not_quoted_in_the_log(dataset, tmp_path, monkeypat
     use_credential_process(
         tmp_path, monkeypatch, f"open({str(runs)!r}, 'a').write('.'); raise SystemExit('hunter' + '2')"
     )
-    wait_until(lambda: dataset[1] and len(runs.read_text()) >= 2)
+    with contextlib.suppress(CredentialsError):  # The keys expire soon after the second try.
+        wait_until(lambda: dataset[1] and len(runs.read_text()) >= 2)
+    assert len(runs.read_text()) >= 2
     assert "hunter2" not in caplog.text
 
 
