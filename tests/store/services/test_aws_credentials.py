@@ -1,6 +1,5 @@
 """Finding and refreshing AWS credentials, and keeping them out of files, logs and messages."""
 
-import contextlib
 import json
 import logging
 import pickle
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.servers.slow_s3 import Response, error
 from s3stream import S3ImageDataset, S3Options, S3StreamError, build_index
-from s3stream.errors import AccessError, CredentialsError
+from s3stream.errors import AccessError
 from tests.conftest import ACCESS_KEY, SECRET_KEY, wait_until
 from tests.support.data import SOURCE, dataset_of, numbered
 from tests.support.servers import ThreadedS3
@@ -159,21 +158,22 @@ def test_a_secret_in_a_url_is_refused_and_not_quoted(source, endpoint, monkeypat
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_failing_refresh_is_not_quoted_in_the_log(dataset, tmp_path, monkeypatch, caplog):
-    keys = json.dumps(
-        {"Version": 1, "AccessKeyId": "K", "SecretAccessKey": "s", "Expiration": in_minutes(0.1)}
-    )
-    use_credential_process(tmp_path, monkeypatch, f"print({keys!r})")
-    dataset[0]
+@pytest.mark.parametrize("failing_run", [1, 2], ids=["loading", "refreshing"])
+def test_a_failing_source_is_not_quoted_in_the_log(dataset, tmp_path, monkeypatch, caplog, failing_run):
+    """The SDK refreshes keys that expire this soon right after it has loaded them."""
+    keys = json.dumps({"Version": 1, "AccessKeyId": "K", "SecretAccessKey": "s", "Expiration": in_minutes(5)})
     runs = tmp_path / "runs"
-    runs.touch()
-    use_credential_process(
-        tmp_path, monkeypatch, f"open({str(runs)!r}, 'a').write('.'); raise SystemExit('hunter' + '2')"
-    )
-    with contextlib.suppress(CredentialsError):  # The keys expire soon after the second try.
-        wait_until(lambda: dataset[1] and len(runs.read_text()) >= 2)
-    assert len(runs.read_text()) >= 2
-    assert "hunter2" not in caplog.text
+    code = f"""
+with open({str(runs)!r}, "a") as runs:
+    runs.write(".")
+    if runs.tell() == {failing_run}:
+        raise SystemExit("hunter" + "2")
+print({keys!r})
+"""
+    use_credential_process(tmp_path, monkeypatch, code)
+    with caplog.at_level(logging.DEBUG, "s3stream"):
+        assert dataset[0]
+    assert "'custom-process' failed" in caplog.text and "hunter2" not in caplog.text
 
 
 def test_sts_is_asked_in_the_configured_region_and_not_in_the_buckets(s3, dataset, tmp_path, monkeypatch):
