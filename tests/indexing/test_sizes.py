@@ -11,7 +11,7 @@ from PIL import Image
 from s3stream import AccessError, Index, S3ImageDataset, S3StreamWarning, UsageError, build_index
 from s3stream.index.sizes import image_shapes
 from tests.support.archives import column, parquet_of, photo, tar_of, zip_of
-from tests.support.data import SOURCE, cli_here, encode, mentions, picture, write
+from tests.support.data import SOURCE, WITHOUT_HEDGES, cli_here, encode, mentions, picture, write
 
 
 def noise(width, height):
@@ -80,10 +80,10 @@ def test_sizes_are_those_of_the_decoded_images(s3, packing):
 def test_a_usual_photo_costs_one_small_request(s3, format, method):
     files = dict.fromkeys(("a.jpg", "b.jpg"), encode(noise(600, 500), format, quality=95))
     s3.put(files if method is None else {"a.zip": zip_of(files, method)})
-    build_index(SOURCE)
+    build_index(SOURCE, s3=WITHOUT_HEDGES)
     without = downloads(s3)
     s3.clear_log()
-    assert column(build_index(SOURCE, sizes=True), "width") == [600, 600]
+    assert column(build_index(SOURCE, sizes=True, s3=WITHOUT_HEDGES), "width") == [600, 600]
     assert downloads(s3)[len(without) :] == [64 << 10] * 2
 
 
@@ -91,10 +91,12 @@ def test_a_usual_photo_costs_one_small_request(s3, format, method):
 def test_tar_and_parquet_cost_no_further_download(s3, name):
     photos = {f"{n}.jpg": photo(n) for n in range(20)}
     s3.put({name: tar_of(photos) if name == "a.tar" else parquet_of(pa.table({"image": [*photos.values()]}))})
-    build_index(SOURCE)
+    build_index(SOURCE, s3=WITHOUT_HEDGES)
     without = downloads(s3)
     s3.clear_log()
-    assert column(build_index(SOURCE, sizes=True), "width") == [24 + n % 9 for n in range(20)]
+    assert column(build_index(SOURCE, sizes=True, s3=WITHOUT_HEDGES), "width") == [
+        24 + n % 9 for n in range(20)
+    ]
     assert downloads(s3) == without
 
 

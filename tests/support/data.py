@@ -21,6 +21,7 @@ from tests.support import fork_server
 
 ROOT = Path(__file__).parents[2]
 SOURCE = "s3://data/train/"
+WITHOUT_HEDGES = S3Options(concurrency=1)  # A hedge needs a free slot. Counts of requests are then exact.
 AWKWARD_KEYS = [
     "a b.jpg", "a+b.jpg", "100%.jpg", "%20%2F.jpg", "it's (1).jpg", "#1.jpg", "what?x=1&y.jpg",
     "~!$*,;:@=.jpg", "кошка 猫 🐈.jpg", "e\u0301.jpg", '<b>"&amp;.jpg', "[a]{b}^`|.jpg", " edge .jpg",

@@ -24,6 +24,7 @@ from s3stream import (
 from s3stream.transforms import BucketCrop, CenterCrop, MultiCrop
 from tests.support.data import encode, mentions, python, write
 from tests.support.detection import coco_dataset, coco_files, voc_files, yolo_files
+from tests.support.loading import first_attempts
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +189,7 @@ def test_objects_follow_the_pixels_also_from_the_cache(
                 assert torch.allclose(objects["boxes"], expected, atol=1e-3)
                 assert np.array_equal(objects["masks"][0], np.asarray(image.convert("L")) > 128)
                 assert format == "yolo" or objects["area"] == objects["masks"].sum()
-            assert dataset.stats().requests == gets
+            assert first_attempts(dataset) == gets
 
 
 def test_the_stated_size_shows_that_a_photo_was_annotated_upright(tmp_path):

@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 from s3stream import S3ImageDataset, S3StreamWarning, build_index
 from s3stream.errors import BadIndexError
 from tests.support.archives import column, pack, photo, zip_of
-from tests.support.data import AWKWARD_KEYS, SOURCE, mentions, write
+from tests.support.data import AWKWARD_KEYS, SOURCE, WITHOUT_HEDGES, mentions, write
 
 FILES = {f"{folder}/{name}": photo(n) for folder in ("cat", "cat-big") for n, name in enumerate(AWKWARD_KEYS)}
 
@@ -108,7 +108,7 @@ def test_a_zip_of_zips_is_explained(tmp_path):
 def test_only_the_directory_is_downloaded(s3):
     body = zip_of({f"{n % 10}/{n}.jpg": bytes(3000) for n in range(3000)})
     s3.put({"a.zip": body})
-    assert len(build_index(SOURCE)) == 3000
+    assert len(build_index(SOURCE, s3=WITHOUT_HEDGES)) == 3000
     ranges = [request.headers["range"][6:].split("-") for request in s3.requests if request.key]
     assert sum(int(last) + 1 - int(first) for first, last in ranges) < 0.03 * len(body)
 

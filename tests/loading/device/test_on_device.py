@@ -31,6 +31,7 @@ from tests.support.data import (
     without_huffman_tables,
     write,
 )
+from tests.support.loading import first_attempts
 from tests.support.markers import needs_gpu, needs_torchcodec
 
 pytestmark = needs_torchcodec
@@ -161,7 +162,7 @@ def test_the_byte_cache_serves_the_device(s3, device, tmp_path, short_side):
         warm = epochs(dataset, device=device, decode="device")
         assert all(torch.equal(a[0], b[0]) for a, b in zip(cold, warm, strict=True))
         assert_alike(cold, epochs(dataset), device)
-        assert s3.counts["get"] == 10
+        assert first_attempts(dataset) == 10
 
 
 def test_cached_pixels_do_not_change_what_the_device_gives(s3, device, tmp_path):
@@ -223,7 +224,7 @@ def test_what_does_not_fit_comes_from_the_lower_tiers(s3, device, tmp_path):
     cache = Cache(gpu=3 * 50 * 50 * 8 + 9, disk="9MB", dir=tmp_path)
     with dataset_of(s3, files, CROP, target="row", short_side=50, cache=cache) as dataset:
         ours = epochs(dataset, 3, device=device)
-        assert (dataset.stats().gpu_hits, dataset.stats().disk_hits, s3.counts["get"]) == (16, 24, 20)
+        assert (dataset.stats().gpu_hits, dataset.stats().disk_hits, first_attempts(dataset)) == (16, 24, 20)
         assert_alike(ours, epochs(S3ImageDataset(dataset.index, CROP, target="row", short_side=50), 3))
 
 
