@@ -90,27 +90,27 @@ def fingerprint(value: object) -> str | None:
     return sink.hash.hexdigest()
 
 
-def code_digest(function: object) -> CodeDigest:
+def code_digest(function: object, sources: dict[str, bytes] | None = None) -> CodeDigest:
     """Return a hash of a function and all that it reads, which is the same in every run of a program.
 
     Of an object that cannot be pickled, or that has a `__fingerprint__`, only the type counts. Installed
     code is not looked into, as what it keeps in its variables differs between runs. But it may be the user's
     own, so unless it is a common library, its source files count. So do those of a module not yet imported.
+    `sources` keeps each package's hash for later calls.
     """
-    sink = _HashingFile(sys.maxsize)
-    unseen: dict[str, bool] = {}  # For each package, whether all that is used of it has been imported.
+    sink, unseen = _HashingFile(sys.maxsize), set[str]()
+    sources = {} if sources is None else sources
 
     def is_opaque(module_name: str | None) -> bool:
-        package, is_imported = package_of(module_name), module_name in sys.modules
-        if (is_library(module_name) or not is_imported) and not is_common_library(module_name):
-            unseen[package] = unseen.get(package, True) and is_imported
+        if (is_library(module_name) or module_name not in sys.modules) and not is_common_library(module_name):
+            unseen.add(package_of(module_name))
         return is_library(module_name)
 
     _PortablePickler(sink, is_opaque).dump(function)
-    for package, is_imported in sorted(unseen.items()):
-        digest, size = source_digest(package, is_imported)
-        sink.write(digest)
-        sink.size += size
+    for package in sorted(unseen):
+        if package not in sources:
+            sources[package] = source_digest(package)
+        sink.write(sources[package])
     return CodeDigest(sink.hash.hexdigest(), sink.size)
 
 
@@ -248,11 +248,9 @@ def _globals_read(function: FunctionType, is_opaque: _IsOpaque) -> dict[str, obj
     global_names, all_names = _names_in(function.__code__)
     found = {name: function.__globals__[name] for name in global_names if name in function.__globals__}
     pending = list(found.items())
-    for name in _imports_in(function.__code__):
-        with contextlib.suppress(ImportError):  # The function would fail, if it came that far.
-            full_name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
-            if not is_opaque(full_name):
-                pending.append((name, sys.modules.get(full_name)))
+    for name, full_name in _modules_imported_by(function):
+        if not is_opaque(full_name):
+            pending.append((name, sys.modules.get(full_name)))
     seen = set()
     while pending:
         path, module = pending.pop()
@@ -264,15 +262,30 @@ def _globals_read(function: FunctionType, is_opaque: _IsOpaque) -> dict[str, obj
     return _with_module_names(found)
 
 
+def _modules_imported_by(function: FunctionType) -> Iterator[tuple[str, str]]:
+    """Yield the written and the full name of each module that a function's body imports."""
+    for name, members in _imports_in(function.__code__):
+        with contextlib.suppress(ImportError):  # The function would fail, if it came that far.
+            full_name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+            yield name, full_name
+            if isinstance(module := sys.modules.get(full_name), ModuleType):
+                # What a package does not have yet is a submodule, which the function will import.
+                submodules = [member for member in members if member not in vars(module)]
+                yield from ((member, f"{full_name}.{member}") for member in submodules)
+
+
 @functools.lru_cache(maxsize=4096)
-def _imports_in(code: CodeType) -> list[str]:
-    """Return the modules that code imports, nested functions included. Relative names keep their dots."""
+def _imports_in(code: CodeType) -> list[tuple[str, tuple[str, ...]]]:
+    """Return the modules that code imports, each with the names that it takes from it.
+
+    Nested functions are included, and relative names keep their dots.
+    """
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     names = []
     for number, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
-            level = steps[number - 2].argval  # It is loaded first, and then the names to import.
-            names.append("." * level + step.argval)
+            level, members = steps[number - 2].argval, steps[number - 1].argval  # They are loaded before it.
+            names.append(("." * level + step.argval, members or ()))
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return names + [name for each in inner for name in _imports_in(each)]
 

@@ -5,8 +5,10 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Iterable
+from inspect import getattr_static
 from pathlib import Path
 
+import psutil
 import xxhash
 
 # Any other installed package may be the user's own. These are too large to look into before each loop.
@@ -40,32 +42,30 @@ def is_common_library(module_name: str | None) -> bool:
     return (package in _COMMON_LIBRARIES or _is_ours_or_standard(package)) and is_library(module_name)
 
 
-def source_digest(package: str, is_imported: bool) -> tuple[bytes, int]:
-    """Return a hash of a package's Python files, wherever they lie, and the bytes that each call reads."""
-    return (_hash_imported_files(package), 0) if is_imported else _hash_files(package)
-
-
-@functools.cache  # A process goes on with the code that it has imported, even if that is installed anew.
-def _hash_imported_files(package: str) -> bytes:
-    return _hash_files(package)[0]
-
-
-def _hash_files(package: str) -> tuple[bytes, int]:
+def source_digest(package: str) -> bytes:
+    """Return a hash of a package's Python files, which is the same wherever they lie."""
     main_file, folders = _locate(package)
     files = [file for folder in dict.fromkeys(folders) for file in sorted(Path(folder).rglob("*.py"))]
-    digest, size = xxhash.xxh3_128(), 0
+    digest, changed_at = xxhash.xxh3_128(), 0.0
     for file in files or [main_file]:
         with contextlib.suppress(OSError):  # Python could not import it either.
-            digest.update(source := file.read_bytes())
-            size += len(source)
-    return digest.digest(), size
+            digest.update(file.read_bytes())
+            changed_at = max(changed_at, file.stat().st_mtime)
+    if changed_at > _started_at() and package in sys.modules:
+        digest.update(repr(_started_at()).encode())  # We may run older code, so no later run may share this.
+    return digest.digest()
+
+
+@functools.cache  # A forked worker has its parent's code, and so keeps its time.
+def _started_at() -> float:
+    return float(psutil.Process().create_time()) + 2  # Linux tells it only to the second.
 
 
 def _locate(package: str) -> tuple[Path, Iterable[str]]:
-    """Return a package's own file and its folders, without importing it. It may lack either."""
+    """Return a package's own file and its folders, without running its code. It may lack either."""
     if package in sys.modules:
-        module = sys.modules[package]
-        return Path(getattr(module, "__file__", None) or ""), getattr(module, "__path__", ())
+        file, folders = (getattr_static(sys.modules[package], name, "") for name in ("__file__", "__path__"))
+        return Path(file or ""), folders or ()
     if package and (spec := importlib.util.find_spec(package)):
         return Path(spec.origin or ""), spec.submodule_search_locations or ()
     return Path(), ()

@@ -193,7 +193,39 @@ def test_a_module_that_is_yet_to_be_imported_counts_in_a_digest_and_is_not_run(t
         return code_digest(step)
 
     assert digest_with(b"exit(1)") == digest_with(b"exit(1)") != digest_with(b"exit(2)")
-    assert digest_with(b"#" * 100_000).size > 100_000
+    assert digest_with(b"#" * 100_000).size < 1000  # A function that seems large is checked less often.
+
+
+@pytest.mark.parametrize("member", ["helper", "config"], ids=["yet to be imported", "imported"])
+def test_a_submodule_that_is_imported_by_name_counts_in_a_digest(users_package, tmp_path, member):
+    name = users_package(is_installed=False).__name__
+    step = program(f"def step(): from {name} import {member}")["step"]
+    before = code_digest(step)
+    write(tmp_path, {f"{name}/helper.py": b"SIZE = 2"})
+    assert (code_digest(step) != before) == (member == "helper")
+
+
+def test_a_package_that_was_reinstalled_under_a_running_program_has_a_digest_of_its_own(tmp_path):
+    """That program still runs the old code, so a later one must not get its results."""
+    script = """
+import os, sys
+from s3stream.fingerprint import code_digest
+sys.path.append(sys.argv[1])
+import project
+os.utime(project.__file__, (int(sys.argv[2]),) * 2)
+print(code_digest(project.step).text)
+"""
+    folder = write(tmp_path / "site-packages", {"project.py": b"def step(): pass"})
+    reinstalled, *installed_before = (python(script, folder, str(when)) for when in (1 << 32, 1, 2))
+    assert installed_before[0] == installed_before[1] != reinstalled
+
+
+def test_a_module_that_refuses_questions_does_not_hide_the_function(monkeypatch):
+    odd = types.ModuleType("odd")
+    odd.__getattr__ = lambda name: 1 / 0
+    monkeypatch.setitem(sys.modules, "odd", odd)
+    steps = [program(f"def step(): import odd; return {number}")["step"] for number in range(2)]
+    assert code_digest(steps[0]) != code_digest(steps[1])
 
 
 @pytest.mark.parametrize("is_installed", [False, True])

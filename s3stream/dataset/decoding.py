@@ -74,6 +74,7 @@ class UserCode:
 
     def __init__(self, decoding: Decoding) -> None:
         self._functions = decoding.decoder, decoding.preprocess
+        self._sources: dict[str, bytes] = {}
         self._last_seen = code_digest(self._functions)
         self.digest = self._last_seen.text
         self._checked_in = 0
@@ -81,6 +82,8 @@ class UserCode:
 
     def before_use(self) -> None:
         is_new_process = self._checked_in != os.getpid()
+        if is_new_process:
+            self._sources = {}  # It imports the files as they are now.
         if is_new_process or self._is_watched():
             self._checked_in = os.getpid()
             before = self._last_seen
@@ -99,7 +102,7 @@ class UserCode:
 
     def _look(self) -> None:
         started = time.monotonic()
-        self._last_seen = code_digest(self._functions)
+        self._last_seen = code_digest(self._functions, self._sources)
         self._next_check = started + 100 * (time.monotonic() - started)
 
 

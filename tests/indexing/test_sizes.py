@@ -94,9 +94,8 @@ def test_tar_and_parquet_cost_no_further_download(s3, name):
     build_index(SOURCE, s3=WITHOUT_HEDGES)
     without = downloads(s3)
     s3.clear_log()
-    assert column(build_index(SOURCE, sizes=True, s3=WITHOUT_HEDGES), "width") == [
-        24 + n % 9 for n in range(20)
-    ]
+    index = build_index(SOURCE, sizes=True, s3=WITHOUT_HEDGES)
+    assert column(index, "width") == [24 + n % 9 for n in range(20)]
     assert downloads(s3) == without
 
 
