@@ -191,11 +191,11 @@ def test_caching_a_row_group_takes_no_more_memory_among_many_shards(tmp_path):
     os.link(tmp_path / "0.parquet", tmp_path / "1.parquet")
     one = build_index(tmp_path).table.slice(0, 200)
 
-    def peak(shards, step):
+    def measure(shards, step, repeat):
         table = one.take(np.tile(np.arange(200), shards))
         names = pa.array([f"{number}.parquet" for number in range(shards)]).take(np.arange(len(table)) // 200)
         table = table.set_column(table.column_names.index("archive"), "archive", names)
-        cache = Cache(ram=0, disk="20MB", dir=tmp_path / f"cache-{shards}-{step}")
+        cache = Cache(ram=0, disk="20MB", dir=tmp_path / f"cache-{shards}-{step}-{repeat}")
         with S3ImageDataset(Index.from_table(table[::step]), decoder=number_in, cache=cache) as dataset:
             assert dataset[0][0] == 0
             tracemalloc.start()
@@ -206,6 +206,10 @@ def test_caching_a_row_group_takes_no_more_memory_among_many_shards(tmp_path):
                 tracemalloc.stop()
             assert dataset[398 // step][0] == 198 and dataset.stats().disk_hits == 1
             return peak
+
+    def peak(shards, step):
+        """All of the process is traced, so one reading can hold megabytes that are not ours."""
+        return min(measure(shards, step, repeat) for repeat in range(2))
 
     few = peak(2, 1)
     assert peak(1000, 1) < 2 * few
