@@ -27,6 +27,7 @@ class ResourceUsage(NamedTuple):
     megabytes: float
     threads: int
     files: int
+    """Live connections are left out. Only the stated limit holds for them."""
     batch_megabytes: float
     """The shared memory that holds batches."""
 
@@ -42,7 +43,7 @@ STATED_LIMITS = PeakUsage(256 + 256 + 128 + 64 + 3 * LARGE_BYTES / 2**20, most_i
 """The limits for each process, from docs/limits.md."""
 
 ALLOWED_GROWTH = {"megabytes": (1.03, 0), "threads": (1, 2), "files": (1.1, 16), "batch_megabytes": (1.1, 16)}
-"""For each resource, a factor and then a margin. The margin allows for connections and batches in use."""
+"""For each resource, a factor and then a margin. The margin allows for files and batches in use."""
 
 
 def complete_lines(journal: Path) -> list[bytes]:

@@ -87,10 +87,21 @@ class JobProcess:
             if len(members) < 3 or not self._lines_at_start < self._lines < self._batches:
                 return
             threads = sum(member.num_threads() for member in members)
-            files = sum(member.num_fds() for member in members)
+            files = files_besides_connections(members)
             megabytes = total_anonymous_memory(self.process) / 1e6
             batch_megabytes = _shared_batch_bytes(members) / 1e6
             self.readings.append(checks.ResourceUsage(seconds, megabytes, threads, files, batch_megabytes))
+
+
+def files_besides_connections(processes: list[psutil.Process]) -> int:
+    """Count open files without live connections, which concurrency="auto" adds and removes by the hundred.
+
+    A socket that its peer has closed still counts.
+    """
+    pids = {process.pid for process in processes}
+    connections = [each for each in psutil.net_connections("tcp") if each.pid in pids]
+    live = sum(each.status == psutil.CONN_ESTABLISHED for each in connections)
+    return sum(process.num_fds() for process in processes) - live
 
 
 def _shared_batch_bytes(processes: list[psutil.Process]) -> int:

@@ -82,7 +82,7 @@ class Soak:
                 self._server.renew_credentials()
                 self._check_cache_budget()
                 for job in self.jobs:
-                    # In an outage a job has no connections, so its open files would seem to grow afterwards.
+                    # In an outage a job is idle, so what it uses would seem to grow afterwards.
                     if not self._outage.is_alive():
                         job.record_usage(now - started)
                     self._check_for_hang(job, now)
@@ -212,7 +212,7 @@ def soak(arguments: argparse.Namespace) -> dict:
 
 def _draw_readings(readings: dict[str, list[checks.ResourceUsage]]) -> Figure:
     chart = report.figure("The soak: each job with its workers", width=11, height=3)
-    labels = {"files": "open files", "batch_megabytes": "megabytes of batches"}
+    labels = {"files": "open files, without live connections", "batch_megabytes": "megabytes of batches"}
     for resource, panel in zip(checks.ALLOWED_GROWTH, chart.subplots(1, 4), strict=True):
         for name, usages in readings.items():
             values = [getattr(usage, resource) for usage in usages]
@@ -241,7 +241,7 @@ def main() -> None:
         usage = [f"{before:,.0f}, {after:,.0f}" for before, after in zip(early[1:], late[1:], strict=True)]
         growth_rows.append([name, *usage])
     header = ["Job", "Samples", "Wrong", "Lost", "Repeated", "Most MiB added to a process", "Most open files"]
-    growth_header = ["Job", "MB: early, late", "Threads", "Open files", "MB of batches"]
+    growth_header = ["Job", "MB: early, late", "Threads", "Files besides connections", "MB of batches"]
     tables = report.table(header, rows), report.table(growth_header, growth_rows)
     events = ", ".join(f"{name} {number:,}" for name, number in result["events"].items())
     verdict = f"FAILED: {'; '.join(problems)}. See the logs in {arguments.out}." if problems else "Passed."

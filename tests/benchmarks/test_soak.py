@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.soak import checks, samples, supervisor
+from tests.support.data import python
 
 
 @pytest.mark.timeout(300)
@@ -28,6 +29,20 @@ def test_a_peak_over_a_stated_limit_is_detected():
     assert most_files <= 512 + 64 and not checks.exceeded_limits(checks.PeakUsage(704, most_files))
     memory, files = checks.exceeded_limits(checks.PeakUsage(800, most_files + 1))
     assert memory.startswith("800 MiB") and files.startswith(f"{most_files + 1} open files")
+
+
+def test_a_leaked_socket_counts_as_a_file_and_a_live_connection_does_not():
+    code = """
+import psutil, socket
+from benchmarks.soak.job_process import files_besides_connections
+listener = socket.create_server(("127.0.0.1", 0))
+before = files_besides_connections([psutil.Process()])
+client, (served, _) = socket.create_connection(listener.getsockname()), listener.accept()
+print(files_besides_connections([psutil.Process()]) - before)
+served.close(), client.recv(1)
+print(files_besides_connections([psutil.Process()]) - before)
+"""
+    assert python(code) == "0\n1\n"
 
 
 def test_the_small_images_lie_in_40_sources(tmp_path):
